@@ -1,0 +1,1 @@
+"""Gradient checks and the search for the first NaN."""

@@ -1,0 +1,152 @@
+"""Recording state. It lives in a context variable, so each thread and task has its own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from tinygrad_ko.graph import Node, Op, Value
+
+if TYPE_CHECKING:
+    from tinygrad_ko.tensor import Tensor
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class Observer:
+    """Sees everything that happens to Tensors while it is installed with `observing`.
+
+    `jit`, `vmap` and the anomaly detector are observers. They nest: each method passes the event
+    on to the enclosing observer. Arrays are never changed in place while one is installed, so
+    the identity of `tensor._array` stands for a value.
+    """
+
+    outer: Observer | None = None
+
+    def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
+        """Run an op, of which at least one operand is a Tensor."""
+        token = current_mode.set(current_mode.get().replace(observer=self.outer))
+        try:
+            result: Tensor = op(*operands, **params)
+        finally:
+            current_mode.reset(token)
+        return result
+
+    def create(self, tensor: Tensor) -> None:
+        """The program has called `Tensor(...)`."""
+        if self.outer is not None:
+            self.outer.create(tensor)
+
+    def read(self, tensor: Tensor, how: str) -> None:
+        """Python is about to see the numbers in `tensor`; `how` is the user's spelling."""
+        if self.outer is not None:
+            self.outer.read(tensor, how)
+
+    def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
+        """`tensor` is about to take the numbers of `value`."""
+        if self.outer is not None:
+            self.outer.write(tensor, value, in_place)
+
+    def read_grad(self, tensor: Tensor) -> None:
+        """`tensor.grad` is about to be read."""
+        if self.outer is not None:
+            self.outer.read_grad(tensor)
+
+    def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
+        """`tensor.grad` is about to be set."""
+        if self.outer is not None:
+            self.outer.write_grad(tensor, grad)
+
+    def pulled(self, node: Node, grad: Tensor, input_grads: Sequence[Tensor | None]) -> None:
+        """The reverse sweep has run the rules of `node`."""
+        if self.outer is not None:
+            self.outer.pulled(node, grad, input_grads)
+
+    def live(self, mapping: Mapping[Any, Any], key: Any) -> Value:
+        """See `live`."""
+        return mapping[key] if self.outer is None else self.outer.live(mapping, key)
+
+    def example_indices(self) -> list[Tensor]:
+        """The example's number in each enclosing `vmap`, so that each draws its own randoms."""
+        return [] if self.outer is None else self.outer.example_indices()
+
+
+class Mode:
+    """Never changed once made: `using` installs a changed copy."""
+
+    __slots__ = ("differentiating", "observer", "records")
+
+    def __init__(self, records: bool, observer: Observer | None, differentiating: bool) -> None:
+        self.records = records
+        self.observer = observer
+        self.differentiating = differentiating  # inside `grad` or its kin
+
+    def replace(self, **changes: Any) -> Mode:
+        mode = Mode(self.records, self.observer, self.differentiating)
+        for name, value in changes.items():
+            setattr(mode, name, value)
+        return mode
+
+
+_PLAIN = Mode(records=True, observer=None, differentiating=False)
+current_mode: ContextVar[Mode] = ContextVar("mode", default=_PLAIN)
+
+
+class using:
+    """A context manager and decorator that changes fields of the current `Mode`."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+        self._previous: list[Mode] = []
+
+    def __enter__(self) -> None:
+        mode = current_mode.get()
+        self._previous.append(mode)
+        current_mode.set(mode.replace(**self._changes))
+
+    def __exit__(self, *exception: object) -> None:
+        current_mode.set(self._previous.pop())
+
+    def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(function)
+        def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            with using(**self._changes):
+                return function(*args, **kwargs)
+
+        return wrapper
+
+
+def no_grad() -> using:
+    """Record nothing for differentiation, in a `with` block or a decorated function."""
+    return using(records=False)
+
+
+def enable_grad() -> using:
+    """Record again inside `no_grad`."""
+    return using(records=True)
+
+
+def is_grad_enabled() -> bool:
+    """Whether ops are being recorded for differentiation."""
+    return current_mode.get().records
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Install `observer` inside whichever is installed already."""
+    observer.outer = current_mode.get().observer
+    with using(observer=observer):
+        yield
+
+
+def live(mapping: Mapping[Any, Any], key: Any) -> Value:
+    """The number `mapping[key]`, which a `jit` function reads anew at each call, at no cost.
+
+    Any other number that changes is followed too, but by tracing the function again.
+    """
+    observer = current_mode.get().observer
+    return mapping[key] if observer is None else observer.live(mapping, key)

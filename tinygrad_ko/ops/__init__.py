@@ -1,0 +1,66 @@
+"""Every op, under NumPy's name for it. `np.<name>(tensor)` is routed here."""
+
+from tinygrad_ko.ops import dispatch as dispatch
+from tinygrad_ko.ops.contraction import contract, matmul
+from tinygrad_ko.ops.elementwise import (
+    absolute,
+    add,
+    astype,
+    bitwise_and,
+    bitwise_or,
+    bitwise_xor,
+    ceil,
+    chain,
+    chain_either,
+    copy,
+    cos,
+    divide,
+    equal,
+    exp,
+    floor,
+    floor_divide,
+    greater,
+    greater_equal,
+    invert,
+    left_shift,
+    less,
+    less_equal,
+    log,
+    masked,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    not_equal,
+    positive,
+    power,
+    relu,
+    remainder,
+    require,
+    right_shift,
+    rint,
+    sigmoid,
+    sign,
+    sin,
+    sqrt,
+    stop_gradient,
+    subtract,
+    tanh,
+    trunc,
+    untracked_view,
+    where,
+)
+from tinygrad_ko.ops.indexing import gather, getitem, scatter_add, with_item
+from tinygrad_ko.ops.reductions import argmax, argmin, cumsum, max, mean, min, sum
+from tinygrad_ko.ops.shapes import (
+    broadcast_to,
+    concatenate,
+    embed,
+    expand_dims,
+    reshape,
+    stack,
+    swapaxes,
+    transpose,
+)
+from tinygrad_ko.ops.softmax import log_softmax, logsumexp, softmax
+from tinygrad_ko.ops.windows import window_keys, windows

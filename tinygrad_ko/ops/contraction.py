@@ -1,0 +1,129 @@
+"""`contract`, the one primitive behind every product of arrays, and `matmul` on top of it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import string
+from typing import NamedTuple
+
+import numpy as np
+
+from tinygrad_ko.graph import Array, Family, Op, Shape, Value
+from tinygrad_ko.ops.define import composite
+from tinygrad_ko.ops.elementwise import has_nan
+from tinygrad_ko.ops.shapes import reshaped
+from tinygrad_ko.recording import as_array
+
+
+@functools.cache
+def parse(spec: str) -> tuple[str, str, str]:
+    """The labels of the two operands and of the result in `"mk,kn->mn"`."""
+    operands, out = spec.split("->")
+    left, right = operands.split(",")
+    return left, right, out
+
+
+class _AsMatmul(NamedTuple):
+    """The transposes and reshapes that turn a contraction into one `np.matmul`."""
+
+    left_axes: Shape
+    left_shape: Shape
+    right_axes: Shape
+    right_shape: Shape
+    out_shape: Shape
+    out_axes: Shape
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(spec: str, left_shape: Shape, right_shape: Shape) -> _AsMatmul:
+    left, right, out = parse(spec)
+    lengths = dict(zip(left, left_shape, strict=True))
+    for label, length in zip(right, right_shape, strict=True):
+        if lengths.setdefault(label, length) != length:
+            raise ValueError(f"axes of lengths {lengths[label]} and {length} must match")
+    batch = [label for label in out if label in left and label in right]
+    rows = [label for label in out if label not in right]
+    columns = [label for label in out if label not in left]
+    inner = [label for label in left if label not in out]
+
+    def shape(*merged: list[str]) -> Shape:
+        groups = [[label] for label in batch] + list(merged)
+        return tuple(math.prod(lengths[label] for label in group) for group in groups)
+
+    order = batch + rows + columns
+    return _AsMatmul(
+        tuple(map(left.index, batch + rows + inner)),
+        shape(rows, inner),
+        tuple(map(right.index, batch + inner + columns)),
+        shape(inner, columns),
+        tuple(lengths[label] for label in order),
+        tuple(map(order.index, out)),
+    )
+
+
+def _contract(a: Array, b: Array, spec: str, zero_wins: bool = False) -> Array:
+    plan = _plan(spec, a.shape, b.shape)
+    left = a.transpose(plan.left_axes).reshape(plan.left_shape)
+    right = b.transpose(plan.right_axes).reshape(plan.right_shape)
+    out: Array = left * right if plan.left_shape[-1] == 1 else left @ right
+    if zero_wins and has_nan(out):
+        finite = np.isfinite(right)
+        spoilt = (left != 0).astype(out.dtype) @ (~finite).astype(out.dtype) > 0
+        out = np.where(spoilt, out, left @ np.where(finite, right, 0))
+    return out.reshape(plan.out_shape).transpose(plan.out_axes)
+
+
+def _left_rule(grad: Value, out: Value, a: Value, b: Value, spec: str, **_: bool) -> Value:
+    left, right, result = parse(spec)
+    return contract(grad, b, spec=f"{result},{right}->{left}", zero_wins=True)
+
+
+def _right_rule(grad: Value, out: Value, a: Value, b: Value, spec: str, **_: bool) -> Value:
+    left, right, result = parse(spec)
+    return contract(grad, a, spec=f"{result},{left}->{right}", zero_wins=True)
+
+
+#: `contract(a, b, spec="mk,kn->mn")`: an einsum of two arrays in which each label stands once in
+#: at least two of the three terms, with one length. Rules pass the incoming gradient first, with
+#: `zero_wins=True`, so that its zeros win over infinities and NaNs in `b`.
+contract: Op = Op("contract", _contract, Family.BILINEAR, (_left_rule, _right_rule))
+
+
+@functools.lru_cache(maxsize=4096)
+def _matmul_spec(a: Shape, b: Shape) -> tuple[str, Shape, Shape]:
+    """matmul as a contraction, and the operands' shapes without the axes that broadcast."""
+    if not a or not b or a[-1] != b[max(len(b) - 2, 0)]:
+        raise ValueError("the last axis of the first must match the rows of the second")
+    batch = np.broadcast_shapes(a[:-2], b[:-2])
+    labels = string.ascii_uppercase[: len(batch)]
+
+    def term(shape: Shape, matrix: str) -> tuple[str, Shape]:
+        own = zip(labels[::-1], batch[::-1], shape[-3::-1], strict=False)
+        kept = [(label, n) for label, full, n in own if n == full][::-1]
+        return "".join(label for label, _ in kept) + matrix, (*(n for _, n in kept), *shape[-2:])
+
+    rows, columns = "m" * (len(a) > 1), "n" * (len(b) > 1)
+    (left, a), (right, b) = term(a, rows + "k"), term(b, "k" + columns)
+    return f"{left},{right}->{labels}{rows}{columns}", a, b
+
+
+def _shaped(x: Value, shape: Shape) -> Value:
+    return x if x.shape == shape else reshaped(x, shape=shape)
+
+
+def _as_contraction(a: Value, b: Value) -> tuple[Value, Value, str]:
+    a, b = as_array(a), as_array(b)
+    spec, a_shape, b_shape = _matmul_spec(a.shape, b.shape)
+    return _shaped(a, a_shape), _shaped(b, b_shape), spec
+
+
+@composite(
+    lambda grad, out, a, b: _shaped(_left_rule(grad, out, *_as_contraction(a, b)), a.shape),
+    lambda grad, out, a, b: _shaped(_right_rule(grad, out, *_as_contraction(a, b)), b.shape),
+    family=Family.BILINEAR,
+)
+def matmul(a: Value, b: Value) -> Value:
+    """The matrix product, batched over leading axes as in NumPy."""
+    a, b, spec = _as_contraction(a, b)
+    return contract(a, b, spec=spec)

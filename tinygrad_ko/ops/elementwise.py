@@ -1,0 +1,199 @@
+"""Elementwise primitives. Each rule is `(grad, out, *inputs) -> gradient of that input`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tinygrad_ko.graph import Array, Family, Op, Value
+from tinygrad_ko.ops.define import composite, elementwise
+from tinygrad_ko.recording import as_array
+from tinygrad_ko.tensor import check_dtype
+
+
+def has_nan(array: Array) -> bool:
+    """One fast pass: a sum of squares is NaN only if an element is."""
+    flat = array if array.ndim == 1 else array.ravel("K")
+    squares = flat.dot(flat)
+    return bool(squares != squares)
+
+
+def _chain(grad: Any, local: Any) -> Any:
+    product = np.multiply(grad, local)
+    if (type(local) is float and math.isfinite(local)) or not has_nan(product):
+        return product
+    return np.where(grad == 0, 0, product)
+
+
+def _chain_either(a: Any, b: Any) -> Any:
+    product = np.multiply(a, b)
+    return np.where((a == 0) | (b == 0), 0, product) if has_nan(product) else product
+
+
+#: `grad * local`, where a zero `grad` wins over an infinite or NaN `local`. It is an op of its
+#: own, and not a `where`, so that its derivative in `grad` is still `local` at zero.
+chain: Op = elementwise(
+    _chain,
+    lambda grad, out, first, local: chain(grad, local),
+    lambda grad, out, first, local: chain_either(grad, first),
+    name="chain",
+)
+#: A product in which a zero on either side wins.
+chain_either: Op = elementwise(
+    _chain_either,
+    lambda grad, out, a, b: chain_either(grad, b),
+    lambda grad, out, a, b: chain_either(grad, a),
+    name="chain_either",
+)
+
+
+def masked(grad: Value, keep: Value) -> Value:
+    """`grad` where `keep` holds and zero elsewhere; NumPy multiplies faster than it selects."""
+    return chain(keep, grad)
+
+
+def _passes(grad: Value, out: Value, *inputs: Value, **params: Any) -> Value:
+    return grad
+
+
+def _negates(grad: Value, out: Value, *inputs: Value) -> Value:
+    return -grad
+
+
+def _is_flat(grad: Value, out: Value, *inputs: Value) -> Value:
+    return masked(grad, False)
+
+
+def _power_base(grad: Value, out: Value, x: Value, y: Value) -> Value:
+    if isinstance(y, int | float):
+        return masked(grad, False) if y == 0 else chain(grad, y * (x if y == 2 else x ** (y - 1)))
+    y = astype(y, out.dtype, copy=False)
+    return chain(grad, chain(y, x ** (y - 1)))
+
+
+def _power_exponent(grad: Value, out: Value, x: Value, y: Value) -> Value:
+    return chain(grad, out * log(astype(where(x == 0, 1, x), out.dtype, copy=False)))
+
+
+def _share_if_chosen(grad: Value, out: Value, x: Value, other: Value) -> Value:
+    return masked(where(x == other, grad * 0.5, grad), x == out)
+
+
+def _share_if_second_chosen(grad: Value, out: Value, other: Value, x: Value) -> Value:
+    return _share_if_chosen(grad, out, x, other)
+
+
+add = elementwise(np.add, _passes, _passes)
+subtract = elementwise(np.subtract, _passes, _negates)
+negative = elementwise(np.negative, _negates)
+positive = elementwise(np.positive, _passes)
+multiply = elementwise(
+    np.multiply, lambda grad, out, x, y: chain(grad, y), lambda grad, out, x, y: chain(grad, x)
+)
+divide = elementwise(
+    np.divide,
+    lambda grad, out, x, y: chain(grad, 1 / y if type(y) in (int, float) and y else divide(1, y)),
+    lambda grad, out, x, y: chain(grad, -out / y),
+)
+power = elementwise(np.power, _power_base, _power_exponent)
+floor_divide = elementwise(np.floor_divide, _is_flat, _is_flat)
+remainder = elementwise(np.remainder, _passes, lambda grad, out, x, y: chain(grad, -(x // y)))
+maximum = elementwise(np.maximum, _share_if_chosen, _share_if_second_chosen)
+minimum = elementwise(np.minimum, _share_if_chosen, _share_if_second_chosen)
+sign = elementwise(np.sign, _is_flat)
+floor = elementwise(np.floor, _is_flat)
+ceil = elementwise(np.ceil, _is_flat)
+trunc = elementwise(np.trunc, _is_flat)
+rint = elementwise(np.rint, _is_flat)
+absolute = elementwise(np.absolute, lambda grad, out, x: chain_either(grad, sign(x)))
+sqrt = elementwise(np.sqrt, lambda grad, out, x: chain(grad, 0.5 / out))
+exp = elementwise(np.exp, lambda grad, out, x: chain(grad, out))
+log = elementwise(np.log, lambda grad, out, x: chain(grad, 1 / x))
+tanh = elementwise(np.tanh, lambda grad, out, x: chain(grad, 1 - out * out))
+sin: Op = elementwise(np.sin, lambda grad, out, x: chain(grad, cos(x)))
+cos: Op = elementwise(np.cos, lambda grad, out, x: chain(grad, -sin(x)))
+
+equal = elementwise(np.equal)
+not_equal = elementwise(np.not_equal)
+less = elementwise(np.less)
+less_equal = elementwise(np.less_equal)
+greater = elementwise(np.greater)
+greater_equal = elementwise(np.greater_equal)
+bitwise_and = elementwise(np.bitwise_and)
+bitwise_or = elementwise(np.bitwise_or)
+bitwise_xor = elementwise(np.bitwise_xor)
+invert = elementwise(np.invert)
+left_shift = elementwise(np.left_shift)
+right_shift = elementwise(np.right_shift)
+
+where: Op = elementwise(
+    np.where,
+    None,
+    lambda grad, out, condition, x, y: masked(grad, astype(condition, bool, copy=False)),
+    lambda grad, out, condition, x, y: masked(grad, ~astype(condition, bool, copy=False)),
+)
+
+
+@composite(lambda grad, out, x: masked(grad, out > 0), family=Family.ELEMENTWISE)
+def relu(x: Value) -> Value:
+    """max(x, 0), with gradient 0 at 0."""
+    return maximum(x, 0)
+
+
+@composite(lambda grad, out, x: chain(grad, out * (1 - out)), family=Family.ELEMENTWISE)
+def sigmoid(x: Value) -> Value:
+    """1 / (1 + exp(-x)). Where the exponential overflows, the result is a right 0."""
+    with np.errstate(over="ignore"):
+        return 1 / (1 + exp(x * -1.0))
+
+
+def _same(x: Any) -> Any:
+    return np.asarray(x).view()
+
+
+def _cast(x: Any, dtype: np.dtype[Any]) -> Any:
+    return np.asarray(x).astype(dtype)
+
+
+def _require(x: Any, holds: Any, message: str, error: type[Exception]) -> Any:
+    if not np.all(holds):
+        values, holds = np.broadcast_arrays(x, holds)
+        raise error(message.replace("{}", str(values[~holds][0])))
+    return np.array(x)
+
+
+# The reverse sweep casts each gradient to its input's dtype, so a cast's rule has nothing to do.
+cast = elementwise(_cast, _passes, name="astype")
+cast_to_integer = elementwise(_cast, name="astype")
+identity = elementwise(_same, _passes, name="identity")
+stop_gradient = elementwise(_same, name="detach")
+untracked_view = Op("data", _same, Family.ELEMENTWISE, write_back=lambda base, value: value)
+requirement = elementwise(_require, _passes, None, name="require")
+
+
+def astype(x: Value, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> Value:
+    """`x` as `dtype`. Gradients flow through casts between floats."""
+    x, dtype = as_array(x), np.dtype(dtype)
+    if x.dtype == dtype:
+        return x if not copy else x.copy()
+    check_dtype(dtype)
+    if not np.can_cast(x.dtype, dtype, casting):
+        raise TypeError(f"Cannot store {x.dtype} values as {dtype} without loss. Cast with astype.")
+    return (cast if dtype.kind == "f" else cast_to_integer)(x, dtype=dtype)
+
+
+def copy(x: Value) -> Value:
+    """A copy that stays in the graph."""
+    x = as_array(x)
+    return x.copy() if isinstance(x, np.ndarray) else identity(x)
+
+
+def require(x: Value, holds: Value, message: str, error: type[Exception] = ValueError) -> Value:
+    """`x`, after checking that `holds`, of the same shape, is true everywhere; also under `jit`.
+
+    In `message`, `{}` stands for the first offending element of `x`.
+    """
+    return requirement(x, holds, message=message, error=error)

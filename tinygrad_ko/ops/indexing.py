@@ -1,0 +1,194 @@
+"""NumPy's indexing, reduced to slices and to gathers along the leading axes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_ko.graph import Array, Family, Op, Shape, Value
+from tinygrad_ko.ops.elementwise import astype, where
+from tinygrad_ko.ops.shapes import Key, broadcast_to, reshape, sliced, transpose, with_slice
+from tinygrad_ko.recording import as_array
+from tinygrad_ko.tensor import Tensor
+
+
+def _scatter_add(values: Array, *indices: Array, shape: Shape) -> Array:
+    out = np.zeros(shape, values.dtype)
+    np.add.at(out, indices, values)
+    return out
+
+
+def _last_writer(*indices: Array, shape: Shape) -> Array:
+    out = np.full(shape, -1)
+    places = np.broadcast_shapes(*(index.shape for index in indices))
+    np.maximum.at(out, indices, np.arange(math.prod(places)).reshape(places))
+    return out
+
+
+#: `x[indices]`, with one integer array for each of the leading axes; they broadcast together.
+gather: Op = Op(
+    "gather",
+    lambda x, *indices: x[indices],
+    Family.LINEAR,
+    (lambda grad, out, x, *indices: scatter_add(grad, *indices, shape=x.shape),),
+)
+#: Zeros of `shape`, with `values`, shaped as `gather` would give them, added at `indices`.
+scatter_add: Op = Op(
+    "scatter_add",
+    _scatter_add,
+    Family.LINEAR,
+    (lambda grad, out, values, *indices, shape: gather(grad, *indices),),
+)
+#: For each place in `shape`, the flat position of the last of `indices` that names it, or -1.
+last_writer = Op("last_writer", _last_writer, Family.GENERAL)
+
+_BASIC = (int, slice, type(None), type(...))
+
+
+class _Advanced(NamedTuple):
+    """An index with arrays in it: `gather(transpose(x[basic], order), *indices)`.
+
+    NumPy then puts the axes of the indices after the first `position` remaining axes.
+    """
+
+    basic: Key
+    order: Shape
+    indices: list[Value]
+    position: int
+
+    def result_order(self, rank: int) -> list[int]:
+        count = rank - (len(self.order) - len(self.indices))
+        before = count + self.position
+        return [*range(count, before), *range(count), *range(before, rank)]
+
+
+def _entry(item: Any) -> Any:
+    if type(item) is slice:
+        bounds = (item.start, item.stop, item.step)
+        return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+    if type(item) in _BASIC:
+        return item
+    if isinstance(item, np.integer):
+        return int(item)
+    array = as_array(item)
+    if array.dtype.kind == "f":
+        if array.size or isinstance(item, np.ndarray | Tensor):
+            raise IndexError(f"An index must hold integers or booleans, not {array.dtype}.")
+        return astype(array, np.int64)
+    return array
+
+
+def _entries(key: Any) -> Key:
+    return tuple(map(_entry, key)) if type(key) is tuple else (_entry(key),)
+
+
+def _is_basic(entries: Key) -> bool:
+    return all(type(entry) in _BASIC for entry in entries)
+
+
+def _is_mask(entry: Any) -> bool:
+    return type(entry) not in _BASIC and entry.dtype.kind == "b"
+
+
+def _axes_taken(entry: Any) -> int:
+    return 0 if entry is None or entry is ... else entry.ndim if _is_mask(entry) else 1
+
+
+def _mask_indices(mask: Value, lengths: Shape) -> tuple[Array, ...]:
+    if mask.shape != lengths:
+        raise IndexError(f"A boolean index of shape {mask.shape} does not match axes of {lengths}.")
+    if isinstance(mask, Tensor):
+        mask = mask._read("a boolean index, whose result's shape depends on the values,")
+    return np.nonzero(np.atleast_1d(mask))
+
+
+def _analyse(shape: Shape, entries: Key) -> _Advanced:
+    spare = len(shape) - sum(map(_axes_taken, entries))
+    if spare < 0 or sum(entry is ... for entry in entries) > 1:
+        raise IndexError(f"Too many indices for an array of shape {shape}.")
+    basic: list[Any] = []
+    indexed: dict[int, Value] = {}
+    places, axis = [], 0
+    for place, entry in enumerate(entries):
+        taken = spare if entry is ... else _axes_taken(entry)
+        if entry is ...:
+            basic += [slice(None)] * spare
+        elif entry is None or type(entry) is slice:
+            basic.append(entry)
+        else:
+            mask = _is_mask(entry)
+            arrays = _mask_indices(entry, shape[axis : axis + taken]) if mask else [as_array(entry)]
+            for array in arrays:
+                indexed[len(basic)] = array
+                basic.append(slice(None) if taken else None)
+            places.append(place)
+        axis += taken
+    rest = [i for i in range(len(basic) + len(shape) - axis) if i not in indexed]
+    adjacent = places[-1] - places[0] == len(places) - 1
+    position = min(indexed) if adjacent else 0
+    return _Advanced(tuple(basic), (*indexed, *rest), list(indexed.values()), position)
+
+
+def _permuted(x: Value, order: Any) -> Value:
+    return x if list(order) == sorted(order) else transpose(x, order)
+
+
+def _sliced(x: Value, key: Key) -> Value:
+    return x if all(entry == slice(None) for entry in key) else sliced(x, key=key)
+
+
+def getitem(x: Value, key: Any) -> Value:
+    """`x[key]`. Unlike the operator, it also lets a Tensor index an ndarray."""
+    x, entries = as_array(x), _entries(key)
+    if _is_basic(entries):
+        return sliced(x, key=entries)
+    index = _analyse(x.shape, entries)
+    result = gather(_permuted(_sliced(x, index.basic), index.order), *index.indices)
+    return _permuted(result, index.result_order(result.ndim))
+
+
+def _fitted(value: Value, shape: Shape) -> Value:
+    """`value` without the leading axes of length 1 that NumPy ignores in an assignment."""
+    extra = value.ndim - len(shape)
+    if extra > 0 and value.shape[:extra] == (1,) * extra:
+        return reshape(value, value.shape[extra:])
+    return value
+
+
+def with_item(x: Value, key: Any, value: Value) -> Value:
+    """A copy of `x` after `x[key] = value`. Where an index repeats, the last write wins."""
+    x, entries = as_array(x), _entries(key)
+    value = as_array(value)
+    if isinstance(value, Tensor) and value.requires_grad and x.dtype.kind != "f":
+        raise TypeError(
+            f"Storing into a Tensor of {x.dtype} would lose the gradient. Make it float."
+        )
+    value = astype(value, x.dtype, copy=False)
+    if _is_basic(entries):
+        place = np.broadcast_to(0, x.shape)[entries].shape
+        return with_slice(x, _fitted(value, place), key=entries)
+    mask = entries[0]
+    if (
+        len(entries) == 1
+        and _is_mask(mask)
+        and value.ndim == 0
+        and mask.shape == x.shape[: mask.ndim]
+    ):
+        return where(reshape(mask, mask.shape + (1,) * (x.ndim - mask.ndim)), value, x)
+
+    index = _analyse(x.shape, entries)
+    target = _permuted(_sliced(x, index.basic), index.order)
+    leading, rest = target.shape[: len(index.indices)], target.shape[len(index.indices) :]
+    places = np.broadcast_shapes(*(array.shape for array in index.indices))
+    order = index.result_order(len(places + rest))
+    shape = tuple((places + rest)[axis] for axis in order)
+    rows = _permuted(broadcast_to(_fitted(value, shape), shape), np.argsort(order).tolist())
+    if rows.size == 0:
+        return x.copy()
+    writer = last_writer(*index.indices, shape=leading)
+    written = reshape(writer >= 0, leading + (1,) * len(rest))
+    updated = where(written, gather(reshape(rows, (-1, *rest)), writer), target)
+    return with_slice(x, _permuted(updated, np.argsort(index.order).tolist()), key=index.basic)

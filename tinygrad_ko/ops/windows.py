@@ -1,0 +1,45 @@
+"""Sliding windows, from which convolutions are contracted."""
+
+from __future__ import annotations
+
+import itertools
+
+from numpy.lib.stride_tricks import as_strided
+
+from tinygrad_ko.graph import Array, Family, Op, Shape, Value
+from tinygrad_ko.ops.shapes import Key, broadcast, embed, sliced
+
+
+def _counts(lengths: Shape, size: Shape, stride: Shape, dilation: Shape) -> Shape:
+    spans = [(k - 1) * d + 1 for k, d in zip(size, dilation, strict=True)]
+    if any(span > n for span, n in zip(spans, lengths, strict=True)):
+        raise ValueError(f"a window that spans {tuple(spans)} does not fit into {lengths}")
+    return tuple((n - span) // s + 1 for n, span, s in zip(lengths, spans, stride, strict=True))
+
+
+def window_keys(shape: Shape, size: Shape, stride: Shape, dilation: Shape) -> tuple[Key, ...]:
+    """For each place in a window, the index that picks that place from all windows."""
+    counts = _counts(shape[-len(size) :], size, stride, dilation)
+    per_axis = [
+        [slice(i * d, i * d + (count - 1) * s + 1, s) for i in range(k)]
+        for count, k, s, d in zip(counts, size, stride, dilation, strict=True)
+    ]
+    return tuple((..., *key) for key in itertools.product(*per_axis))
+
+
+def _windows(x: Array, size: Shape, stride: Shape, dilation: Shape) -> Array:
+    rank = len(size)
+    steps = [n * by for n, by in zip(x.strides[-rank:] * 2, stride + dilation, strict=True)]
+    shape = x.shape[:-rank] + _counts(x.shape[-rank:], size, stride, dilation) + size
+    return as_strided(x, shape, (*x.strides[:-rank], *steps), writeable=False)
+
+
+def _overlap_add(grad: Value, out: Value, x: Value, size: Shape, **steps: Shape) -> Value:
+    places = itertools.product(*map(range, size))
+    pieces = [sliced(grad, key=(..., *place)) for place in places]
+    return embed(*pieces, keys=window_keys(x.shape, size, **steps), shape=x.shape)
+
+
+#: `windows(x, size=, stride=, dilation=)` slides over the last `len(size)` axes, without a copy:
+#: shape (..., H, W) becomes (..., out_H, out_W, *size).
+windows = Op("windows", _windows, Family.LINEAR, (_overlap_add,), write_back=broadcast.write_back)

@@ -1,0 +1,97 @@
+"""Where a node came from: the user's source line, and the modules that were being called."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar
+
+from tinygrad_ko.graph import Node
+
+Result = TypeVar("Result")
+
+_ROOT = os.path.dirname(os.path.dirname(__file__))
+ENGINE_FOLDER = os.path.join(_ROOT, "tinygrad_ko", "")
+LIBRARY_FOLDERS = (ENGINE_FOLDER, os.path.join(_ROOT, "nn", ""))
+
+
+class Source(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" + (f": {self.text}" if self.text else "")
+
+
+def user_frame(frame: FrameType) -> FrameType:
+    """The innermost frame, from `frame` outwards, that is not this library's."""
+    while frame.f_code.co_filename.startswith(LIBRARY_FOLDERS) and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def current_source() -> Source:
+    """The user's line that is running now."""
+    frame = user_frame(sys._getframe(1))
+    return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def source_of(node: Node) -> Source | None:
+    """The user's line that made `node`."""
+    return None if node.code is None else _source_at(node.code, node.instruction)
+
+
+def _source_at(code: CodeType, instruction: int) -> Source:
+    lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
+    return Source(code.co_filename, next(lines, None) or code.co_firstlineno)
+
+
+class Scope:
+    """One call of a module. Two calls of the same module are two scopes."""
+
+    __slots__ = ("module", "parent")
+
+    def __init__(self, module: Any, parent: Scope | None) -> None:
+        self.module = module
+        self.parent = parent
+
+    def chain(self) -> list[Scope]:
+        """The enclosing calls, outermost first, ending with this one."""
+        scopes = [self]
+        while scopes[-1].parent is not None:
+            scopes.append(scopes[-1].parent)
+        return scopes[::-1]
+
+    def name(self) -> str:
+        """The module's attribute name within its caller, or else the name of its class."""
+        if self.parent is not None:
+            for name, module in getattr(self.parent.module, "named_modules", tuple)():
+                if module is self.module and name:
+                    return str(name)
+        return type(self.module).__name__
+
+    def path(self) -> str:
+        """Such as `Net.encoder.0`."""
+        return ".".join(scope.name() for scope in self.chain())
+
+
+current_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+def call_in_scope(module: Any, function: Callable[..., Result], /, *args: Any, **kw: Any) -> Result:
+    """Call `function`, marking the ops that it records as belonging to `module`."""
+    token = current_scope.set(Scope(module, current_scope.get()))
+    try:
+        return function(*args, **kw)
+    finally:
+        current_scope.reset(token)
