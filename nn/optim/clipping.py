@@ -1,0 +1,57 @@
+"""Limits on gradients, applied between `backward` and the optimizer's `step`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+
+import tinygrad_ko as tk
+from tinygrad_ko import Tensor
+
+
+def _with_gradients(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    params = [parameters] if isinstance(parameters, Tensor) else parameters
+    return [(param, grad) for param in params if (grad := param.grad) is not None]
+
+
+@tk.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """Scale all gradients alike so that their joint norm is at most `max_norm`.
+
+    Returns the norm that they had before.
+    """
+    order = float(norm_type)
+    if not (max_norm >= 0 and order > 0):
+        raise ValueError(f"Need max_norm >= 0 and norm_type > 0, not {max_norm} and {norm_type}.")
+    pairs = _with_gradients(parameters)
+    grads = [grad for _, grad in pairs if grad.size]
+    if not grads:
+        return Tensor(0.0)
+    if order == math.inf:
+        norm: Tensor = functools.reduce(tk.maximum, [abs(grad).max() for grad in grads])
+    else:
+        powers = [(grad * grad if order == 2 else abs(grad) ** order).sum() for grad in grads]
+        norm = functools.reduce(tk.add, powers) ** (1 / order)
+    if error_if_nonfinite:
+        message = "The norm of the gradients is {}, so they cannot be clipped."
+        norm = tk.require(norm, norm < math.inf, message, RuntimeError)
+    scale = tk.minimum(float(max_norm) / (norm + 1e-6), 1.0)
+    for param, grad in pairs:
+        param.grad = grad * scale.astype(grad.dtype, copy=False)
+    return norm
+
+
+@tk.no_grad()
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+    """Limit each element of each gradient to the range from `-clip_value` to `clip_value`."""
+    limit = float(clip_value)
+    if not limit >= 0:
+        raise ValueError(f"clip_value must be at least 0, but is {clip_value}.")
+    for param, grad in _with_gradients(parameters):
+        param.grad = tk.minimum(tk.maximum(grad, -limit), limit)

@@ -1,0 +1,186 @@
+"""The update rules. Each formula is a composite: plain NumPy when eager, inlined by `tk.jit`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tinygrad_ko as tk
+from nn.optim.optimizer import Group, Optimizer, Parameters
+from tinygrad_ko import Tensor, Value
+
+
+@tk.composite()
+def add_scaled(x: Value, y: Value, scale: Value) -> Value:
+    return y * scale + x
+
+
+@tk.composite()
+def running_mean(mean: Value, x: Value, decay: Value) -> Value:
+    return (x - mean) * (1 - decay) + mean
+
+
+@tk.composite()
+def running_square(mean: Value, x: Value, decay: Value) -> Value:
+    return (x * x - mean) * (1 - decay) + mean
+
+
+@tk.composite()
+def descend_normalized(x: Value, direction: Value, square: Value, lr: Value, eps: Value) -> Value:
+    return direction / (tk.sqrt(square) + eps) * -lr + x
+
+
+@tk.composite()
+def descend_unbiased(
+    x: Value, mean: Value, square: Value, step: Value, lr: Value, beta1: Value, **fixed: float
+) -> Value:
+    """Adam's bias corrections, folded into two scalars so that no element pays for them."""
+    root = (1 - fixed["beta2"] ** step) ** 0.5
+    rate, eps = lr * root / (1 - beta1**step), fixed["eps"] * root
+    return descend_normalized(x, mean, square, rate.astype(x.dtype), eps.astype(x.dtype))
+
+
+def _decayed(grad: Tensor, param: Tensor, group: Group) -> Tensor:
+    return add_scaled(grad, param, group["weight_decay"]) if group["weight_decay"] else grad
+
+
+def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's `locals()` without what is no setting."""
+    return {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}
+
+
+class SGD(Optimizer):
+    """Stochastic gradient descent, with momentum, Nesterov's look-ahead and weight decay."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, _settings(locals()))
+
+    def update(self, param: Tensor, grad: Tensor, lr: Value, group: Group) -> None:
+        grad = _decayed(grad, param, group)
+        if group["momentum"]:
+            momentum, velocity = tk.live(group, "momentum"), self.buffer(param, "momentum_buffer")
+            if group["dampening"]:  # of every step but the first
+                later = (self.count_step(param) > 1).astype(param.dtype)
+                grad = grad * (1 - later * group["dampening"])
+            velocity.data = add_scaled(grad, velocity, momentum)
+            grad = add_scaled(grad, velocity, momentum) if group["nesterov"] else velocity
+        param.data = add_scaled(param, grad, -lr)
+
+
+class Adagrad(Optimizer):
+    """Divides each gradient by the root of the sum of all its squares so far."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, _settings(locals()))
+
+    def update(self, param: Tensor, grad: Tensor, lr: Value, group: Group) -> None:
+        grad = _decayed(grad, param, group)
+        total = self.buffer(param, "sum", group["initial_accumulator_value"])
+        total.data = add_scaled(total, grad, grad)
+        rate = lr / (1 + (self.count_step(param) - 1) * group["lr_decay"])
+        param.data = descend_normalized(param, grad, total, rate.astype(param.dtype), group["eps"])
+
+
+class RMSprop(Optimizer):
+    """Divides each gradient by the root of a running mean of its squares."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, _settings(locals()))
+
+    def update(self, param: Tensor, grad: Tensor, lr: Value, group: Group) -> None:
+        grad = _decayed(grad, param, group)
+        square = self.buffer(param, "square_avg")
+        square.data = running_square(square, grad, group["alpha"])
+        if group["centered"]:
+            mean = self.buffer(param, "grad_avg")
+            mean.data = running_mean(mean, grad, group["alpha"])
+            square = tk.maximum(square - mean * mean, 0)  # rounding can take a variance below 0
+        if group["momentum"]:
+            velocity = self.buffer(param, "momentum_buffer")
+            kept = velocity * tk.live(group, "momentum")
+            velocity.data = descend_normalized(kept, grad, square, -1.0, group["eps"])
+            param.data = add_scaled(param, velocity, -lr)
+        else:
+            param.data = descend_normalized(param, grad, square, lr, group["eps"])
+
+
+class Adam(Optimizer):
+    """Follows a running mean of the gradients, divided by the root of one of their squares."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        super().__init__(params, _settings(locals()))
+
+    def update(self, param: Tensor, grad: Tensor, lr: Value, group: Group) -> None:
+        start, beta1, beta2 = param, tk.live(group["betas"], 0), group["betas"][1]
+        if not group["decoupled_weight_decay"]:
+            grad = _decayed(grad, param, group)
+        elif group["weight_decay"]:
+            start = param * (1 - lr * group["weight_decay"])
+        mean, square = self.buffer(param, "exp_avg"), self.buffer(param, "exp_avg_sq")
+        mean.data = running_mean(mean, grad, beta1)
+        square.data = running_square(square, grad, beta2)
+        if group["amsgrad"]:
+            largest = self.buffer(param, "max_exp_avg_sq")
+            largest.data = square = tk.maximum(largest, square)
+        step = self.count_step(param)
+        param.data = descend_unbiased(
+            start, mean, square, step, lr, beta1, beta2=beta2, eps=group["eps"]
+        )
+
+
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the weights directly instead of entering the gradient."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, **_settings(locals()), decoupled_weight_decay=True)

@@ -1,0 +1,167 @@
+import copy
+
+import numpy as np
+import pytest
+
+import nn
+import tinygrad_ko as tk
+
+RULES = [
+    ("SGD", {"lr": 0.1}),
+    ("SGD", {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}),
+    ("SGD", {"lr": 0.05, "momentum": 0.9, "nesterov": True}),
+    ("SGD", {"lr": 0.01, "momentum": 0.8, "dampening": 0.3, "maximize": True}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
+    ("Adam", {}),
+    ("Adam", {"lr": 0.1, "betas": (0.8, 0.7), "eps": 0.01, "weight_decay": 0.1, "amsgrad": True}),
+    ("AdamW", {"lr": 0.1}),
+    ("AdamW", {"lr": 0.01, "weight_decay": 0.3, "maximize": True}),
+]
+every_rule = pytest.mark.parametrize(("name", "settings"), RULES)
+
+
+def start_values(dtype=np.float64):
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=shape).astype(dtype) for shape in [(3, 4), (4,), ()]]
+
+
+def leaves(dtype=np.float64):
+    return [tk.Tensor(value, requires_grad=True) for value in start_values(dtype)]
+
+
+def grouped(optim, name, settings, params):
+    groups = [{"params": params[:2]}, {"params": params[2], "lr": 0.02}]
+    return getattr(optim, name)(groups, **settings)
+
+
+def step(optimizer, params, use_last=True):
+    w, b, scale = params
+    optimizer.zero_grad()
+    loss = ((w * w - b).tanh() + w * b).sum()
+    (loss + (scale - 1) ** 2 if use_last else loss).backward()
+    optimizer.step()
+
+
+@every_rule
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-11), (np.float32, 2e-5)])
+def test_twenty_steps_match_pytorch(name, settings, dtype, tolerance):
+    torch = pytest.importorskip("torch")
+    ours = leaves(dtype)
+    theirs = [torch.tensor(value, requires_grad=True) for value in start_values(dtype)]
+    for optim, params in [(nn.optim, ours), (torch.optim, theirs)]:
+        optimizer = grouped(optim, name, settings, params)
+        for index in range(20):
+            step(optimizer, params, use_last=index % 3 != 0)  # a parameter without gradient waits
+    for mine, other in zip(ours, theirs, strict=True):
+        assert mine.dtype == dtype
+        np.testing.assert_allclose(mine.numpy(), other.detach(), rtol=tolerance, atol=tolerance)
+
+
+@every_rule
+def test_compiled_steps_match_eager_while_the_schedule_moves(name, settings):
+    results = []
+    for wrap in (lambda f: f, tk.jit):
+        params = leaves()
+        optimizer = grouped(nn.optim, name, settings, params)
+        schedule = nn.optim.lr_scheduler.OneCycleLR(
+            optimizer, 0.05, 20, cycle_momentum=name != "Adagrad"
+        )
+        run = wrap(lambda optimizer=optimizer, params=params: step(optimizer, params))
+        for _ in range(20):
+            run()
+            schedule.step()
+        results.append(params)
+    for eager, compiled in zip(*results, strict=True):
+        np.testing.assert_allclose(compiled.numpy(), eager.numpy(), rtol=1e-9)
+
+
+@every_rule
+def test_state_dict_is_a_snapshot_that_continues_the_run(name, settings):
+    params = leaves()
+    optimizer = grouped(nn.optim, name, settings, params)
+    for _ in range(3):
+        step(optimizer, params)
+    twins, state = copy.deepcopy(params), optimizer.state_dict()
+    step(optimizer, params)
+    other = grouped(nn.optim, name, {}, twins)
+    other.load_state_dict(state)
+    step(other, twins)
+    for param, twin in zip(params, twins, strict=True):
+        np.testing.assert_array_equal(param.numpy(), twin.numpy())
+
+
+def test_state_of_another_optimizer_is_refused():
+    params = leaves()
+    adam = nn.optim.Adam(params)
+    step(adam, params)
+    with pytest.raises(ValueError, match="not from SGD"):
+        nn.optim.SGD(params).load_state_dict(adam.state_dict())
+    with pytest.raises(ValueError, match=r"exp_avg of parameter 0 has shape \(3, 4\), not \(\)"):
+        nn.optim.Adam(params[::-1]).load_state_dict(adam.state_dict())
+
+
+def test_gradients_accumulate_until_zeroed_and_frozen_parameters_stay():
+    w, frozen = tk.Tensor([1.0], requires_grad=True), tk.Tensor([2.0])
+    optimizer = nn.optim.SGD([w, w, frozen], lr=0.5, weight_decay=1.0)
+    for _ in range(2):
+        (w * frozen).sum().backward()
+    optimizer.step()
+    assert (w.item(), frozen.item()) == (1 - 0.5 * (4 + 1), 2.0)
+    optimizer.zero_grad(set_to_none=False)
+    assert (w.grad.item(), frozen.grad) == (0.0, None)
+
+
+def test_closure_runs_before_the_update():
+    w = tk.Tensor(3.0, requires_grad=True)
+
+    def closure():
+        loss = w * w
+        loss.backward()
+        return loss
+
+    assert nn.optim.SGD([w], lr=0.25).step(closure).item() == 9.0
+    assert w.item() == 1.5
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda p: nn.optim.SGD([]), "no parameters"),
+        (lambda p: nn.optim.SGD(p[0]), "in a list"),
+        (lambda p: nn.optim.SGD([np.ones(2)]), "got a ndarray"),
+        (lambda p: nn.optim.SGD([p[0] * 2]), "leaves"),
+        (lambda p: nn.optim.SGD(p, lr=-1), "lr must be"),
+        (lambda p: nn.optim.SGD(p, lr=float("nan")), "lr must be"),
+        (lambda p: nn.optim.SGD(p, nesterov=True), "needs a momentum"),
+        (lambda p: nn.optim.Adam(p, betas=(0.9, 1)), "betas"),
+        (lambda p: nn.optim.Adam([{"params": p}, {"params": p[:1]}]), "more than one group"),
+    ],
+)
+def test_bad_arguments_are_named(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make(leaves())
+
+
+@pytest.mark.parametrize("norm_type", [1, 2, 3.5, "inf"])
+@pytest.mark.parametrize("limit", [0.5, 100])
+def test_clipping_matches_pytorch(norm_type, limit):
+    torch = pytest.importorskip("torch")
+    ours, theirs = leaves(), [torch.tensor(x, requires_grad=True) for x in start_values()]
+    norms = []
+    for utils, params in [(nn.optim, ours), (torch.nn.utils, theirs)]:
+        sum((param**3).sum() for param in params).backward()
+        norms.append(utils.clip_grad_norm_(params, limit, norm_type).item())
+        utils.clip_grad_value_(params[0], 0.1)
+    assert norms[0] == pytest.approx(norms[1], rel=1e-12)
+    for mine, other in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(mine.grad.numpy(), other.grad, rtol=1e-12)
+
+
+def test_clipping_can_refuse_a_non_finite_norm():
+    w = tk.Tensor([1.0], requires_grad=True)
+    w.grad = [np.nan]
+    with pytest.raises(RuntimeError, match="norm of the gradients is nan"):
+        nn.optim.clip_grad_norm_(w, 1.0, error_if_nonfinite=True)
