@@ -1,0 +1,125 @@
+"""Central differences as in the textbook. They share no code with autodiff, so they can test it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tinygrad_ko import views
+from tinygrad_ko.graph import Array, Value
+from tinygrad_ko.modes import no_grad
+from tinygrad_ko.tensor import Tensor, check_dtype, wrap
+
+#: `value_at(index, number)` is f with that one element of x replaced.
+_ValueAt = Callable[[tuple[int, ...], float], float]
+
+
+def numerical_gradient(f: Callable[[Any], Value], x: Value, h: float = 1e-4) -> Array:
+    """(f(x + h) - f(x - h)) / 2h for each element of `x`, as a float64 ndarray.
+
+    `f` gets float64 values, whatever the dtype of `x`. It may also ignore its argument and read
+    `x` itself: a Tensor or a float ndarray is perturbed in place, and restored exactly.
+    """
+    if not 0 < h < math.inf:
+        raise ValueError(f"The step h must be a positive number, not {h}.")
+    values = np.array(x.numpy() if isinstance(x, Tensor) else x)
+    check_dtype(values.dtype)
+    in_place = isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.flags.writeable
+    # Steps that x can hold exactly, so that rounding neither tilts nor swallows them.
+    size = np.abs(values if in_place else values.astype(float))
+    with np.errstate(invalid="ignore"):
+        steps = np.maximum((size + float(h)) - size, np.spacing(size)).astype(float)
+    values, gradient = values.astype(float), np.zeros(values.shape)
+    perturbing = _tensor_at(f, x) if isinstance(x, Tensor) else _array_at(f, x, in_place)
+    with perturbing as value_at:
+        for index in np.ndindex(values.shape):
+            centre, step = float(values[index]), float(steps[index])
+            rise = value_at(index, centre + step) - value_at(index, centre - step)
+            gradient[index] = rise / (2 * step)
+    if isinstance(x, np.ndarray) and x.size and not in_place and not gradient.any():
+        _require_use_of_argument(f, x)
+    return gradient
+
+
+@contextmanager
+def _array_at(f: Callable[[Any], Value], x: Any, in_place: bool) -> Iterator[_ValueAt]:
+    argument = x if in_place and x.dtype == np.float64 else np.array(x, dtype=float)
+    arrays = [argument, x] if in_place and argument is not x else [argument]
+
+    def value_at(index: tuple[int, ...], number: float) -> float:
+        originals = [array[index] for array in arrays]
+        try:
+            for array in arrays:
+                array[index] = number
+            return _number(f(argument))
+        finally:
+            for array, original in zip(arrays, originals, strict=True):
+                array[index] = original
+
+    yield value_at
+
+
+@contextmanager
+def _tensor_at(f: Callable[[Any], Value], x: Tensor) -> Iterator[_ValueAt]:
+    root = x  # `x` may be a view, such as `parameter.data`, while `f` reads its base
+    while root._view_of is not None:
+        root = root._view_of.base
+    original, values = root._array, x._array.astype(float)
+
+    def hold(array: Array) -> None:
+        previous, root._array = root._array, array
+        views.refresh(root, previous)
+
+    def value_at(index: tuple[int, ...], number: float) -> float:
+        moved = values.copy()
+        moved[index] = number
+        with no_grad():
+            views.write(x, wrap(moved))
+        return _number(f(x))
+
+    hold(original.astype(float))
+    try:
+        yield value_at
+    finally:
+        hold(original)
+
+
+def _number(result: Value) -> float:
+    array = np.asarray(result.numpy() if isinstance(result, Tensor) else result)
+    if array.size != 1 or array.dtype.kind not in "fiub":
+        got = f"an array of shape {array.shape}" if array.size != 1 else repr(result)
+        raise ValueError(f"numerical_gradient needs f to return one real number, not {got}.")
+    return float(array.item())
+
+
+def _require_use_of_argument(f: Callable[[Any], Value], x: Array) -> None:
+    """Zeros would be a wrong answer if `f` reads `x` itself, of which only a copy was moved."""
+    try:
+        f(None)
+    except Exception:
+        return
+    kind = "read-only" if x.dtype.kind == "f" else f"of dtype {x.dtype}"
+    raise ValueError(
+        f"f ignores its argument, and x is {kind}, so it cannot be perturbed in place. "
+        "Pass the writable float array, or the Tensor, that f reads."
+    )
+
+
+def gradient_descent(
+    f: Callable[[Any], Value], init_x: Value, lr: float = 0.01, step_num: int = 100
+) -> Value:
+    """Where `step_num` steps down the numerical gradient of `f` lead from `init_x`.
+
+    The result is float64, and a Tensor if `init_x` is one. `init_x` is left alone.
+    """
+    as_given: Callable[[Array], Value] = Tensor if isinstance(init_x, Tensor) else np.asarray
+    x = np.array(init_x.numpy() if isinstance(init_x, Tensor) else init_x)
+    check_dtype(x.dtype)
+    x = x.astype(float)
+    for _ in range(step_num):
+        x -= lr * numerical_gradient(f, as_given(x))
+    return as_given(x)
