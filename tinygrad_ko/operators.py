@@ -104,6 +104,14 @@ class Operators:
     tanh = _method("tanh")
     sigmoid = _method("sigmoid")
     relu = _method("relu")
+    var = _method("var")
+    std = _method("std")
+    clip = _method("clip")
+    squeeze = _method("squeeze")
+    ravel = _method("ravel")
+    take = _method("take")
+    repeat = _method("repeat")
+    abs = _method("absolute")
 
     def reshape(self, *shape: Any) -> Tensor:
         """See `tk.reshape`. The shape may be spread over several arguments."""

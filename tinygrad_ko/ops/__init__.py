@@ -1,66 +1,24 @@
 """Every op, under NumPy's name for it. `np.<name>(tensor)` is routed here."""
 
+import sys
+from typing import TYPE_CHECKING
+
 from tinygrad_ko.ops import dispatch as dispatch
-from tinygrad_ko.ops.contraction import contract, matmul
-from tinygrad_ko.ops.elementwise import (
-    absolute,
-    add,
-    astype,
-    bitwise_and,
-    bitwise_or,
-    bitwise_xor,
-    ceil,
-    chain,
-    chain_either,
-    copy,
-    cos,
-    divide,
-    equal,
-    exp,
-    floor,
-    floor_divide,
-    greater,
-    greater_equal,
-    invert,
-    left_shift,
-    less,
-    less_equal,
-    log,
-    masked,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    positive,
-    power,
-    relu,
-    remainder,
-    require,
-    right_shift,
-    rint,
-    sigmoid,
-    sign,
-    sin,
-    sqrt,
-    stop_gradient,
-    subtract,
-    tanh,
-    trunc,
-    untracked_view,
-    where,
-)
-from tinygrad_ko.ops.indexing import gather, getitem, scatter_add, with_item
-from tinygrad_ko.ops.reductions import argmax, argmin, cumsum, max, mean, min, sum
-from tinygrad_ko.ops.shapes import (
-    broadcast_to,
-    concatenate,
-    embed,
-    expand_dims,
-    reshape,
-    stack,
-    swapaxes,
-    transpose,
-)
-from tinygrad_ko.ops.softmax import log_softmax, logsumexp, softmax
-from tinygrad_ko.ops.windows import window_keys, windows
+from tinygrad_ko.ops import random as random
+from tinygrad_ko.ops.arranging import *
+from tinygrad_ko.ops.contraction import *
+from tinygrad_ko.ops.creation import *
+from tinygrad_ko.ops.elementwise import *
+from tinygrad_ko.ops.elementwise import untracked_view as untracked_view
+from tinygrad_ko.ops.functions import *
+from tinygrad_ko.ops.indexing import *
+from tinygrad_ko.ops.random import *
+from tinygrad_ko.ops.reductions import *
+from tinygrad_ko.ops.shapes import *
+from tinygrad_ko.ops.softmax import *
+from tinygrad_ko.ops.statistics import *
+from tinygrad_ko.ops.windows import *
+
+if not TYPE_CHECKING:  # type checkers follow the imports above, but not a computed list
+    _families = [module for name, module in sys.modules.items() if name.startswith(f"{__name__}.")]
+    __all__ = ["random", *(name for family in _families for name in getattr(family, "__all__", ()))]

@@ -15,6 +15,8 @@ from tinygrad_ko.ops.elementwise import has_nan
 from tinygrad_ko.ops.shapes import reshaped
 from tinygrad_ko.recording import as_array
 
+__all__ = ["contract", "matmul"]
+
 
 @functools.cache
 def parse(spec: str) -> tuple[str, str, str]:

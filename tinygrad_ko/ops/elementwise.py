@@ -13,6 +13,15 @@ from tinygrad_ko.ops.define import composite, elementwise
 from tinygrad_ko.recording import as_array
 from tinygrad_ko.tensor import check_dtype
 
+__all__ = [
+    "absolute", "add", "astype", "bitwise_and", "bitwise_or", "bitwise_xor", "ceil", "chain",
+    "chain_either", "copy", "cos", "divide", "equal", "exp", "floor", "floor_divide", "greater",
+    "greater_equal", "invert", "left_shift", "less", "less_equal", "log", "masked", "maximum",
+    "minimum", "multiply", "negative", "not_equal", "positive", "power", "relu", "remainder",
+    "require", "right_shift", "rint", "sigmoid", "sign", "sin", "sqrt", "stop_gradient",
+    "subtract", "tanh", "trunc", "where",
+]  # fmt: skip
+
 
 def has_nan(array: Array) -> bool:
     """One fast pass: a sum of squares is NaN only if an element is."""
@@ -55,7 +64,7 @@ def masked(grad: Value, keep: Value) -> Value:
     return chain(keep, grad)
 
 
-def _passes(grad: Value, out: Value, *inputs: Value, **params: Any) -> Value:
+def passes(grad: Value, out: Value, *inputs: Value, **params: Any) -> Value:
     return grad
 
 
@@ -63,7 +72,7 @@ def _negates(grad: Value, out: Value, *inputs: Value) -> Value:
     return -grad
 
 
-def _is_flat(grad: Value, out: Value, *inputs: Value) -> Value:
+def is_flat(grad: Value, out: Value, *inputs: Value) -> Value:
     return masked(grad, False)
 
 
@@ -86,10 +95,10 @@ def _share_if_second_chosen(grad: Value, out: Value, other: Value, x: Value) -> 
     return _share_if_chosen(grad, out, x, other)
 
 
-add = elementwise(np.add, _passes, _passes)
-subtract = elementwise(np.subtract, _passes, _negates)
+add = elementwise(np.add, passes, passes)
+subtract = elementwise(np.subtract, passes, _negates)
 negative = elementwise(np.negative, _negates)
-positive = elementwise(np.positive, _passes)
+positive = elementwise(np.positive, passes)
 multiply = elementwise(
     np.multiply, lambda grad, out, x, y: chain(grad, y), lambda grad, out, x, y: chain(grad, x)
 )
@@ -99,15 +108,15 @@ divide = elementwise(
     lambda grad, out, x, y: chain(grad, -out / y),
 )
 power = elementwise(np.power, _power_base, _power_exponent)
-floor_divide = elementwise(np.floor_divide, _is_flat, _is_flat)
-remainder = elementwise(np.remainder, _passes, lambda grad, out, x, y: chain(grad, -(x // y)))
+floor_divide = elementwise(np.floor_divide, is_flat, is_flat)
+remainder = elementwise(np.remainder, passes, lambda grad, out, x, y: chain(grad, -(x // y)))
 maximum = elementwise(np.maximum, _share_if_chosen, _share_if_second_chosen)
 minimum = elementwise(np.minimum, _share_if_chosen, _share_if_second_chosen)
-sign = elementwise(np.sign, _is_flat)
-floor = elementwise(np.floor, _is_flat)
-ceil = elementwise(np.ceil, _is_flat)
-trunc = elementwise(np.trunc, _is_flat)
-rint = elementwise(np.rint, _is_flat)
+sign = elementwise(np.sign, is_flat)
+floor = elementwise(np.floor, is_flat)
+ceil = elementwise(np.ceil, is_flat)
+trunc = elementwise(np.trunc, is_flat)
+rint = elementwise(np.rint, is_flat)
 absolute = elementwise(np.absolute, lambda grad, out, x: chain_either(grad, sign(x)))
 sqrt = elementwise(np.sqrt, lambda grad, out, x: chain(grad, 0.5 / out))
 exp = elementwise(np.exp, lambda grad, out, x: chain(grad, out))
@@ -166,12 +175,12 @@ def _require(x: Any, holds: Any, message: str, error: type[Exception]) -> Any:
 
 
 # The reverse sweep casts each gradient to its input's dtype, so a cast's rule has nothing to do.
-cast = elementwise(_cast, _passes, name="astype")
+cast = elementwise(_cast, passes, name="astype")
 cast_to_integer = elementwise(_cast, name="astype")
-identity = elementwise(_same, _passes, name="identity")
+identity = elementwise(_same, passes, name="identity")
 stop_gradient = elementwise(_same, name="detach")
 untracked_view = Op("data", _same, Family.ELEMENTWISE, write_back=lambda base, value: value)
-requirement = elementwise(_require, _passes, None, name="require")
+requirement = elementwise(_require, passes, None, name="require")
 
 
 def astype(x: Value, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> Value:
@@ -185,10 +194,16 @@ def astype(x: Value, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = 
     return (cast if dtype.kind == "f" else cast_to_integer)(x, dtype=dtype)
 
 
-def copy(x: Value) -> Value:
-    """A copy that stays in the graph."""
+def as_float(x: Value) -> Value:
+    """`x`, with integers and booleans as float64."""
     x = as_array(x)
-    return x.copy() if isinstance(x, np.ndarray) else identity(x)
+    return x if x.dtype.kind == "f" else cast(x, dtype=np.dtype(np.float64))
+
+
+def copy(a: Value) -> Value:
+    """A copy that stays in the graph."""
+    a = as_array(a)
+    return a.copy() if isinstance(a, np.ndarray) else identity(a)
 
 
 def require(x: Value, holds: Value, message: str, error: type[Exception] = ValueError) -> Value:

@@ -7,12 +7,24 @@ import operator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_ko.graph import Array, Family, Op, Shape, Value
-from tinygrad_ko.ops.elementwise import astype, where
-from tinygrad_ko.ops.shapes import Key, broadcast_to, reshape, sliced, transpose, with_slice
+from tinygrad_ko.ops.elementwise import astype, maximum, minimum, where
+from tinygrad_ko.ops.shapes import (
+    Key,
+    along,
+    broadcast_to,
+    ravel,
+    reshape,
+    sliced,
+    transpose,
+    with_slice,
+)
 from tinygrad_ko.recording import as_array
 from tinygrad_ko.tensor import Tensor
+
+__all__ = ["gather", "getitem", "scatter_add", "take", "take_along_axis", "with_item"]
 
 
 def _scatter_add(values: Array, *indices: Array, shape: Shape) -> Array:
@@ -192,3 +204,38 @@ def with_item(x: Value, key: Any, value: Value) -> Value:
     written = reshape(writer >= 0, leading + (1,) * len(rest))
     updated = where(written, gather(reshape(rows, (-1, *rest)), writer), target)
     return with_slice(x, _permuted(updated, np.argsort(index.order).tolist()), key=index.basic)
+
+
+def take(a: Value, indices: Value, axis: int | None = None, *, mode: str = "raise") -> Value:
+    """The slices `indices` of `axis`. Out of range, `mode` may be "raise", "wrap" or "clip"."""
+    a, indices = as_array(a), as_array(_entry(indices))
+    if axis is None or a.ndim == 0:
+        a, axis = ravel(a), 0
+    axis = normalize_axis_index(axis, a.ndim)
+    if indices.dtype.kind == "b":
+        indices = astype(indices, np.int64)
+    if mode == "wrap":
+        indices = indices % a.shape[axis]
+    elif mode == "clip":
+        indices = minimum(maximum(indices, 0), a.shape[axis] - 1)
+    elif mode != "raise":
+        raise ValueError(f"The mode of take is 'raise', 'wrap' or 'clip', not {mode!r}.")
+    return getitem(a, along(axis, np.asarray(indices) if np.isscalar(indices) else indices))
+
+
+def key_along_axis(shape: Shape, indices: Value, axis: int) -> Key:
+    """The index that follows `indices` along `axis`, and stays in place along the others."""
+    indices, axis = as_array(indices), normalize_axis_index(axis, len(shape))
+    if indices.ndim != len(shape) or indices.dtype.kind not in "iu":
+        raise ValueError(
+            f"Indices along an axis of shape {shape} must be integers with {len(shape)} axes, "
+            f"not {indices.dtype} of shape {indices.shape}."
+        )
+    grids = np.indices((*shape[:axis], 1, *shape[axis + 1 :]), sparse=True)
+    return (*grids[:axis], indices, *grids[axis + 1 :])
+
+
+def take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value:
+    """From each line of `arr` along `axis`, the elements that the same line of `indices` names."""
+    arr = ravel(arr) if axis is None else as_array(arr)
+    return gather(arr, *key_along_axis(arr.shape, indices, axis or 0))

@@ -11,9 +11,14 @@ from numpy.typing import DTypeLike
 
 from tinygrad_ko.graph import Family, Op, Shape, Value
 from tinygrad_ko.ops.define import composite
-from tinygrad_ko.ops.elementwise import astype, masked, where
-from tinygrad_ko.ops.shapes import broadcast, reshape, reshaped, sliced
+from tinygrad_ko.ops.elementwise import as_float, astype, chain, masked, where
+from tinygrad_ko.ops.shapes import broadcast, concatenated, cut, reshape, reshaped
 from tinygrad_ko.recording import as_array
+
+__all__ = [
+    "all", "amax", "amin", "any", "argmax", "argmin", "cumprod", "cumsum", "max", "mean", "min",
+    "prod", "sum",
+]  # fmt: skip
 
 
 def axes_of(x: Value, axis: Any) -> Shape:
@@ -25,11 +30,16 @@ def axes_of(x: Value, axis: Any) -> Shape:
     return tuple(sorted(normalize_axis_tuple(axis, x.ndim)))
 
 
+def reduced_shape(x: Value, axis: Shape, keepdims: bool) -> Shape:
+    """The shape of a reduction of `x`."""
+    return tuple(1 if i in axis else n for i, n in enumerate(x.shape) if keepdims or i not in axis)
+
+
 def with_kept_axes(reduced: Value, x: Value, axis: Shape) -> Value:
     """A reduction of `x`, shaped as `keepdims=True` gives it."""
     if reduced.ndim in (0, x.ndim):
         return reduced
-    return reshaped(reduced, shape=tuple(1 if i in axis else n for i, n in enumerate(x.shape)))
+    return reshaped(reduced, shape=reduced_shape(x, axis, keepdims=True))
 
 
 def _spread(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
@@ -50,10 +60,53 @@ def _reduction(name: str, ufunc: np.ufunc, *rules: Any) -> Op:
 
 
 def _reversed(x: Value, axis: int) -> Value:
-    return sliced(x, key=(slice(None),) * axis + (slice(None, None, -1),))
+    return cut(x, axis, None, None, -1)
+
+
+def _delayed(x: Value, axis: int, steps: int, fill: int) -> Value:
+    """`x` moved `steps` places toward the end of `axis`, with `fill` in the gap."""
+    shape = (*x.shape[:axis], steps, *x.shape[axis + 1 :])
+    gap = np.full(shape, fill, x.dtype)
+    return concatenated(gap, cut(x, axis, None, -steps), axis=axis) if x.size else x
+
+
+def _product_before(x: Value, axis: int) -> Value:
+    return running_product(_delayed(x, axis, 1, 1), axis=axis)
+
+
+def _others(x: Value, axis: Shape) -> Value:
+    """For each element, the product of the others. It never divides, so zeros are no trouble."""
+    result = np.ones((), x.dtype)
+    for each in axis:
+        after = _reversed(_product_before(_reversed(x, each), each), each)
+        result = _product_before(x, each) * after * result
+        x = multiplied(x, axis=(each,), keepdims=True)
+    return result
+
+
+def _prod_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
+    return chain(with_kept_axes(grad, x, axis), _others(x, axis)) if axis else grad
+
+
+def _scan_body(terms: Value, factors: Value, axis: int) -> Value:
+    for doubling in range((terms.shape[axis] - 1).bit_length()):
+        terms = terms + chain(_delayed(terms, axis, 2**doubling, 0), factors)
+        factors = factors * _delayed(factors, axis, 2**doubling, 1)
+    return terms
+
+
+def _scan_backwards(terms: Value, factors: Value, axis: int) -> Value:
+    """s[i] = terms[i] + factors[i + 1] * s[i + 1]."""
+    factors = _delayed(_reversed(factors, axis), axis, 1, 1)
+    return _reversed(_scan_body(_reversed(terms, axis), factors, axis), axis)
+
+
+def _cumprod_rule(grad: Value, out: Value, x: Value, axis: int) -> Value:
+    return chain(_scan_backwards(grad, x, axis), _delayed(out, axis, 1, 1))
 
 
 summed = _reduction("sum", np.add, _spread)
+multiplied: Op = _reduction("prod", np.multiply, _prod_rule)
 largest = _reduction("max", np.maximum, _share_among_ties)
 smallest = _reduction("min", np.minimum, _share_among_ties)
 running_sum: Op = Op(
@@ -62,19 +115,20 @@ running_sum: Op = Op(
     Family.LINEAR,
     (lambda grad, out, x, axis: _reversed(running_sum(_reversed(grad, axis), axis=axis), axis),),
 )
+running_product: Op = Op("cumprod", np.cumprod, Family.GENERAL, (_cumprod_rule,))
 
 
-def _count(x: Value, axis: Shape) -> int:
+def count_of(x: Value, axis: Shape) -> int:
     return math.prod([x.shape[i] for i in axis])
 
 
 @composite(
-    lambda grad, out, x, axis, keepdims: _spread(grad / _count(x, axis), out, x, axis, keepdims),
+    lambda grad, out, x, axis, keepdims: _spread(grad / count_of(x, axis), out, x, axis, keepdims),
     family=Family.REDUCTION,
     name="mean",
 )
 def averaged(x: Value, axis: Shape, keepdims: bool) -> Value:
-    return summed(x, axis=axis, keepdims=keepdims) / _count(x, axis)
+    return summed(x, axis=axis, keepdims=keepdims) / count_of(x, axis)
 
 
 def _position_op(name: str, extreme: Op) -> Op:
@@ -99,27 +153,54 @@ def _reduce(op: Op, x: Value, axis: Any, keepdims: bool, dtype: DTypeLike | None
 
 
 def sum(
-    x: Value, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    a: Value, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Value:
     """The sum over `axis`, by default over all."""
-    return _reduce(summed, x, axis, keepdims, dtype)
+    return _reduce(summed, a, axis, keepdims, dtype)
 
 
 def mean(
-    x: Value, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    a: Value, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Value:
     """The arithmetic mean over `axis`."""
-    return _reduce(averaged, x, axis, keepdims, dtype)
+    a = as_float(a if dtype is None else astype(a, dtype, copy=False))
+    wide = a if a.dtype.itemsize > 2 else astype(a, np.float32)  # a float16 sum would overflow
+    result = averaged(wide, axis=axes_of(a, axis), keepdims=bool(keepdims))
+    return astype(result, a.dtype if dtype is None else dtype, copy=False)
 
 
-def max(x: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+def prod(
+    a: Value, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Value:
+    """The product over `axis`. Its derivatives, of any order, are right at zeros."""
+    return _reduce(multiplied, a, axis, keepdims, dtype)
+
+
+def max(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     """The largest element over `axis`. Ties share the gradient evenly."""
-    return _reduce(largest, x, axis, keepdims)
+    return _reduce(largest, a, axis, keepdims)
 
 
-def min(x: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+def min(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     """The smallest element over `axis`. Ties share the gradient evenly."""
-    return _reduce(smallest, x, axis, keepdims)
+    return _reduce(smallest, a, axis, keepdims)
+
+
+def any(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """Whether some element over `axis` is not zero."""
+    return _truth(largest, a, axis, keepdims)
+
+
+def all(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """Whether no element over `axis` is zero."""
+    return _truth(smallest, a, axis, keepdims)
+
+
+def _truth(op: Op, x: Value, axis: Any, keepdims: bool) -> Value:
+    x = astype(x, bool, copy=False)
+    if x.size == 0:  # the empty sum is 0 and the empty product 1
+        return _reduce(summed if op is largest else multiplied, x, axis, keepdims) != 0
+    return _reduce(op, x, axis, keepdims)
 
 
 def _position(op: Op, x: Value, axis: int | None, keepdims: bool) -> Value:
@@ -130,19 +211,32 @@ def _position(op: Op, x: Value, axis: int | None, keepdims: bool) -> Value:
     return reshape(position, (1,) * x.ndim) if keepdims else position
 
 
-def argmax(x: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
+def argmax(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
     """The index of the first largest element."""
-    return _position(position_of_largest, x, axis, keepdims)
+    return _position(position_of_largest, a, axis, keepdims)
 
 
-def argmin(x: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
+def argmin(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
     """The index of the first smallest element."""
-    return _position(position_of_smallest, x, axis, keepdims)
+    return _position(position_of_smallest, a, axis, keepdims)
 
 
-def cumsum(x: Value, axis: int | None = None) -> Value:
-    """Running sums along `axis`, by default of the flattened array."""
-    x = as_array(x)
+def _accumulate(op: Op, x: Value, axis: int | None, dtype: DTypeLike | None) -> Value:
+    x = as_array(x) if dtype is None else astype(x, dtype, copy=False)
     if axis is None or x.ndim == 0:
         x, axis = reshape(x, -1), 0
-    return running_sum(x, axis=normalize_axis_index(axis, x.ndim))
+    result = op(x, axis=normalize_axis_index(axis, x.ndim))
+    return result if dtype is None else astype(result, dtype, copy=False)
+
+
+def cumsum(a: Value, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
+    """Running sums along `axis`, by default of the flattened array."""
+    return _accumulate(running_sum, a, axis, dtype)
+
+
+def cumprod(a: Value, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
+    """Running products along `axis`. Their derivatives, of any order, are right at zeros."""
+    return _accumulate(running_product, a, axis, dtype)
+
+
+amax, amin = max, min

@@ -10,9 +10,16 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from tinygrad_ko.graph import Array, Family, Op, Shape, Value
+from tinygrad_ko.ops.elementwise import astype
 from tinygrad_ko.recording import as_array
+
+__all__ = [
+    "broadcast_to", "concat", "concatenate", "embed", "expand_dims", "moveaxis", "permute_dims",
+    "ravel", "reshape", "squeeze", "stack", "swapaxes", "transpose",
+]  # fmt: skip
 
 #: A basic index: integers, slices, None and at most one Ellipsis.
 Key = tuple[Any, ...]
@@ -54,7 +61,7 @@ def _with_slice(x: Array, value: Any, key: Key) -> Array:
 
 def _split_gradient(needed: Any, grad: Value, out: Value, *parts: Value, axis: int) -> list[Value]:
     edges = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
-    keys = [(slice(None),) * axis + (slice(*ends),) for ends in itertools.pairwise(edges)]
+    keys = [along(axis, slice(*ends)) for ends in itertools.pairwise(edges)]
     return _pick_pieces(needed, grad, out, keys=keys)
 
 
@@ -120,44 +127,89 @@ concatenated: Op = Op(
 )
 
 
-def reshape(x: Value, shape: Any) -> Value:
-    """`x` with the same elements in another shape; one length may be -1."""
-    return reshaped(as_array(x), shape=as_shape(shape))
+def along(axis: int, entry: Any) -> Key:
+    """The index that applies `entry` to the non-negative `axis`."""
+    return (slice(None),) * axis + (entry,)
 
 
-def transpose(x: Value, axes: Any = None) -> Value:
-    """`x` with its axes permuted, by default reversed."""
-    x = as_array(x)
-    order = range(x.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, x.ndim)
-    return transposed(x, axes=tuple(order))
+def cut(x: Value, axis: int, start: int | None, stop: int | None, step: int | None = None) -> Value:
+    """The slice `start:stop:step` of the non-negative `axis`."""
+    return sliced(x, key=along(axis, slice(start, stop, step)))
 
 
-def swapaxes(x: Value, axis1: int, axis2: int) -> Value:
-    """`x` with two axes exchanged."""
-    x = as_array(x)
-    axes = list(range(x.ndim))
-    first, second = normalize_axis_index(axis1, x.ndim), normalize_axis_index(axis2, x.ndim)
+def reshape(a: Value, shape: Any, order: str = "C") -> Value:
+    """`a` with the same elements in another shape; one length may be -1."""
+    if order == "C":
+        return reshaped(as_array(a), shape=as_shape(shape))
+    if order != "F":
+        raise ValueError(f"A Tensor has no memory layout: order is 'C' or 'F', not {order!r}.")
+    return transpose(reshape(transpose(a), as_shape(shape)[::-1]))
+
+
+def ravel(a: Value, order: str = "C") -> Value:
+    """`a` with one axis."""
+    return reshape(a, -1, order)
+
+
+def transpose(a: Value, axes: Any = None) -> Value:
+    """`a` with its axes permuted, by default reversed."""
+    a = as_array(a)
+    order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
+    if len(order) != a.ndim:
+        raise ValueError(
+            f"transpose takes all {a.ndim} axes of shape {a.shape} in their new order, not {axes}. "
+            "To exchange two axes, use swapaxes."
+        )
+    return transposed(a, axes=tuple(order))
+
+
+def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
+    """`a` with two axes exchanged."""
+    a = as_array(a)
+    axes = list(range(a.ndim))
+    first, second = normalize_axis_index(axis1, a.ndim), normalize_axis_index(axis2, a.ndim)
     axes[first], axes[second] = second, first
-    return transposed(x, axes=tuple(axes))
+    return transposed(a, axes=tuple(axes))
 
 
-def broadcast_to(x: Value, shape: Any) -> Value:
-    """`x` repeated along new or length-1 axes."""
-    return broadcast(as_array(x), shape=as_shape(shape))
+def moveaxis(a: Value, source: Any, destination: Any) -> Value:
+    """`a` with the axes `source` at `destination`, and the others in their old order."""
+    a = as_array(a)
+    source, destination = (normalize_axis_tuple(axes, a.ndim) for axes in (source, destination))
+    if len(source) != len(destination):
+        raise ValueError(f"moveaxis cannot move the axes {source} to the places {destination}.")
+    moved = dict(zip(destination, source, strict=True))
+    others = (axis for axis in range(a.ndim) if axis not in source)
+    return transposed(
+        a, axes=tuple(moved[i] if i in moved else next(others) for i in range(a.ndim))
+    )
 
 
-def expand_dims(x: Value, axis: Any) -> Value:
-    """`x` with new axes of length 1."""
-    x, axis = as_array(x), as_shape(axis)
-    added = normalize_axis_tuple(axis, x.ndim + len(axis))
-    lengths = iter(x.shape)
-    shape = tuple(1 if i in added else next(lengths) for i in range(x.ndim + len(added)))
-    return reshaped(x, shape=shape)
+def broadcast_to(array: Value, shape: Any) -> Value:
+    """`array` repeated along new or length-1 axes."""
+    return broadcast(as_array(array), shape=as_shape(shape))
 
 
-def concatenate(arrays: Sequence[Value], axis: int | None = 0) -> Value:
+def expand_dims(a: Value, axis: Any) -> Value:
+    """`a` with new axes of length 1."""
+    a, axis = as_array(a), as_shape(axis)
+    added = normalize_axis_tuple(axis, a.ndim + len(axis))
+    lengths = iter(a.shape)
+    shape = tuple(1 if i in added else next(lengths) for i in range(a.ndim + len(added)))
+    return reshaped(a, shape=shape)
+
+
+def squeeze(a: Value, axis: Any = None) -> Value:
+    """`a` without the given axes of length 1, by default without all of them."""
+    a = as_array(a)
+    return reshaped(a, shape=np.broadcast_to(0, a.shape).squeeze(axis).shape)
+
+
+def concatenate(
+    arrays: Sequence[Value], axis: int | None = 0, *, dtype: DTypeLike | None = None
+) -> Value:
     """Join arrays along an existing axis."""
-    parts = [as_array(part) for part in arrays]
+    parts = [as_array(part) if dtype is None else astype(part, dtype) for part in arrays]
     if not parts:
         raise ValueError("concatenate needs at least one array.")
     if axis is None:
@@ -165,6 +217,15 @@ def concatenate(arrays: Sequence[Value], axis: int | None = 0) -> Value:
     return concatenated(*parts, axis=normalize_axis_index(axis, parts[0].ndim))
 
 
-def stack(arrays: Sequence[Value], axis: int = 0) -> Value:
+def stack(arrays: Sequence[Value], axis: int = 0, *, dtype: DTypeLike | None = None) -> Value:
     """Join arrays of one shape along a new axis."""
-    return concatenate([expand_dims(part, axis) for part in arrays], axis)
+    parts = [as_array(part) for part in arrays]
+    shapes = list(dict.fromkeys(part.shape for part in parts))
+    if len(shapes) != 1:
+        raise ValueError(f"stack needs arrays of one shape, but got the shapes {shapes}.")
+    axis = normalize_axis_index(axis, len(shapes[0]) + 1)
+    shape = (*shapes[0][:axis], 1, *shapes[0][axis:])
+    return concatenate([reshaped(part, shape=shape) for part in parts], axis, dtype=dtype)
+
+
+concat, permute_dims = concatenate, transpose

@@ -8,9 +8,10 @@ import numpy as np
 
 from tinygrad_ko.graph import Family, Shape, Value
 from tinygrad_ko.ops.define import composite
-from tinygrad_ko.ops.elementwise import astype, chain, chain_either, exp, log, maximum, where
-from tinygrad_ko.ops.reductions import axes_of, largest, summed, with_kept_axes
-from tinygrad_ko.recording import as_array
+from tinygrad_ko.ops.elementwise import as_float, chain, chain_either, exp, log, maximum, where
+from tinygrad_ko.ops.reductions import axes_of, largest, reduced_shape, summed, with_kept_axes
+
+__all__ = ["log_softmax", "logsumexp", "softmax"]
 
 
 def _shifted(x: Value, axis: Shape) -> tuple[Value, Value]:
@@ -56,29 +57,22 @@ def logsumexp_op(x: Value, axis: Shape, keepdims: bool) -> Value:
     with np.errstate(invalid="ignore"):
         shifted, peak = _shifted(x, axis)
     result = where(peak == np.inf, peak, peak + log(_total(exp(shifted), axis)))
-    return (
-        result if keepdims else result.reshape([n for i, n in enumerate(x.shape) if i not in axis])
-    )
-
-
-def _as_float(x: Value) -> Value:
-    x = as_array(x)
-    return x if x.dtype.kind == "f" else astype(x, np.float64)
+    return result if keepdims else result.reshape(reduced_shape(x, axis, keepdims))
 
 
 def softmax(x: Value, axis: Any = -1) -> Value:
     """exp(x), scaled to sum to 1 over `axis`."""
-    x = _as_float(x)
+    x = as_float(x)
     return softmax_op(x, axis=axes_of(x, axis))
 
 
 def log_softmax(x: Value, axis: Any = -1) -> Value:
     """log(softmax(x)), without the loss of small probabilities."""
-    x = _as_float(x)
+    x = as_float(x)
     return log_softmax_op(x, axis=axes_of(x, axis))
 
 
 def logsumexp(x: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     """log(sum(exp(x))) over `axis`, without overflow."""
-    x = _as_float(x)
+    x = as_float(x)
     return logsumexp_op(x, axis=axes_of(x, axis), keepdims=bool(keepdims))

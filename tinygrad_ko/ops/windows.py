@@ -9,6 +9,8 @@ from numpy.lib.stride_tricks import as_strided
 from tinygrad_ko.graph import Array, Family, Op, Shape, Value
 from tinygrad_ko.ops.shapes import Key, broadcast, embed, sliced
 
+__all__ = ["window_keys", "windows"]
+
 
 def _counts(lengths: Shape, size: Shape, stride: Shape, dilation: Shape) -> Shape:
     spans = [(k - 1) * d + 1 for k, d in zip(size, dilation, strict=True)]

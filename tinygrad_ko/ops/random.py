@@ -1,0 +1,199 @@
+"""Seeded random draws, made of integer ops so that `jit` and `vmap` treat them like any other.
+
+The whole state is one 64-bit counter. Each draw steps it and mixes it into a key, and each element
+is a hash of that key and of the element's position.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tinygrad_ko.graph import Family, Shape, Value
+from tinygrad_ko.modes import current_mode
+from tinygrad_ko.ops.define import composite
+from tinygrad_ko.ops.elementwise import add, astype, cos, log, multiply, require, sqrt
+from tinygrad_ko.ops.shapes import as_shape
+from tinygrad_ko.recording import as_operand
+from tinygrad_ko.tensor import Tensor, as_tensor, wrap
+
+__all__ = [
+    "get_rng_state", "manual_seed", "rand", "rand_like", "randint", "randn", "randn_like",
+    "set_rng_state",
+]  # fmt: skip
+
+_STEP = np.uint64(0x9E3779B97F4A7C15)  # this and the constants of `_mix` are SplitMix64's
+_state = wrap(np.array(int.from_bytes(os.urandom(8)), np.uint64))
+_stepping = threading.Lock()
+
+
+def manual_seed(seed: int) -> None:
+    """Make every later draw, initializer and shuffle reproducible."""
+    _state.data = np.array(operator.index(seed) % 2**64, np.uint64)
+
+
+seed = manual_seed
+
+
+def get_rng_state() -> Tensor:
+    """The place in the random stream, as one uint64, for `set_rng_state`."""
+    return _state.detach()
+
+
+def set_rng_state(state: Value) -> None:
+    """Go back to a place in the random stream that `get_rng_state` gave."""
+    state = as_tensor(state)
+    if state.dtype.kind not in "iu" or state.size != 1:
+        raise ValueError("A random state is the one integer that tk.get_rng_state() gives.")
+    _state.data = state.astype(np.uint64).reshape(())
+
+
+@composite(family=Family.ELEMENTWISE, name="random_key")
+def _mix(key: Value, position: Value) -> Value:
+    """64 random bits for each uint64 `position`. Unlike operators, ufuncs wrap in silence."""
+    bits = add(multiply(position, _STEP), key)
+    bits = multiply(bits ^ (bits >> 30), np.uint64(0xBF58476D1CE4E5B9))
+    bits = multiply(bits ^ (bits >> 27), np.uint64(0x94D049BB133111EB))
+    return bits ^ (bits >> 31)
+
+
+@composite(family=Family.ELEMENTWISE, name="random_bits")
+def _mix_narrow(key: Value, position: Value) -> Value:
+    """32 random bits for each uint32 `position`, several times faster than `_mix`."""
+    bits = add(multiply(position, np.uint32(0x9E3779B9)), astype(key, np.uint32))
+    bits = multiply(bits ^ (bits >> 16), np.uint32(0x85EBCA6B)) ^ astype(key >> 32, np.uint32)
+    bits = multiply(bits ^ (bits >> 13), np.uint32(0xC2B2AE35))
+    return multiply(bits ^ (bits >> 16), np.uint32(0x27D4EB2F))
+
+
+def _next_key() -> Value:
+    with _stepping:
+        _state.data = state = _state + _STEP
+    key = _mix(state, np.uint64(0))
+    observer = current_mode.get().observer
+    for example in [] if observer is None else observer.example_indices():
+        key = _mix(key, example.astype(np.uint64))
+    return key
+
+
+def _bits(shape: Shape, wide: bool) -> Value:
+    if any(length < 0 for length in shape):
+        raise ValueError(f"A random draw cannot have the negative lengths of {shape}.")
+    positions = np.arange(math.prod(shape), dtype=np.uint64 if wide else np.uint32).reshape(shape)
+    return (_mix if wide else _mix_narrow)(_next_key(), positions)
+
+
+def _shape(size: Any, *parameters: Value) -> Shape:
+    """`size`, by default the shape of the distribution's parameters."""
+    shapes = [getattr(parameter, "shape", ()) for parameter in parameters]
+    shape = np.broadcast_shapes(*shapes) if size is None else as_shape(size)
+    if any(shapes) and np.broadcast_shapes(shape, *shapes) != shape:
+        raise ValueError(f"Parameters of shapes {shapes} do not fit a draw of size {shape}.")
+    return shape
+
+
+def _float_type(dtype: DTypeLike | None, *parameters: Value) -> DTypeLike:
+    """`dtype`, by default that of the distribution's parameters."""
+    given = [getattr(parameter, "dtype", 0.0) for parameter in parameters]
+    return np.result_type(0.0, *given) if dtype is None else dtype
+
+
+def _checked(parameter: Value, holds: Value, message: str) -> Value:
+    checked = require(parameter, holds, message)
+    return checked if isinstance(parameter, Tensor) else parameter  # a number stays weakly typed
+
+
+def random(size: Any = None, dtype: DTypeLike | None = None) -> Tensor:
+    """Floats drawn uniformly from [0, 1)."""
+    dtype = np.dtype(dtype)
+    if dtype.kind != "f":
+        raise TypeError(f"This draw gives floats, not {dtype}. For integers, use tk.randint.")
+    wide = dtype.itemsize > 4
+    digits = min(np.finfo(dtype).nmant + 1, 53)
+    bits = _bits(_shape(size), wide) >> ((64 if wide else 32) - digits)
+    result: Tensor = astype(bits, dtype) * 2.0**-digits
+    return result
+
+
+def standard_normal(size: Any = None, dtype: DTypeLike | None = None) -> Tensor:
+    """Normal draws of mean 0 and variance 1, by the Box-Muller transform."""
+    radius = sqrt(-2 * log(1 - random(size, dtype)))
+    return radius * cos(2 * math.pi * random(size, dtype))
+
+
+def uniform(
+    low: Value = 0.0, high: Value = 1.0, size: Any = None, dtype: DTypeLike | None = None
+) -> Tensor:
+    """Floats drawn uniformly between `low` and `high`, to which gradients flow."""
+    low, high = as_operand(low), as_operand(high)
+    dtype = _float_type(dtype, low, high)
+    draw = random(_shape(size, low, high), dtype)
+    return (draw * (high - low) + low).astype(dtype, copy=False)
+
+
+def normal(
+    loc: Value = 0.0, scale: Value = 1.0, size: Any = None, dtype: DTypeLike | None = None
+) -> Tensor:
+    """Normal draws of mean `loc` and standard deviation `scale`, to which gradients flow."""
+    loc, scale = as_operand(loc), as_operand(scale)
+    scale = _checked(scale, scale >= 0, "A standard deviation cannot be {}.")
+    dtype = _float_type(dtype, loc, scale)
+    draw = standard_normal(_shape(size, loc, scale), dtype)
+    return (draw * scale + loc).astype(dtype, copy=False)
+
+
+def exponential(scale: Value = 1.0, size: Any = None, dtype: DTypeLike | None = None) -> Tensor:
+    """Exponential draws of mean `scale`, to which gradients flow."""
+    scale = as_operand(scale)
+    scale = _checked(scale, scale >= 0, "The mean of an exponential draw cannot be {}.")
+    dtype = _float_type(dtype, scale)
+    return (-log(1 - random(_shape(size, scale), dtype)) * scale).astype(dtype, copy=False)
+
+
+def bernoulli(p: Value = 0.5, size: Any = None) -> Tensor:
+    """Booleans that are true with probability `p`."""
+    p = as_operand(p)
+    p = _checked(p, (p >= 0) & (p <= 1), "A probability must lie in [0, 1], but one is {}.")
+    return random(_shape(size, p), np.float32) < p
+
+
+def randint(low: int, high: int | None = None, size: Any = None, dtype: DTypeLike = int) -> Tensor:
+    """Integers drawn uniformly from [low, high), or from [0, low)."""
+    low, high = (0, operator.index(low)) if high is None else map(operator.index, (low, high))
+    limits = np.iinfo(dtype)  # type: ignore[arg-type]
+    if not limits.min <= low < high <= limits.max + 1 or high - low > 2**63:
+        raise ValueError(f"Cannot draw {limits.dtype} from [{low}, {high}).")
+    offsets = _bits(_shape(size), wide=True) % np.uint64(high - low)
+    return as_tensor(astype(offsets + np.uint64(low % 2**64), dtype))
+
+
+def rand(*shape: Any, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
+    """Uniform draws from [0, 1): `rand(2, 3)` or `rand((2, 3))`."""
+    return random(shape[0] if len(shape) == 1 else shape, dtype).requires_grad_(requires_grad)
+
+
+def randn(*shape: Any, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
+    """Standard normal draws: `randn(2, 3)` or `randn((2, 3))`."""
+    draw = standard_normal(shape[0] if len(shape) == 1 else shape, dtype)
+    return draw.requires_grad_(requires_grad)
+
+
+def rand_like(a: Value) -> Tensor:
+    """`rand` with the shape and dtype of `a`."""
+    return random(a.shape, a.dtype)
+
+
+def randn_like(a: Value) -> Tensor:
+    """`randn` with the shape and dtype of `a`."""
+    return standard_normal(a.shape, a.dtype)
+
+
+def generator() -> np.random.Generator:
+    """A NumPy generator seeded from the stream, for initializers and shuffling outside `jit`."""
+    return np.random.default_rng(int(_next_key()._read("tk.random.generator()")))

@@ -1,0 +1,251 @@
+"""Spread, order statistics and differences, composed from the reductions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
+
+from tinygrad_ko.graph import Family, Op, Shape, Value
+from tinygrad_ko.ops import reductions
+from tinygrad_ko.ops.define import composite
+from tinygrad_ko.ops.elementwise import as_float, astype, chain, copy, require, sqrt, where
+from tinygrad_ko.ops.functions import isnan
+from tinygrad_ko.ops.indexing import take, take_along_axis
+from tinygrad_ko.ops.reductions import (
+    averaged,
+    axes_of,
+    count_of,
+    largest,
+    reduced_shape,
+    summed,
+    with_kept_axes,
+)
+from tinygrad_ko.ops.shapes import (
+    along,
+    broadcast,
+    concatenate,
+    cut,
+    moveaxis,
+    ravel,
+    reshaped,
+    sliced,
+    transpose,
+)
+from tinygrad_ko.recording import as_array
+
+__all__ = [
+    "argsort", "average", "count_nonzero", "cov", "diff", "median", "nanmean", "nansum",
+    "percentile", "ptp", "quantile", "sort", "std", "trapezoid", "var",
+]  # fmt: skip
+
+
+def _centred(x: Value, axis: Shape) -> Value:
+    """`x` less its mean. Starting from an element makes equal elements give exact zeros."""
+    x = x - sliced(x, key=tuple(slice(1 if i in axis else None) for i in range(x.ndim)))
+    return x - averaged(x, axis=axis, keepdims=True)
+
+
+def _freedom(x: Value, axis: Shape, ddof: float) -> float:
+    return max(count_of(x, axis) - ddof, 0)
+
+
+def _var_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool, ddof: float) -> Value:
+    return chain(with_kept_axes(grad * 2 / _freedom(x, axis, ddof), x, axis), _centred(x, axis))
+
+
+def _std_rule(grad: Value, out: Value, x: Value, **params: Any) -> Value:
+    return _var_rule(chain(grad, 0.5 / where(out == 0, math.inf, out)), out, x, **params)
+
+
+@composite(_var_rule, family=Family.REDUCTION, name="var")
+def variance(x: Value, axis: Shape, keepdims: bool, ddof: float) -> Value:
+    centred = _centred(x, axis)
+    return summed(centred * centred, axis=axis, keepdims=keepdims) / _freedom(x, axis, ddof)
+
+
+@composite(_std_rule, family=Family.REDUCTION, name="std")
+def deviation(x: Value, **params: Any) -> Value:
+    return sqrt(variance(x, **params))
+
+
+def _spread(op: Op, a: Value, axis: Any, dtype: Any, ddof: float, keepdims: bool) -> Value:
+    a = as_float(a if dtype is None else astype(a, dtype, copy=False))
+    wide = astype(a, np.promote_types(a.dtype, np.float32), copy=False)
+    result = op(wide, axis=axes_of(a, axis), keepdims=bool(keepdims), ddof=float(ddof))
+    return astype(result, a.dtype, copy=False)
+
+
+def var(
+    a: Value,
+    axis: Any = None,
+    dtype: DTypeLike | None = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Value:
+    """The variance over `axis`: the sum of squared deviations, over their number less `ddof`."""
+    return _spread(variance, a, axis, dtype, ddof, keepdims)
+
+
+def std(
+    a: Value,
+    axis: Any = None,
+    dtype: DTypeLike | None = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Value:
+    """The square root of `var`. Where it is zero, so is its gradient."""
+    return _spread(deviation, a, axis, dtype, ddof, keepdims)
+
+
+def average(
+    a: Value,
+    axis: Any = None,
+    weights: Value = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Value:
+    """The mean over `axis` with `weights`; with `returned`, also the sum of the weights."""
+    a = as_array(a)
+    if weights is None:
+        mean = reductions.mean(a, axis, keepdims=keepdims)
+        total = np.array(count_of(a, axes_of(a, axis)), mean.dtype)
+    else:
+        a, weights = as_float(a), as_array(weights)
+        if weights.shape != a.shape:
+            axes = () if axis is None else normalize_axis_tuple(axis, a.ndim)
+            if not axes or weights.shape != tuple(a.shape[i] for i in axes):
+                raise ValueError(
+                    f"Weights of shape {weights.shape} fit neither {a.shape} nor its axis {axis}."
+                )
+            shape = tuple(n if i in axes else 1 for i, n in enumerate(a.shape))
+            weights = reshaped(transpose(weights, np.argsort(axes)), shape=shape)
+        total = reductions.sum(
+            weights, axis, np.result_type(a.dtype, weights.dtype), keepdims=keepdims
+        )
+        total = require(total, total != 0, "The weights sum to zero.", ZeroDivisionError)
+        mean = reductions.sum(a * weights, axis, keepdims=keepdims) / total
+    return (mean, copy(broadcast(total, shape=mean.shape))) if returned else mean
+
+
+def cov(
+    m: Value, y: Value = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None
+) -> Value:
+    """The covariance matrix of the rows of `m` and `y`, or without `rowvar` of their columns."""
+    parts = [astype(part, np.float64) for part in (m, y) if part is not None]
+    rows = concatenate([x[None] if x.ndim == 1 else x if rowvar else x.T for x in parts])
+    centred = _centred(rows, (1,))
+    product = centred @ centred.T / _freedom(rows, (1,), 1 - bias if ddof is None else ddof)
+    return product.reshape(()) if len(rows) == 1 else product
+
+
+def ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """The largest element less the smallest."""
+    return reductions.max(a, axis, keepdims=keepdims) - reductions.min(a, axis, keepdims=keepdims)
+
+
+def count_nonzero(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """How many elements are not zero."""
+    return reductions.sum(astype(a, bool, copy=False), axis, keepdims=keepdims)
+
+
+def nansum(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """`sum`, leaving out NaN."""
+    return reductions.sum(where(isnan(a), 0, a), axis, keepdims=keepdims)
+
+
+def nanmean(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """`mean`, leaving out NaN."""
+    total = nansum(as_float(a), axis, keepdims=keepdims)
+    return total / reductions.sum(~isnan(a), axis, total.dtype, keepdims=keepdims)
+
+
+def _argsort(x: Any, axis: int) -> Any:
+    """The stable order. The unstable sort is vectorised, and the same unless there are ties."""
+    if x.size > 256 and x.dtype.kind == "f":
+        ordered = np.moveaxis(np.sort(x, axis), axis, 0)
+        if (ordered[:-1] < ordered[1:]).all():
+            return np.argsort(x, axis)
+    return np.argsort(x, axis, kind="stable")
+
+
+order_of = Op("argsort", _argsort, Family.GENERAL)
+
+
+def argsort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
+    """The indices that sort `a` along `axis`. Ties always keep their order."""
+    a = as_array(a)
+    if axis is None or a.ndim == 0:
+        a, axis = ravel(a), 0
+    return order_of(a, axis=normalize_axis_index(axis, a.ndim))
+
+
+def sort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
+    """`a` in ascending order along `axis`. Each gradient goes back where its element came from."""
+    return take_along_axis(a, argsort(a, axis), axis)
+
+
+def quantile(a: Value, q: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """The `q`-th quantiles over `axis`, interpolated linearly. `q` is constant, in [0, 1]."""
+    a, fractions = as_float(a), np.asarray(q, float)
+    if not ((fractions >= 0) & (fractions <= 1)).all():
+        raise ValueError(f"Quantiles must lie in [0, 1], not at {q}.")
+    axes = axes_of(a, axis)
+    count, shape = count_of(a, axes), reduced_shape(a, axes, keepdims)
+    if count == 0:
+        return broadcast(averaged(a, axis=axes, keepdims=keepdims), shape=fractions.shape + shape)
+    rows = reshaped(moveaxis(a, axes, range(-len(axes), 0)), shape=(math.prod(shape), count))
+    order, places = argsort(rows), fractions.ravel() * (count - 1)
+    below, above = (
+        take_along_axis(rows, take(order, ranks.astype(int), 1), 1)
+        for ranks in (np.floor(places), np.ceil(places))
+    )
+    share = (places % 1).astype(a.dtype)
+    result = chain(1 - share, below) + chain(share, above)
+    spoilt = largest(isnan(rows), axis=(1,), keepdims=True)
+    return reshaped(where(spoilt, math.nan, result).T, shape=fractions.shape + shape)
+
+
+def percentile(a: Value, q: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """`quantile`, with `q` in [0, 100]."""
+    return quantile(a, np.divide(q, 100), axis, keepdims=keepdims)
+
+
+def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """The middle element over `axis`, or the mean of the middle two."""
+    return quantile(a, 0.5, axis, keepdims=keepdims)
+
+
+def diff(
+    a: Value, n: int = 1, axis: int = -1, prepend: Value = None, append: Value = None
+) -> Value:
+    """The `n`-th differences between neighbours along `axis`."""
+    a = as_array(a)
+    if n < 0:
+        raise ValueError(f"diff cannot be of the negative order {n}.")
+    axis = normalize_axis_index(axis, a.ndim)
+    if n and (prepend is not None or append is not None):
+        edge = reduced_shape(a, (axis,), keepdims=True)
+        parts = [as_array(part) for part in (prepend, a, append) if part is not None]
+        a = concatenate([x if x.ndim else broadcast(x, shape=edge) for x in parts], axis)
+    for _ in range(n):
+        later, earlier = cut(a, axis, 1, None), cut(a, axis, None, -1)
+        a = later != earlier if a.dtype == bool else later - earlier
+    return a
+
+
+def trapezoid(y: Value, x: Value = None, dx: Value = 1.0, axis: int = -1) -> Value:
+    """The integral of `y` along `axis` by the trapezoidal rule, over `x` or steps of `dx`."""
+    y = as_array(y)
+    axis = normalize_axis_index(axis, y.ndim)
+    if x is not None and (x := as_array(x)).ndim == 1:
+        dx = diff(x)[along(1, ...) + (None,) * (y.ndim - axis - 1)]
+    elif x is not None:
+        dx = diff(x, axis=axis - y.ndim)
+    return reductions.sum((cut(y, axis, 1, None) + cut(y, axis, None, -1)) * dx / 2, axis)
