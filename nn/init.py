@@ -1,1 +1,140 @@
-"""Initializers."""
+"""Initializers: functions `(shape, rng) -> ndarray` that give a layer its first weights.
+
+Shapes are PyTorch's, (outputs, inputs, *kernel), so the fan-in is the product of all but the first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import tinygrad_ko as tk
+from nn.module import Parameter
+
+Initializer: TypeAlias = "Callable[[tk.Shape, np.random.Generator], tk.Array]"
+#: What `weight_init=` and `bias_init=` take: an initializer, or one of `NAMES`.
+Spec: TypeAlias = "Initializer | str"
+
+
+def fans(shape: tk.Shape) -> tuple[int, int]:
+    """How many inputs feed one output, and how many outputs one input feeds."""
+    if len(shape) < 2:
+        return (max(math.prod(shape), 1),) * 2
+    kernel = math.prod(shape[2:])
+    return max(shape[1] * kernel, 1), max(shape[0] * kernel, 1)
+
+
+def constant(value: float) -> Initializer:
+    """Every weight is `value`."""
+    return lambda shape, rng: np.full(shape, float(value))
+
+
+def zeros() -> Initializer:
+    """All zero: right for biases. As weights, it keeps all units of a layer alike for ever."""
+    return constant(0)
+
+
+def ones() -> Initializer:
+    """All one."""
+    return constant(1)
+
+
+def normal(std: float = 1.0, mean: float = 0.0) -> Initializer:
+    """Gaussian, whatever the size of the layer."""
+    return lambda shape, rng: rng.normal(mean, std, shape)
+
+
+def uniform(a: float = 0.0, b: float = 1.0) -> Initializer:
+    """Uniform between `a` and `b`."""
+    return lambda shape, rng: rng.uniform(a, b, shape)
+
+
+def _scaled(unit: Initializer, variance: Callable[[int, int], float]) -> Initializer:
+    return lambda shape, rng: unit(shape, rng) * math.sqrt(variance(*fans(shape)))
+
+
+def _unit_uniform() -> Initializer:
+    return uniform(-math.sqrt(3), math.sqrt(3))
+
+
+def lecun_normal() -> Initializer:
+    """Gaussian with variance 1 / fan_in: the default, which some books call Xavier."""
+    return _scaled(normal(), lambda fan_in, fan_out: 1 / fan_in)
+
+
+def xavier_normal() -> Initializer:
+    """Gaussian with variance 2 / (fan_in + fan_out), for tanh and sigmoid."""
+    return _scaled(normal(), lambda fan_in, fan_out: 2 / (fan_in + fan_out))
+
+
+def xavier_uniform() -> Initializer:
+    """Uniform with variance 2 / (fan_in + fan_out)."""
+    return _scaled(_unit_uniform(), lambda fan_in, fan_out: 2 / (fan_in + fan_out))
+
+
+def he_normal() -> Initializer:
+    """Gaussian with variance 2 / fan_in, for ReLU."""
+    return _scaled(normal(), lambda fan_in, fan_out: 2 / fan_in)
+
+
+def he_uniform() -> Initializer:
+    """Uniform with variance 2 / fan_in."""
+    return _scaled(_unit_uniform(), lambda fan_in, fan_out: 2 / fan_in)
+
+
+def orthogonal(gain: float = 1.0) -> Initializer:
+    """A random matrix with orthonormal rows or columns, whichever are fewer, times `gain`."""
+
+    def initialize(shape: tk.Shape, rng: np.random.Generator) -> tk.Array:
+        rows, columns = shape[0], math.prod(shape[1:])
+        q, r = np.linalg.qr(rng.normal(size=(max(rows, columns), min(rows, columns))))
+        q = q * np.copysign(gain, np.diag(r))  # QR's own choice of signs is not uniform
+        return np.reshape(q if rows >= columns else q.T, shape)
+
+    return initialize
+
+
+NAMES: dict[str, Callable[[], Initializer]] = {
+    "zeros": zeros,
+    "ones": ones,
+    "normal": normal,
+    "uniform": uniform,
+    "lecun": lecun_normal,
+    "lecun_normal": lecun_normal,
+    "xavier": xavier_normal,
+    "xavier_normal": xavier_normal,
+    "xavier_uniform": xavier_uniform,
+    "he": he_normal,
+    "he_normal": he_normal,
+    "he_uniform": he_uniform,
+    "orthogonal": orthogonal,
+}
+
+
+def resolve(spec: Spec) -> Initializer:
+    """The initializer that a `weight_init=` argument stands for."""
+    if isinstance(spec, str) and spec in NAMES:
+        return NAMES[spec]()
+    if spec is constant or any(spec is factory for factory in NAMES.values()):
+        name = getattr(spec, "__name__", "")
+        raise TypeError(f"nn.init.{name} makes an initializer, so call it: nn.init.{name}(...).")
+    if not callable(spec):
+        raise ValueError(
+            f"{spec!r} is not an initializer. Pass a function (shape, rng) -> ndarray, "
+            f"or one of: {', '.join(NAMES)}."
+        )
+    return spec
+
+
+def parameter(spec: Spec, shape: tk.Shape, dtype: DTypeLike | None = None) -> Parameter:
+    """A new Parameter, float32 by default, drawn with the generator that `tk.manual_seed` seeds."""
+    if not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
+        raise ValueError(f"A layer's sizes are whole numbers, none negative, but got {shape}.")
+    values = resolve(spec)(shape, tk.random.generator())
+    if np.shape(values) != shape:
+        raise ValueError(f"An initializer asked for shape {shape} gave {np.shape(values)}.")
+    return Parameter(values, dtype=np.float32 if dtype is None else dtype)

@@ -1,1 +1,317 @@
-"""Module and Parameter."""
+"""`Module`, the base of every layer and network, and the `Parameter`s that it learns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import tinygrad_ko as tk
+
+__all__ = ["Module", "Parameter"]
+
+Item = TypeVar("Item")
+Hook = Callable[..., Any]
+
+
+class Parameter(tk.Tensor):
+    """A Tensor that a Module learns. Arrays of floats keep their dtype; the rest become float32."""
+
+    def __init__(
+        self,
+        data: Any,
+        requires_grad: bool = True,
+        dtype: DTypeLike | None = None,
+        name: str | None = None,
+    ) -> None:
+        if dtype is None and not (hasattr(data, "dtype") and np.dtype(data.dtype).kind == "f"):
+            dtype = np.float32
+        super().__init__(data, requires_grad, dtype, name)
+
+
+class IncompatibleKeys(NamedTuple):
+    """What `load_state_dict(strict=False)` passed over."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """A function with state. Subclasses define `forward`, and are called like functions.
+
+    Parameters and modules are plain attributes. They are found by looking, also inside lists,
+    tuples and dicts, so there is nothing to register and `super().__init__()` is optional.
+    """
+
+    training = True
+    _forward_pre_hooks: Sequence[Hook] = ()
+    _forward_hooks: Sequence[Hook] = ()
+    _is_saved: Mapping[str, bool] = {}  # the name of each buffer, and whether it is persistent
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What the module computes."""
+        raise NotImplementedError(f"{type(self).__name__} defines no forward() method.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._forward_hooks or self._forward_pre_hooks:
+            return self._call_with_hooks(args, kwargs)
+        return tk.call_in_scope(self, self.forward, *args, **kwargs)
+
+    def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for hook in tuple(self._forward_pre_hooks):
+            if (changed := hook(self, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        output = tk.call_in_scope(self, self.forward, *args, **kwargs)
+        for hook in tuple(self._forward_hooks):
+            if (changed := hook(self, args, output)) is not None:
+                output = changed
+        return output
+
+    def register_forward_pre_hook(self, hook: Hook) -> tk.HookHandle:
+        """Call `hook(module, args)` before each call. A result replaces the arguments."""
+        return self._add_hook("_forward_pre_hooks", hook)
+
+    def register_forward_hook(self, hook: Hook) -> tk.HookHandle:
+        """Call `hook(module, args, output)` after each call. A result replaces the output."""
+        return self._add_hook("_forward_hooks", hook)
+
+    def _add_hook(self, kind: str, hook: Hook) -> tk.HookHandle:
+        hooks = vars(self).setdefault(kind, [])
+        hooks.append(hook)
+        return tk.HookHandle(hooks, hook)
+
+    # Members
+
+    def register_buffer(self, name: str, tensor: tk.Value, persistent: bool = True) -> None:
+        """Set an attribute that is state but is not learnt. If `persistent`, it is saved too."""
+        setattr(self, name, None if tensor is None else tk.as_tensor(tensor))
+        self._is_saved = {**self._is_saved, name: persistent}
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """The same as setting the attribute."""
+        setattr(self, name, param)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        """The same as setting the attribute."""
+        setattr(self, name, module)
+
+    def _own(self, kind: type[Item]) -> list[tuple[str, Item]]:
+        return list(_search(vars(self).items(), kind, ()))
+
+    def _own_buffers(self) -> list[tuple[str, tk.Tensor]]:
+        buffers = ((name, getattr(self, name, None)) for name in self._is_saved)
+        return [(name, buffer) for name, buffer in buffers if isinstance(buffer, tk.Tensor)]
+
+    def _walk(self, prefix: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
+        """Every path to a module, except those through a child's reference to its parent."""
+        yield prefix, self
+        above = (*above, id(self))
+        for name, child in self._own(Module):
+            if id(child) not in above:
+                yield from child._walk(_joined(prefix, name), above)
+
+    def _gather(
+        self, own: Callable[[Module], Iterable[tuple[str, Item]]], prefix: str, recurse: bool
+    ) -> Iterator[tuple[str, Item]]:
+        for path, module in self._walk(prefix) if recurse else [(prefix, self)]:
+            for name, item in own(module):
+                yield _joined(path, name), item
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The modules that this one holds directly."""
+        return _distinct(self._own(Module))
+
+    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """This module and all below it, each once."""
+        return _distinct(self._walk(prefix))
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter once, under its first name, such as `encoder.0.weight`."""
+        return _distinct(self._gather(lambda module: module._own(Parameter), prefix, recurse))
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True
+    ) -> Iterator[tuple[str, tk.Tensor]]:
+        """Each buffer once, under its first name."""
+        return _distinct(self._gather(Module._own_buffers, prefix, recurse))
+
+    def children(self) -> Iterator[Module]:
+        """`named_children` without the names."""
+        return (module for _, module in self.named_children())
+
+    def modules(self) -> Iterator[Module]:
+        """`named_modules` without the names."""
+        return (module for _, module in self.named_modules())
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """`named_parameters` without the names."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def buffers(self, recurse: bool = True) -> Iterator[tk.Tensor]:
+        """`named_buffers` without the names."""
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def get_submodule(self, target: str) -> Module:
+        """The module at a dotted path, such as `encoder.0`."""
+        for path, module in self._walk(""):
+            if path == target:
+                return module
+        raise AttributeError(f"{type(self).__name__} has no module named {target!r}.")
+
+    # State
+
+    def _own_state(self) -> list[tuple[str, tk.Tensor]]:
+        saved = [(name, buffer) for name, buffer in self._own_buffers() if self._is_saved[name]]
+        return [*self._own(Parameter), *saved]
+
+    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, tk.Tensor]:
+        """Snapshots of the parameters and persistent buffers; with `keep_vars`, the very Tensors.
+
+        Further training does not change a snapshot. A tied weight stands under each of its names.
+        """
+        state = self._gather(Module._own_state, "", recurse=True)
+        return {prefix + name: tensor if keep_vars else tensor.detach() for name, tensor in state}
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True
+    ) -> IncompatibleKeys:
+        """Take the values of Tensors or arrays: all of them or, with an error that says why, none.
+
+        One name of a tied weight is enough. Unless `strict`, names may be missing or unknown.
+        """
+        targets = self.state_dict(keep_vars=True)
+        loaded: dict[int, tuple[str, tk.Array]] = {}
+        problems = []
+        for name, target in targets.items():
+            if name not in state_dict:
+                continue
+            value = state_dict[name]
+            array = value.numpy() if isinstance(value, tk.Tensor) else np.asarray(value)
+            first_name, first = loaded.setdefault(id(target), (name, array))
+            if array.shape != target.shape:
+                problems.append(
+                    f"{name} has shape {array.shape}, but the model's is {target.shape}"
+                )
+            elif not np.can_cast(array.dtype, target.dtype, "same_kind"):
+                problems.append(f"{name} holds {array.dtype}, but the model's is {target.dtype}")
+            elif first is not array and not np.array_equal(first, array, equal_nan=True):
+                problems.append(f"{first_name} and {name} differ, but are tied in the model")
+        keys = IncompatibleKeys(
+            [name for name, target in targets.items() if id(target) not in loaded],
+            [name for name in state_dict if name not in targets],
+        )
+        if strict:
+            labelled = zip(("missing", "unexpected"), keys, strict=True)
+            problems += [
+                f"{kind}: {', '.join(map(str, names))}" for kind, names in labelled if names
+            ]
+        if problems:
+            heading = f"The state does not fit this {type(self).__name__}, so nothing was loaded:"
+            raise RuntimeError("\n  ".join([heading, *problems]))
+        for name, array in loaded.values():
+            targets[name].data = array
+        return keys
+
+    # Changes to every member
+
+    def train(self, mode: bool = True) -> Self:
+        """Switch dropout and batch normalisation to training, or with False to evaluation."""
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        """`train(False)`."""
+        return self.train(False)
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on each module, children before their parent."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def zero_grad(self) -> None:
+        """Forget the gradients."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or thaw every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def to(self, dtype: DTypeLike) -> Self:
+        """Cast the floating-point parameters and buffers in place. `to("cpu")` does nothing."""
+        if isinstance(dtype, str) and dtype == "cpu":
+            return self
+        if isinstance(dtype, str) and dtype not in np.sctypeDict or np.dtype(dtype).kind != "f":
+            raise TypeError(f'A module moves to a floating-point dtype or "cpu", not to {dtype!r}.')
+        for tensor in (*self.parameters(), *self.buffers()):
+            if tensor.dtype.kind == "f":
+                tensor.cast_(dtype)
+        return self
+
+    def double(self) -> Self:
+        """`to(np.float64)`."""
+        return self.to(np.float64)
+
+    def float(self) -> Self:
+        """`to(np.float32)`."""
+        return self.to(np.float32)
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows: by default, the public attributes that are plain data."""
+        return ", ".join(
+            f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if _is_setting(value) and name != "training" and not name.startswith("_")
+        )
+
+    def __repr__(self) -> str:
+        return self._describe(())
+
+    def _describe(self, above: tuple[int, ...]) -> str:
+        above, settings = (*above, id(self)), self.extra_repr()
+        children = [(name, child) for name, child in self._own(Module) if id(child) not in above]
+        if not children:
+            return f"{type(self).__name__}({settings})"
+        lines = [settings] if settings else []
+        lines += [f"({name}): {child._describe(above)}" for name, child in children]
+        return "\n".join([f"{type(self).__name__}(", *lines]).replace("\n", "\n  ") + "\n)"
+
+
+def _search(
+    items: Iterable[tuple[Any, Any]], kind: type[Item], above: tuple[int, ...]
+) -> Iterator[tuple[str, Item]]:
+    """The values of type `kind` among `items` and in their containers, with dotted names."""
+    for key, value in items:
+        if isinstance(value, kind):
+            yield str(key), value
+        elif isinstance(value, list | tuple | dict) and id(value) not in above:
+            inner = value.items() if isinstance(value, dict) else enumerate(value)
+            for name, found in _search(inner, kind, (*above, id(value))):
+                yield f"{key}.{name}", found
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _distinct(named: Iterable[tuple[str, Item]]) -> Iterator[tuple[str, Item]]:
+    seen = set()
+    for name, item in named:
+        if id(item) not in seen:
+            seen.add(id(item))
+            yield name, item
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return len(value) <= 8 and all(map(_is_setting, value))
+    return isinstance(value, int | float) or (isinstance(value, str) and len(value) <= 40)

@@ -1,0 +1,121 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+
+import tinygrad_ko as tk
+from nn.functional._shared import floating
+from tinygrad_ko import Value, sigmoid, tanh
+
+__all__ = [
+    "elu", "gelu", "leaky_relu", "log_softmax", "logsigmoid", "relu", "sigmoid", "silu", "softmax",
+    "softplus", "tanh",
+]  # fmt: skip
+
+ELEMENTWISE = tk.Family.ELEMENTWISE
+
+
+def relu(input: Value, inplace: bool = False) -> Value:
+    """`max(x, 0)`. Here and below, `inplace` is accepted for PyTorch's sake and has no effect."""
+    return tk.relu(input)
+
+
+def softmax(input: Value, dim: int = -1) -> Value:
+    """Probabilities that sum to 1 over `dim`."""
+    return tk.softmax(input, dim)
+
+
+def log_softmax(input: Value, dim: int = -1) -> Value:
+    """The logarithm of `softmax`, without the loss of small probabilities."""
+    return tk.log_softmax(input, dim)
+
+
+def _leaky_relu_rule(grad: Value, out: Value, x: Value, slope: float) -> Value:
+    return tk.where(x > 0, grad, grad * slope)
+
+
+@tk.composite(_leaky_relu_rule, family=ELEMENTWISE)
+def _leaky_relu(x: Value, slope: float) -> Value:
+    return tk.maximum(x, x * slope) if 0 < slope <= 1 else tk.where(x > 0, x, x * slope)
+
+
+def leaky_relu(input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Value:
+    """x where it is positive, else `negative_slope * x`."""
+    return _leaky_relu(floating(input), slope=float(negative_slope))
+
+
+def _elu_rule(grad: Value, out: Value, x: Value, alpha: float) -> Value:
+    return tk.chain(grad, tk.where(x > 0, 1, out + alpha))
+
+
+@tk.composite(_elu_rule, family=ELEMENTWISE)
+def _elu(x: Value, alpha: float) -> Value:
+    return tk.maximum(x, 0) + alpha * tk.expm1(tk.minimum(x, 0))
+
+
+def elu(input: Value, alpha: float = 1.0, inplace: bool = False) -> Value:
+    """x where it is positive, else `alpha * (exp(x) - 1)`."""
+    return _elu(floating(input), alpha=float(alpha))
+
+
+def _silu_rule(grad: Value, out: Value, x: Value) -> Value:
+    gate = sigmoid(x)
+    return tk.chain(grad, gate + out * (1 - gate))
+
+
+@tk.composite(_silu_rule, family=ELEMENTWISE)
+def _silu(x: Value) -> Value:
+    return x * sigmoid(x)
+
+
+def silu(input: Value, inplace: bool = False) -> Value:
+    """`x * sigmoid(x)`, also called swish."""
+    return _silu(floating(input))
+
+
+@tk.composite(lambda grad, out, x: tk.chain(grad, sigmoid(x)), family=ELEMENTWISE)
+def _softplus(x: Value) -> Value:
+    return tk.maximum(x, 0) + tk.log1p(tk.exp(-abs(x)))
+
+
+def softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+    """`log(1 + exp(beta * x)) / beta`. It cannot overflow, so `threshold` has no effect."""
+    x = floating(input)
+    return _softplus(x) if beta == 1 else _softplus(x * float(beta)) / float(beta)
+
+
+def logsigmoid(input: Value) -> Value:
+    """`log(sigmoid(x))`, without the loss of small probabilities."""
+    return -_softplus(-floating(input))
+
+
+_LINEAR_TERM = math.sqrt(2 / math.pi)
+_CUBIC_TERM = 0.044715 * _LINEAR_TERM
+
+
+def _normal_cdf(x: Value, approximate: str) -> Value:
+    if approximate == "tanh":
+        return tanh((x * x * _CUBIC_TERM + _LINEAR_TERM) * x) * 0.5 + 0.5
+    return tk.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
+
+
+def _gelu_rule(grad: Value, out: Value, x: Value, approximate: str) -> Value:
+    cdf = _normal_cdf(x, approximate)
+    if approximate == "tanh":
+        bump = (1 - cdf) * out * (x * x * (6 * _CUBIC_TERM) + 2 * _LINEAR_TERM)
+    else:
+        bump = tk.exp(x * x * -0.5) * x * (1 / math.sqrt(2 * math.pi))
+    return tk.chain(grad, cdf + bump)
+
+
+@tk.composite(_gelu_rule, family=ELEMENTWISE)
+def _gelu(x: Value, approximate: str) -> Value:
+    return _normal_cdf(x, approximate) * x
+
+
+def gelu(input: Value, approximate: str = "none") -> Value:
+    """x times the normal distribution function at x; `approximate="tanh"` is GPT-2's form."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f'gelu: approximate is "none" or "tanh", not {approximate!r}.')
+    return _gelu(floating(input), approximate=approximate)

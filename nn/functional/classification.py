@@ -1,0 +1,190 @@
+"""Losses over classes. Scores are (C,), (N, C) or (N, C, ...), with the classes on axis 1."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+import tinygrad_ko as tk
+from nn.functional._shared import floating, shaped, with_shape
+from nn.functional.losses import check_reduction, in_dtype_of, reduced, refuse_output_of
+from tinygrad_ko import Value
+
+__all__ = ["cross_entropy", "cross_entropy_error", "nll_loss", "one_hot"]
+
+
+def _checked(labels: Value, classes: int, ignore_index: int | None = None) -> Value:
+    """`labels` as int32, with -1 for those to ignore."""
+    message = f"Label {{}} is out of range: with {classes} classes, labels are 0 to {classes - 1}."
+    if labels.dtype.kind != "i":
+        labels = tk.astype(labels, np.int64)
+    valid = (labels >= 0) & (labels < classes)
+    if ignore_index is None:
+        return tk.astype(tk.require(labels, valid, message, LabelError), np.int32)
+    ignored = labels == ignore_index
+    labels = tk.require(labels, valid | ignored, message, LabelError)
+    return tk.where(ignored, -1, tk.astype(labels, np.int32))
+
+
+class LabelError(IndexError, ValueError):
+    """A label that names no class."""
+
+
+def _hits(labels: Value, classes: int) -> Value:
+    return labels[..., None] == np.arange(classes, dtype=np.int32)
+
+
+def one_hot(tensor: Value, num_classes: int = -1) -> Value:
+    """Labels (...) as rows (..., num_classes) of int64. By default, the largest label decides."""
+    labels = tk.as_array(tensor)
+    if labels.dtype.kind == "f":
+        raise TypeError(f"one_hot takes integer labels, not {labels.dtype}.")
+    classes = int(labels.max()) + 1 if num_classes == -1 else num_classes
+    return tk.astype(_hits(_checked(labels, classes), classes), np.int64)
+
+
+def _as_rows(loss: str, x: Value, target: Value) -> tuple[Value, Value, tk.Shape]:
+    """Scores as (rows, C), the target as (rows,) or (rows, C), and the shape of the losses."""
+    target, axis = tk.as_array(target), min(x.ndim - 1, 1)
+    shape = x.shape[:axis] + x.shape[axis + 1 :]
+    if x.ndim == 0 or target.shape not in (shape, x.shape):
+        raise ValueError(
+            f"{loss}: scores of shape {x.shape} have their classes on axis {axis}, so the target "
+            f"is labels of shape {shape} or probabilities of shape {x.shape}, not {target.shape}."
+        )
+    if target.shape == shape and target.dtype.kind == "f":
+        raise TypeError(f"{loss}: labels are integers, not {target.dtype}. Use .astype(int).")
+    if x.ndim == 2:
+        return x, target, shape
+    count = math.prod(shape)
+
+    def classes_last(scores: Value) -> Value:
+        order = [*range(axis), *range(axis + 1, x.ndim), axis]
+        return scores.transpose(order).reshape((count, x.shape[axis]))
+
+    target = shaped(target, (count,)) if target.shape == shape else classes_last(target)
+    return classes_last(x), target, shape
+
+
+def _picked(x: Value, labels: Value) -> Value:
+    """Each row's score for its label, and zero for rows to ignore."""
+    return tk.where(labels >= 0, tk.gather(x, np.arange(len(x)), labels), 0)
+
+
+def _count(labels: Value, dtype: np.dtype[np.floating]) -> Value:
+    return tk.maximum(tk.astype(labels >= 0, dtype).sum(), 1)
+
+
+def _labelled_rule(grad: Value, out: Value, x: Value, labels: Value, reduction: str) -> Value:
+    if reduction == "mean":
+        grad = grad / _count(labels, x.dtype)
+    row_grads = tk.where(labels >= 0, grad, 0)
+    return tk.chain(row_grads[:, None], tk.softmax(x) - _hits(labels, x.shape[1]))
+
+
+@tk.composite(_labelled_rule, name="cross_entropy")
+def _labelled(x: Value, labels: Value, reduction: str) -> Value:
+    losses = -_picked(tk.log_softmax(x), labels)
+    if reduction == "none":
+        return losses
+    return losses.sum() / _count(labels, x.dtype) if reduction == "mean" else losses.sum()
+
+
+def _soft_rule(grad: Value, out: Value, x: Value, target: Value) -> Value:
+    return tk.chain(grad[:, None], tk.softmax(x) * target.sum(1, keepdims=True) - target)
+
+
+@tk.composite(
+    _soft_rule,
+    lambda grad, out, x, target: tk.chain(-grad[:, None], tk.log_softmax(x)),
+    name="cross_entropy",
+)
+def _soft(x: Value, target: Value) -> Value:
+    return -tk.chain(target, tk.log_softmax(x)).sum(1)
+
+
+def _class_weights(weight: Value, x: Value) -> Value:
+    return with_shape(in_dtype_of(x, weight), x.shape[1:], "The class weights")
+
+
+def _row_weights(labels: Value, weight: Value, x: Value) -> Value:
+    if weight is None:
+        return tk.astype(labels >= 0, x.dtype)
+    return tk.where(labels >= 0, tk.gather(_class_weights(weight, x), labels), 0)
+
+
+def _weighted_mean(losses: Value, row_weights: Value) -> Value:
+    total = row_weights.sum()
+    return losses.sum() / tk.where(total == 0, 1, total)
+
+
+def cross_entropy(
+    input: Value,
+    target: Value,
+    weight: Value = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Value:
+    """Softmax, then the negative log-likelihood, of logits (N, C, ...).
+
+    `target` is integer labels (N, ...), or one-hot rows or probabilities shaped like the logits.
+    """
+    check_reduction(reduction)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing lies between 0 and 1, not at {label_smoothing}.")
+    refuse_output_of("softmax", input, "cross_entropy")
+    x, target, shape = _as_rows("cross_entropy", floating(input), target)
+    classes, labels = x.shape[1], None
+    if target.ndim == 1:
+        labels = _checked(target, classes, ignore_index)
+        if weight is None and not label_smoothing:
+            losses = _labelled(x, labels, reduction=reduction)
+            return shaped(losses, shape) if reduction == "none" else losses
+        target = _hits(labels, classes)
+    target = in_dtype_of(x, target)
+    if label_smoothing:
+        kept = 1 if labels is None else _row_weights(labels, None, x)[:, None]
+        target = target * float(1 - label_smoothing) + kept * float(label_smoothing / classes)
+    losses = _soft(x, target if weight is None else target * _class_weights(weight, x))
+    if labels is not None and reduction == "mean":
+        return _weighted_mean(losses, _row_weights(labels, weight, x))
+    return reduced(shaped(losses, shape), reduction)
+
+
+def nll_loss(
+    input: Value,
+    target: Value,
+    weight: Value = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Value:
+    """The negative of each label's log-probability: (N, C, ...) with labels (N, ...)."""
+    x, target, shape = _as_rows("nll_loss", floating(input), target)
+    if target.ndim != 1:
+        raise ValueError(f"nll_loss takes labels of shape {shape}. For one-hot rows, use argmax.")
+    labels = _checked(target, x.shape[1], ignore_index)
+    row_weights = _row_weights(labels, weight, x)
+    losses = tk.chain(row_weights, -_picked(x, labels))
+    if reduction == "mean":
+        return _weighted_mean(losses, row_weights)
+    return reduced(shaped(losses, shape), reduction)
+
+
+def cross_entropy_error(y: Value, t: Value) -> Value:
+    """The batch mean of `-sum(t * log(y + 1e-7))`, as in *Deep Learning from Scratch*.
+
+    `y` is probabilities, (N, C) or (C,); `t` is one-hot, soft, or integer labels.
+    """
+    y, t = floating(y), tk.as_array(t)
+    if y.ndim == 1 and t.shape == (1,) != y.shape:
+        t = t.reshape(())
+    y, t, _ = _as_rows("cross_entropy_error", y, t)
+    message = "cross_entropy_error takes probabilities, but got {}. For logits, use cross_entropy."
+    y = tk.require(y, ~(y < -1e-7), message)
+    if t.ndim == 1:
+        return -tk.log(_picked(y, _checked(t, y.shape[1])) + 1e-7).sum() / len(y)
+    return -(in_dtype_of(y, t) * tk.log(y + 1e-7)).sum() / len(y)

@@ -1,0 +1,202 @@
+"""Losses that compare a prediction with a target of the same shape, element by element."""
+
+from __future__ import annotations
+
+import tinygrad_ko as tk
+from nn.functional._shared import floating
+from nn.functional.activations import softplus
+from tinygrad_ko import Value
+
+__all__ = [
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "huber_loss", "kl_div", "l1_loss",
+    "mse_loss", "smooth_l1_loss", "sum_squares_error",
+]  # fmt: skip
+
+ELEMENTWISE = tk.Family.ELEMENTWISE
+
+
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction is "mean", "sum" or "none", not {reduction!r}.')
+
+
+def reduced(losses: Value, reduction: str) -> Value:
+    check_reduction(reduction)
+    if reduction == "none":
+        return losses
+    return tk.mean(losses) if reduction == "mean" else tk.sum(losses)
+
+
+def in_dtype_of(x: Value, other: Value) -> Value:
+    """Targets and class weights follow the prediction, unless they are being learnt themselves."""
+    other = tk.as_array(other)
+    if other.dtype == x.dtype or getattr(other, "requires_grad", False):
+        return other
+    return tk.astype(other, x.dtype)
+
+
+def _pair(loss: str, input: Value, target: Value) -> tuple[Value, Value]:
+    target = tk.as_array(target)
+    x = floating(input, target)
+    if x.shape != target.shape:
+        raise ValueError(
+            f"{loss}: the prediction has shape {x.shape}, but the target has shape {target.shape}. "
+            "Give them the same shape: broadcasting would compare the wrong pairs."
+        )
+    return x, in_dtype_of(x, target)
+
+
+def _weights(loss: str, weight: Value, x: Value) -> Value:
+    weight = in_dtype_of(x, weight)
+    pairs = zip(weight.shape[::-1], x.shape[::-1], strict=False)
+    if weight.ndim > x.ndim or any(n not in (1, full) for n, full in pairs):
+        raise ValueError(f"{loss}: weights of shape {weight.shape} do not fit losses of {x.shape}.")
+    return weight
+
+
+def _probabilities(x: Value, message: str) -> Value:
+    return tk.require(x, ~((x < 0) | (x > 1)), message)
+
+
+@tk.composite(
+    lambda grad, out, x, target: tk.chain(grad * 2, x - target),
+    lambda grad, out, x, target: tk.chain(grad * 2, target - x),
+    family=ELEMENTWISE,
+)
+def _squared_error(x: Value, target: Value) -> Value:
+    error = x - target
+    return error * error
+
+
+def mse_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
+    """The mean of `(input - target) ** 2`."""
+    return reduced(_squared_error(*_pair("mse_loss", input, target)), reduction)
+
+
+def sum_squares_error(y: Value, t: Value) -> Value:
+    """Half the sum of `(y - t) ** 2`, as in *Deep Learning from Scratch*."""
+    return 0.5 * tk.sum(_squared_error(*_pair("sum_squares_error", y, t)))
+
+
+def l1_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
+    """The mean of `abs(input - target)`."""
+    x, target = _pair("l1_loss", input, target)
+    return reduced(abs(x - target), reduction)
+
+
+def _clipped(error: Value, delta: float) -> Value:
+    return tk.minimum(tk.maximum(error, -delta), delta)
+
+
+@tk.composite(lambda grad, out, x, delta: tk.chain(grad, _clipped(x, delta)), family=ELEMENTWISE)
+def _huber(error: Value, delta: float) -> Value:
+    clipped = _clipped(error, delta)
+    return clipped * (error - 0.5 * clipped)
+
+
+def huber_loss(input: Value, target: Value, reduction: str = "mean", delta: float = 1.0) -> Value:
+    """Half the squared error up to `delta`, and growing linearly beyond."""
+    if not delta > 0:
+        raise ValueError(f"huber_loss: delta must be positive, not {delta}.")
+    x, target = _pair("huber_loss", input, target)
+    return reduced(_huber(x - target, delta=float(delta)), reduction)
+
+
+def smooth_l1_loss(
+    input: Value, target: Value, *, reduction: str = "mean", beta: float = 1.0
+) -> Value:
+    """`huber_loss` divided by its `delta`, here called `beta`: it tends to `l1_loss`."""
+    if beta == 0:
+        return l1_loss(input, target, reduction=reduction)
+    return huber_loss(input, target, reduction, beta) / float(beta)
+
+
+def _bounded_log(x: Value) -> Value:
+    """As in PyTorch, so that a certain and wrong prediction costs 100 rather than infinity."""
+    return tk.maximum(tk.where(x == 0, -100, tk.log(tk.where(x == 0, 1, x))), -100)
+
+
+def _binary_rule(grad: Value, out: Value, p: Value, target: Value) -> Value:
+    return tk.chain(grad, (p - target) / tk.maximum(p * (1 - p), 1e-12))
+
+
+@tk.composite(
+    _binary_rule,
+    lambda grad, out, p, target: tk.chain(grad, _bounded_log(1 - p) - _bounded_log(p)),
+    family=ELEMENTWISE,
+)
+def _binary_cross_entropy(p: Value, target: Value) -> Value:
+    return (target - 1) * _bounded_log(1 - p) - target * _bounded_log(p)
+
+
+def binary_cross_entropy(
+    input: Value, target: Value, weight: Value = None, *, reduction: str = "mean"
+) -> Value:
+    """`-t log p - (1 - t) log(1 - p)` for probabilities p. The form with logits is steadier."""
+    name = "binary_cross_entropy"
+    p, target = _pair(name, input, target)
+    p = _probabilities(p, f"{name} takes probabilities, but got {{}}. Use {name}_with_logits.")
+    target = _probabilities(target, f"{name}: targets lie between 0 and 1, but one is {{}}.")
+    losses = _binary_cross_entropy(p, target)
+    return reduced(losses if weight is None else losses * _weights(name, weight, p), reduction)
+
+
+@tk.composite(
+    lambda grad, out, x, target: tk.chain(grad, tk.sigmoid(x) - target),
+    lambda grad, out, x, target: tk.chain(grad, -x),
+    family=ELEMENTWISE,
+)
+def _binary_cross_entropy_with_logits(x: Value, target: Value) -> Value:
+    # An infinite logit on the right side has weight zero, and `chain` lets that zero win.
+    return softplus(-abs(x)) + tk.chain(tk.where(x < 0, target, 1 - target), abs(x))
+
+
+def binary_cross_entropy_with_logits(
+    input: Value,
+    target: Value,
+    weight: Value = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Value = None,
+) -> Value:
+    """`binary_cross_entropy` of `sigmoid(input)`, exact for logits of any size."""
+    name = "binary_cross_entropy_with_logits"
+    x, target = _pair(name, input, target)
+    refuse_output_of("sigmoid", x, name)
+    target = _probabilities(target, f"{name}: targets lie between 0 and 1, but one is {{}}.")
+    if pos_weight is None:
+        losses = _binary_cross_entropy_with_logits(x, target)
+    else:
+        positive = target * _weights(name, pos_weight, x)
+        losses = tk.chain(positive, softplus(-x)) + tk.chain(1 - target, softplus(x))
+    return reduced(losses if weight is None else losses * _weights(name, weight, x), reduction)
+
+
+def kl_div(
+    input: Value, target: Value, *, reduction: str = "mean", log_target: bool = False
+) -> Value:
+    """`target * (log(target) - input)` for log-probabilities `input`.
+
+    `reduction="batchmean"` gives the divergence per example; "mean" also averages over classes.
+    """
+    x, target = _pair("kl_div", input, target)
+    if log_target:
+        p = tk.exp(target)
+        losses = tk.chain(p, tk.where(p == 0, 0, target) - x)
+    else:
+        losses = tk.chain(target, tk.log(tk.where(target == 0, 1, target)) - x)
+    if reduction == "batchmean":
+        return tk.sum(losses) / (len(x) if x.ndim else 1)
+    return reduced(losses, reduction)
+
+
+def refuse_output_of(activation: str, x: Value, loss: str) -> None:
+    """Catch an activation applied twice, which trains, but badly, and so goes unnoticed."""
+    node = getattr(x, "_node", None)
+    while node is not None and node.op is not None:
+        if node.op.name == activation:
+            raise ValueError(
+                f"{loss} applies {activation} itself, but was given the output of {activation}. "
+                f"Pass the logits: remove the last {activation} from the model."
+            )
+        node = node.inputs[0] if node.op.name in ("reshape", "transpose", "index") else None

@@ -1,0 +1,113 @@
+"""Activation functions as layers. Each keeps its input's shape; `inplace` has no effect."""
+
+from __future__ import annotations
+
+from nn import functional as F
+from nn.module import Module
+from tinygrad_ko import Value
+
+__all__ = [
+    "ELU", "GELU", "LeakyReLU", "LogSigmoid", "LogSoftmax", "ReLU", "SiLU", "Sigmoid", "Softmax",
+    "Softplus", "Tanh",
+]  # fmt: skip
+
+
+class Sigmoid(Module):
+    """`1 / (1 + exp(-x))`."""
+
+    def forward(self, input: Value) -> Value:
+        return F.sigmoid(input)
+
+
+class Tanh(Module):
+    """The hyperbolic tangent."""
+
+    def forward(self, input: Value) -> Value:
+        return F.tanh(input)
+
+
+class ReLU(Module):
+    """`max(x, 0)`."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+    def forward(self, input: Value) -> Value:
+        return F.relu(input)
+
+
+class LeakyReLU(Module):
+    """x where it is positive, else `negative_slope * x`."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope = negative_slope
+
+    def forward(self, input: Value) -> Value:
+        return F.leaky_relu(input, self.negative_slope)
+
+
+class ELU(Module):
+    """x where it is positive, else `alpha * (exp(x) - 1)`."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha = alpha
+
+    def forward(self, input: Value) -> Value:
+        return F.elu(input, self.alpha)
+
+
+class GELU(Module):
+    """x times the normal distribution function at x; `approximate="tanh"` is GPT-2's form."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, input: Value) -> Value:
+        return F.gelu(input, self.approximate)
+
+
+class SiLU(Module):
+    """`x * sigmoid(x)`."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+    def forward(self, input: Value) -> Value:
+        return F.silu(input)
+
+
+class Softplus(Module):
+    """`log(1 + exp(beta * x)) / beta`."""
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta = beta
+
+    def forward(self, input: Value) -> Value:
+        return F.softplus(input, self.beta)
+
+
+class LogSigmoid(Module):
+    """`log(sigmoid(x))`."""
+
+    def forward(self, input: Value) -> Value:
+        return F.logsigmoid(input)
+
+
+class Softmax(Module):
+    """Probabilities that sum to 1 over `dim`. `CrossEntropyLoss` wants the logits instead."""
+
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, input: Value) -> Value:
+        return F.softmax(input, self.dim)
+
+
+class LogSoftmax(Module):
+    """Log-probabilities over `dim`, as `NLLLoss` takes them."""
+
+    def __init__(self, dim: int = -1) -> None:
+        self.dim = dim
+
+    def forward(self, input: Value) -> Value:
+        return F.log_softmax(input, self.dim)
