@@ -1,0 +1,139 @@
+"""Finds consecutive repeats of a sequence of ops or module calls, and keeps the first of each."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from tinygrad_ko.diagrams.steps import LEAF, Frame, Step, frames_in, steps_in
+
+#: The longest body that is looked for, in ops and module calls. A folded repeat counts as one.
+MAX_PERIOD = 256
+
+Items = Sequence[Step | Frame]
+
+
+def fold(frame: Frame) -> None:
+    """Replace each repeat in `frame`, at any depth, by one frame that stands for all its rounds."""
+    while _fold_once(frame):
+        pass
+    for item in frame.items:
+        if isinstance(item, Frame):
+            fold(item)
+
+
+def _signature(item: Step | Frame) -> Hashable:
+    if isinstance(item, Frame):
+        module = type(item.scope.module) if item.scope else None
+        return module, item.times, tuple(map(_signature, item.items))
+    if item.blamed or item.node is None:
+        return item
+    return item.node.op, item.backward, item.value.shape, *[s.value.shape for s in item.inputs]
+
+
+def _periodic_stretches(items: Items) -> list[tuple[int, int, int]]:
+    """Each (start, stop, period) in which signatures repeat; those that would save most first."""
+    numbers: dict[Hashable, int] = {}
+    tokens = np.array([numbers.setdefault(_signature(x), len(numbers)) for x in items], np.int32)
+    stretches = []
+    for period in range(1, min(len(items) // 2, MAX_PERIOD) + 1):
+        same = tokens[period:] == tokens[:-period]
+        starts, stops = np.flatnonzero(np.diff(same, prepend=False, append=False)).reshape(-1, 2).T
+        long = stops - starts >= period
+        pairs = zip(starts[long].tolist(), stops[long].tolist(), strict=True)
+        stretches += [(start, stop + period, period) for start, stop in pairs]
+    return sorted(stretches, key=lambda s: -((s[1] - s[0]) // s[2] - 1) * s[2])
+
+
+def _fold_once(frame: Frame) -> bool:
+    items = frame.items
+    taken = bytearray(len(items))
+    folds: dict[int, tuple[int, Frame]] = {}
+    for start, stop, period in _periodic_stretches(items):
+        start = taken.find(0, start, stop)
+        if start < 0:
+            continue
+        stop = stop if (end := taken.find(1, start, stop)) < 0 else end
+        for first, rounds in _alike_rounds(items, start, stop, period):
+            if _worth_folding(rounds):
+                end = first + len(rounds) * period
+                taken[first:end] = b"\1" * (end - first)
+                folds[first] = end, _merged(items[first:end], rounds)
+    frame.items, position = [], 0
+    for first, (end, repeat) in sorted(folds.items()):
+        frame.items += [*items[position:first], repeat]
+        position = end
+    frame.items += items[position:]
+    return bool(folds)
+
+
+def _wiring(steps: list[Step]) -> list[int]:
+    """For each input, how far back in `steps` it was made; 0 if it comes from outside them."""
+    first = steps[0].index
+    return [s.index - x.index if x.index >= first else 0 for s in steps for x in s.inputs]
+
+
+def _carried(earlier: list[Step], later: list[Step]) -> set[Step]:
+    first, last = earlier[0].index, earlier[-1].index
+    return {x for step in later for x in step.inputs if first <= x.index <= last}
+
+
+def _alike_rounds(
+    items: Items, start: int, stop: int, period: int
+) -> Iterator[tuple[int, list[list[Step]]]]:
+    """Where rounds that are also wired alike begin, and their steps."""
+    if stop - start < 2 * period:
+        return
+
+    def round_at(first: int) -> list[Step]:
+        return steps_in(items[first : first + period])
+
+    # A body may be cut at several places. The natural one has the fewest values crossing it.
+    starts = range(start, start + (stop - start) % period + 1)
+    start = min(starts, key=lambda s: len(_carried(round_at(s), round_at(s + period))))
+    rounds: list[list[Step]] = []
+    wiring = None
+    for first in range(start, stop - period + 1, period):
+        steps = round_at(first)
+        previous, wiring = wiring, _wiring(steps)
+        if rounds and wiring != previous:
+            yield start, rounds
+            start, rounds = first, []
+        rounds.append(steps)
+    yield start, rounds
+
+
+def _worth_folding(rounds: list[list[Step]]) -> bool:
+    """A few branches side by side, such as query, key and value, are clearer left as they are."""
+    saved = (len(rounds) - 1) * len(rounds[0])
+    return len(rounds) >= 4 or (saved >= 4 and bool(_carried(rounds[0], rounds[1])))
+
+
+def _merged(items: Items, rounds: list[list[Step]]) -> Frame:
+    period = len(items) // len(rounds)
+    repeat = Frame(list(items[:period]), times=len(rounds))
+    kept = list(frames_in(repeat.items))
+    for position, later in enumerate(frames_in(items[period:])):
+        kept[position % len(kept)].names += later.names
+    body, first = rounds[0], rounds[0][0].index
+    columns = list(zip(*rounds, strict=True))
+    for step, *others in columns:
+        step.absorb(others)
+    for step, column in zip(body, columns, strict=True):
+        inputs, loops = dict.fromkeys(step.inputs), dict.fromkeys(step.loops)
+        for slot, source in enumerate(step.inputs):
+            if source.index >= first:
+                continue
+            sources = dict.fromkeys(other.inputs[slot].shown for other in column)
+            source = source.shown
+            if source.index == LEAF:
+                source.absorb(x for x in sources if x is not source and x.kind is source.kind)
+            for other in sources:
+                if other.index >= first:
+                    loops[other, repeat] = None
+                elif other.merged is None and other is not source:
+                    inputs[other] = None
+        step.inputs = [*step.inputs, *(x for x in inputs if x not in step.inputs)]
+        step.loops = list(loops)
+    return repeat

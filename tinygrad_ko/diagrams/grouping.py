@@ -1,0 +1,179 @@
+"""Nests steps in their modules, then closes modules and summarises until the picture is small."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+
+from tinygrad_ko.diagrams.folding import fold as fold_repeats
+from tinygrad_ko.diagrams.steps import (
+    LEAF,
+    Frame,
+    Kind,
+    Step,
+    Trace,
+    frames_in,
+    leaves_of,
+    steps_in,
+)
+from tinygrad_ko.origin import Scope
+
+#: About as many boxes as a slide holds. Modules are opened for as long as there are no more.
+SLIDE_BOXES = 24
+_MAX_RESULTS = 3
+_MAX_LEAVES = 6  # that one box alone uses
+
+
+def arrange(
+    trace: Trace,
+    depth: int | None,
+    modules: bool,
+    layers_closed: bool,
+    fold_above: float,
+    max_nodes: int,
+) -> Frame:
+    """The frame that holds what is drawn of `trace`."""
+    root = _nest(trace.ops) if modules else Frame(list(trace.ops))
+    outputs = [step for _, step in trace.outputs]
+    if _count(root.items, depth, layers_closed, leaves=False) > fold_above:
+        fold_repeats(root)
+    if depth is None:
+        depth = max((len(f.scope.chain()) for f in frames_in(root.items) if f.scope), default=0)
+        room = min(SLIDE_BOXES, max_nodes)
+        while depth > 1 and _count(root.items, depth, layers_closed, leaves=True) > room:
+            depth -= 1
+    _close(root, depth, layers_closed, _uses(root, outputs))
+    _stack_leaves(steps_in(root.items))
+    _summarise(root, outputs, max_nodes)
+    return root
+
+
+def _nest(ops: list[Step]) -> Frame:
+    root = Frame([])
+    frames: dict[Scope | None, Frame] = {None: root}
+    names: dict[int, dict[int, str]] = {}
+
+    def frame_for(scope: Scope | None) -> Frame:
+        if scope is not None and scope not in frames:
+            name = ""
+            if scope.parent is not None:
+                parent = scope.parent.module
+                if id(parent) not in names:
+                    children = getattr(parent, "named_modules", list)()
+                    names[id(parent)] = {id(child): key for key, child in children}
+                name = names[id(parent)].get(id(scope.module), "")
+            frames[scope] = Frame([], scope, [name])
+            frame_for(scope.parent).items.append(frames[scope])
+        return frames[scope]
+
+    for step in ops:
+        frame_for(step.node.scope if step.node else None).items.append(step)
+    return root
+
+
+def _is_closed(frame: Frame, depth: int | None, layers_closed: bool) -> bool:
+    if frame.scope is None:
+        return False
+    steps = steps_in(frame.items)
+    if any(step.blamed for step in steps):
+        return False
+    if depth is not None and len(frame.scope.chain()) > depth:
+        return True
+    if frame.scope.parent is None and len(steps) > 1:
+        return False
+    is_layer = not any(inner.scope for inner in frames_in(frame.items))
+    plain = len(steps) == 1 and all(x.kind is not Kind.PARAMETER for x in steps[0].inputs)
+    return is_layer and (plain or (layers_closed and frame.scope.parent is not None))
+
+
+def _count(items: Iterable[Step | Frame], depth: int | None, closed: bool, leaves: bool) -> int:
+    """How many boxes there would be at `depth`."""
+    steps = [item for item in items if isinstance(item, Step)]
+    frames = [item for item in items if isinstance(item, Frame)]
+    inner = (
+        1 if _is_closed(f, depth, closed) else _count(f.items, depth, closed, leaves)
+        for f in frames
+    )
+    return len(steps) + sum(inner) + (len(leaves_of(steps)) if leaves else 0)
+
+
+def _uses(root: Frame, outputs: list[Step]) -> Counter[Step]:
+    uses = Counter(source for step in steps_in(root.items) for source in step.sources())
+    uses.update(step.shown for step in outputs)
+    return uses
+
+
+def _close(frame: Frame, depth: int, layers_closed: bool, uses: Counter[Step]) -> None:
+    items, frame.items = frame.items, []
+    for item in items:
+        if isinstance(item, Frame) and _is_closed(item, depth, layers_closed):
+            frame.items += _hide(item, Kind.MODULE, uses)
+            continue
+        if isinstance(item, Frame):
+            _close(item, depth, layers_closed, uses)
+        frame.items.append(item)
+
+
+def _hide(frame: Frame, kind: Kind, uses: Counter[Step]) -> list[Step]:
+    """One box in the place of `frame`, and a wire for each value that leaves it."""
+    steps, repeats = steps_in(frame.items), set(frames_in(frame.items))
+    inside = set(steps)
+    used = Counter(source for step in steps for source in step.sources())
+    if kind is Kind.MODULE:
+        inside.update(x for x in used if x.kind in (Kind.PARAMETER, Kind.CONSTANT))
+    else:
+        inside.update(x for x in used if x.index == LEAF and used[x] >= uses[x])
+    inputs = [source for source in used if source not in inside]
+    box = Step(kind, None, steps[0].node, steps[0].index, inputs, closed=frame)
+    box.backward = steps[0].backward
+    box.loops = [loop for step in steps for loop in step.loops if loop[1] not in repeats]
+    uses.update(source.shown for source, _ in box.loops)
+    results = [step for step in steps if uses[step] > used[step]] or steps[-1:]
+    if len(results) > _MAX_RESULTS:
+        results = []
+    for step in steps:
+        if step in results:
+            step.kind, step.inputs, step.loops = Kind.RESULT, [box], ()
+        else:
+            step.merged = box
+    return [box, *results]
+
+
+def _stack_leaves(steps: list[Step]) -> None:
+    for step in steps:
+        leaves = leaves_of([step])
+        if len(leaves) > _MAX_LEAVES:
+            for kind in dict.fromkeys(leaf.kind for leaf in leaves):
+                first, *others = (leaf for leaf in leaves if leaf.kind is kind)
+                first.absorb(others)
+
+
+def _summarise(root: Frame, outputs: list[Step], max_nodes: int) -> None:
+    """Keep the beginning, the end and the surroundings of a blamed op; hide what is between."""
+    steps = steps_in(root.items)
+    boxes = [step for step in steps if step.kind is not Kind.RESULT]
+    room = max_nodes - len({step.shown for step in outputs})
+    if len(boxes) + len(leaves_of(boxes)) <= room:
+        return
+    anchors = [i for i, step in enumerate(boxes) if step.blamed] + [len(boxes) - 1, 0]
+    nearby = [a + side * d for d in range(max_nodes) for a in anchors for side in (-1, 1)]
+    kept: set[Step] = set()
+    for position in nearby:
+        if 0 <= position < len(boxes):
+            more = kept | {boxes[position], *leaves_of([boxes[position]])}
+            if len(more) > min(room, SLIDE_BOXES) - 2 and kept:
+                break
+            kept = more
+    kept.update(s for s in steps if s.kind is Kind.RESULT and s.inputs[0] in kept)
+    _hide_gaps(root, kept, _uses(root, outputs))
+
+
+def _hide_gaps(frame: Frame, kept: set[Step], uses: Counter[Step]) -> None:
+    items, frame.items = frame.items, []
+    for shown, group in itertools.groupby(items, lambda x: not kept.isdisjoint(steps_in([x]))):
+        run = list(group)
+        frame.items += run if shown else _hide(Frame(run), Kind.SUMMARY, uses)
+        for item in run:
+            if shown and isinstance(item, Frame):
+                _hide_gaps(item, kept, uses)

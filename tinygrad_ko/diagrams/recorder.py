@@ -1,0 +1,137 @@
+"""Turning ops into steps, from a recorded graph or while a function runs without effects."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from tinygrad_ko.diagrams.steps import LEAF, Kind, Step
+from tinygrad_ko.graph import Node, Op, Released, Value, ancestors
+from tinygrad_ko.modes import Observer, using
+from tinygrad_ko.origin import current_scope, user_frame
+from tinygrad_ko.tensor import Tensor
+
+_STATE = ("_array", "_node", "_grad", "_view_of", "_views")
+
+
+class _Undo(Observer):
+    def __init__(self) -> None:
+        self.before: dict[int, tuple[Tensor, list[Any]]] = {}
+
+    def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
+        self._remember(tensor)
+
+    def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
+        self._remember(tensor)
+
+    def _remember(self, tensor: Tensor) -> None:
+        if id(tensor) not in self.before:
+            self.before[id(tensor)] = tensor, [getattr(tensor, slot) for slot in _STATE]
+
+
+@contextmanager
+def dry_run() -> Iterator[None]:
+    """Run a block, then put back every Tensor's values and `.grad`, and the random state."""
+    undo = _Undo()
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    try:
+        with using(observer=undo):
+            yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+        for tensor, state in undo.before.values():
+            for slot, value in zip(_STATE, state, strict=True):
+                setattr(tensor, slot, value)
+
+
+class Recorder(Observer):
+    """Collects steps. It keeps their arrays alive, so that an array's identity names a value."""
+
+    def __init__(self) -> None:
+        self.ops: list[Step] = []
+        self.by_node: dict[Node, Step] = {}
+        self.by_array: dict[int, Step] = {}
+        self.effects: list[tuple[Tensor, bool, Step]] = []  # target, whether its `.grad`, value
+        self.frames: dict[FrameType, None] = {}  # the user's, for the names of their variables
+        self.backward = False
+
+    def find(self, value: Any) -> Step | None:
+        """The step that holds a Tensor's or an array's present value."""
+        if not isinstance(value, Tensor):
+            return self.by_array.get(id(value))
+        step = None if value._node is None else self.by_node.get(value._node)
+        return step or self.by_array.get(id(value._array))
+
+    def step_for(self, value: Any) -> Step:
+        """Like `find`, but a value from outside becomes a new leaf."""
+        step = self.find(value)
+        if step is None:
+            tensor = isinstance(value, Tensor)
+            step = self._leaf(value._array, value._node) if tensor else self._leaf(value, None)
+        return step
+
+    def _leaf(self, array: Any, node: Node | None) -> Step:
+        kind = Kind.PARAMETER if node is not None and node.requires_grad else Kind.CONSTANT
+        if node is not None and node.op is not None:
+            kind = Kind.INPUT  # computed before the function was called
+        return self._register(
+            Step(kind, array, node, name=None if node is None else node.name), node
+        )
+
+    def _register(self, step: Step, node: Node | None) -> Step:
+        self.by_array[id(step.value)] = step
+        if node is not None:
+            self.by_node[node] = step
+        if step.index != LEAF:
+            self.ops.append(step)
+        return step
+
+    def read_graph(self, outputs: Iterable[Node]) -> None:
+        """Add the ops that were recorded on the way to `outputs`."""
+        for node in ancestors(outputs):
+            if node.op is None:
+                continue
+            inputs = []
+            for parent, arg in zip(node.inputs, node.args, strict=True):
+                if parent is not None:
+                    inputs.append(self.by_node.get(parent) or self._leaf(arg, parent))
+                elif isinstance(arg, np.ndarray | Released):
+                    inputs.append(self.step_for(arg))
+            self._register(Step(Kind.OP, node.value, node, len(self.ops), inputs, node.name), node)
+
+    def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
+        result = super().apply(op, operands, params)
+        inputs = [self.step_for(x) for x in operands if isinstance(x, Tensor | np.ndarray)]
+        node = result._node
+        frame = user_frame(sys._getframe(1))
+        self.frames[frame] = None
+        if node is None:  # nothing to differentiate, but it is drawn all the same
+            args = [x._array if isinstance(x, Tensor) else x for x in operands]
+            node = Node(
+                op, [], args, params, None, current_scope.get(), frame.f_code, frame.f_lasti
+            )
+        step = Step(Kind.OP, result._array, node, len(self.ops), inputs, backward=self.backward)
+        self._register(step, result._node)
+        return result
+
+    def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
+        self.step_for(tensor)  # so that it can be named
+        self.effects.append((tensor, False, self.step_for(value)))
+        super().write(tensor, value, in_place)
+
+    def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
+        if grad is not None:
+            self.step_for(tensor).grad = grad._array
+            self.effects.append((tensor, True, self.step_for(grad)))
+        super().write_grad(tensor, grad)
+
+    def pulled(self, node: Node, grad: Tensor, input_grads: Sequence[Tensor | None]) -> None:
+        if node in self.by_node:
+            self.by_node[node].grad = grad._array
