@@ -1,1 +1,15 @@
-"""The training package."""
+"""The training loop and what surrounds it: histories, checkpoints, and several machines."""
+
+from nn.training.checkpoints import Checkpoint, load, read_checkpoint, save
+from nn.training.distributed import DistributedOptimizer
+from nn.training.fitting import fit
+from nn.training.history import History
+from nn.training.mpi import World, world
+from nn.training.objective import accuracy, evaluate
+from nn.training.recovery import NonFiniteLoss
+from nn.training.two_layer_net import TwoLayerNet
+
+__all__ = [
+    "Checkpoint", "DistributedOptimizer", "History", "NonFiniteLoss", "TwoLayerNet", "World",
+    "accuracy", "evaluate", "fit", "load", "read_checkpoint", "save", "world",
+]  # fmt: skip

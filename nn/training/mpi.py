@@ -1,0 +1,121 @@
+"""The processes of an `mpiexec` job, and the few ways in which they talk."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import sys
+from typing import Any, TypeVar
+
+import numpy as np
+
+import tinygrad_ko as tk
+from tinygrad_ko import Array
+
+Item = TypeVar("Item")
+
+
+class World:
+    """The processes that train together. This base is one process alone."""
+
+    rank = 0
+    size = 1
+
+    def sum(self, array: Array) -> Array:
+        """The sum of every rank's `array`."""
+        return array
+
+    def gather(self, item: Item) -> list[Item]:
+        """Every rank's `item`, in order."""
+        return [item]
+
+    def broadcast(self, tensors: list[tk.Tensor]) -> None:
+        """Give `tensors` the values that they have on rank 0."""
+
+    def abort(self, status: int) -> None:
+        """End the other ranks, and this one with them. A process alone just carries on."""
+
+
+class _MpiWorld(World):
+    """No rank waits for one that is gone: an exception aborts the job, and an exit is announced."""
+
+    def __init__(self, mpi: Any) -> None:
+        self._mpi, self._ranks = mpi, mpi.COMM_WORLD.Dup()
+        self.rank, self.size = self._ranks.rank, self._ranks.size
+        self._joined = 0  # collectives so far
+        self._joined_by_leaver = np.full(1, np.inf)
+        self._farewell = self._ranks.Irecv(self._joined_by_leaver, (self.rank - 1) % self.size)
+        self._report, sys.excepthook = sys.excepthook, self._on_exception
+        atexit.register(self._leave)
+        self._share_cores()
+
+    def _share_cores(self) -> None:
+        affinity = getattr(os, "sched_getaffinity", lambda _: set(range(os.cpu_count() or 1)))
+        cores, local = affinity(0), self._ranks.Split_type(self._mpi.COMM_TYPE_SHARED)
+        sharing = sum(not cores.isdisjoint(others) for others in local.allgather(cores))
+        local.Free()
+        tk.set_num_threads(min(max(len(cores) // sharing, 1), tk.get_num_threads()))
+
+    def _on_exception(self, *exception: Any) -> None:
+        print(f"Rank {self.rank} of {self.size} failed, which ends the job:", file=sys.stderr)
+        self._report(*exception)
+        self.abort(1)
+
+    def abort(self, status: int) -> None:
+        import time
+
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(0.1)  # mpiexec drops the output that it has not yet passed on
+        self._ranks.Abort(status)
+
+    def _leave(self) -> None:
+        """Tell the next rank, which either leaves too or finds that it would wait for ever."""
+        if not self._mpi.Is_finalized():
+            self._ranks.Send(np.full(1, float(self._joined)), (self.rank + 1) % self.size)
+            self._farewell.Wait()
+
+    def _join(self, request: Any) -> None:
+        self._joined += 1
+        if self._farewell and self._mpi.Request.Waitany([request, self._farewell]) == 0:
+            return
+        if self._joined_by_leaver[0] < self._joined:
+            leaver = (self.rank - 1) % self.size
+            print(f"Rank {leaver} exited while rank {self.rank} was training.", file=sys.stderr)
+            self.abort(1)
+        request.Wait()
+
+    def sum(self, array: Array) -> Array:
+        total = np.empty(array.shape, array.dtype)
+        array = np.ascontiguousarray(array)
+        self._join(self._ranks.Iallreduce(array, total))
+        return total
+
+    def gather(self, item: Item) -> list[Item]:
+        self._join(self._ranks.Ibarrier())
+        return list(self._ranks.allgather(item))
+
+    def broadcast(self, tensors: list[tk.Tensor]) -> None:
+        if len(set(self.gather(tuple((t.shape, t.dtype.name) for t in tensors)))) > 1:
+            raise ValueError("The ranks have built different models. All must run the same script.")
+        for tensor in tensors:
+            values = np.array(tensor.numpy(), order="C")
+            self._join(self._ranks.Ibcast(values.reshape(-1).view(np.uint8)))
+            tensor.data = values
+
+
+@functools.cache
+def world() -> World:
+    """The job that this process belongs to, with its `.rank` and `.size`: 0 and 1 without MPI."""
+    size = os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE")
+    if size == "1" or (size is None and "PMIX_RANK" not in os.environ):
+        return World()
+    try:
+        from mpi4py import MPI
+    except ImportError as error:
+        message = 'Training under mpiexec needs mpi4py. In the checkout: pip install ".[mpi]"'
+        raise ImportError(message) from error
+    if size is not None and MPI.COMM_WORLD.size != int(size):
+        raise RuntimeError("This mpiexec belongs to another MPI than the one that mpi4py loaded.")
+    return _MpiWorld(MPI) if MPI.COMM_WORLD.size > 1 else World()

@@ -1,0 +1,63 @@
+"""The network of chapter 4 of *Deep Learning from Scratch*, with gradients from the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+import tinygrad_ko as tk
+from nn.functional import cross_entropy_error
+from nn.training.objective import accuracy
+from tinygrad_ko import Array, Value
+
+
+class TwoLayerNet:
+    """Affine, sigmoid, affine, softmax. `x` is (N, input_size); `t` is labels or one-hot rows.
+
+    `params` holds plain ndarrays, to be updated by hand. As in the book, `np.random.seed` decides
+    the first weights.
+    """
+
+    def __init__(
+        self, input_size: int, hidden_size: int, output_size: int, weight_init_std: float = 0.01
+    ) -> None:
+        self.params: dict[str, Array] = {
+            "W1": weight_init_std * np.random.randn(input_size, hidden_size),
+            "b1": np.zeros(hidden_size),
+            "W2": weight_init_std * np.random.randn(hidden_size, output_size),
+            "b2": np.zeros(output_size),
+        }
+
+    def predict(self, x: Value) -> Value:
+        """The probability of each class: (N, output_size)."""
+        return _probabilities(self.params, x)
+
+    def loss(self, x: Value, t: Value) -> Value:
+        """The cross-entropy error of the predictions."""
+        return cross_entropy_error(self.predict(x), t)
+
+    def accuracy(self, x: Value, t: Value) -> float:
+        """The share of rows whose most probable class is the right one."""
+        y, t = self.predict(x), tk.as_array(t)
+        return float(accuracy(y, t) if y.ndim > 1 else accuracy(y[None], t.squeeze()[None]))
+
+    @tk.enable_grad()
+    def gradient(self, x: Value, t: Value) -> dict[str, Array]:
+        """The gradient of `loss` for each of `params`, by backpropagation."""
+        leaves = {key: tk.Tensor(value, requires_grad=True) for key, value in self.params.items()}
+        loss = cross_entropy_error(_probabilities(leaves, x), t)
+        grads = tk.gradients(loss, list(leaves.values()))
+        return {key: np.array(grad) for key, grad in zip(leaves, grads, strict=True)}
+
+    def numerical_gradient(self, x: Value, t: Value) -> dict[str, Array]:
+        """The same by central differences: two evaluations of `loss` for every weight."""
+        return {
+            key: tk.numerical_gradient(lambda _: self.loss(x, t), value)
+            for key, value in self.params.items()
+        }
+
+
+def _probabilities(params: Mapping[str, Value], x: Value) -> Value:
+    hidden = tk.sigmoid(tk.matmul(x, params["W1"]) + params["b1"])
+    return tk.softmax(hidden @ params["W2"] + params["b2"], axis=-1)
