@@ -81,7 +81,8 @@ class Released(NamedTuple):
 #: Arrays up to this size, and their gradients, outlive the backward pass, for diagrams.
 KEPT_SIZE = 16
 
-_serials = itertools.count()
+#: Numbers the nodes in the order of their making.
+next_serial = itertools.count().__next__
 
 
 class Node:
@@ -115,13 +116,18 @@ class Node:
         self.scope = scope
         self.code = code  # with `instruction`, the user's line: see `origin.source_of`
         self.instruction = instruction
-        self.serial = next(_serials)  # inputs always come earlier, so this sorts topologically
+        self.serial = next_serial()  # inputs always come earlier, so this sorts topologically
         self.requires_grad = True
         self.released = False
         self.name: str | None = None
         self.grad: Any = None
         self.owner: ReferenceType[Tensor] | None = None  # the Tensor whose `.grad` is filled
         self.hooks: list[Callable[[Tensor], Value]] | None = None
+
+    def describe_as(self, other: Node) -> None:
+        """Take the name, the hooks and the origin of `other`, which this node stands in for."""
+        self.name, self.hooks = other.name, other.hooks
+        self.scope, self.code, self.instruction = other.scope, other.code, other.instruction
 
     def release(self, grad: Any) -> None:
         """Free the saved arrays, keeping the structure and whatever is tiny."""
@@ -135,6 +141,11 @@ class Node:
             if type(arg) is np.ndarray and arg.size > KEPT_SIZE:
                 self.args = [_unless_large(arg) for arg in self.args]
                 break
+
+
+def new_leaf() -> Node:
+    """A node that no op made."""
+    return Node(None, [], [], {}, None)
 
 
 def _unless_large(arg: Any) -> Any:
@@ -154,11 +165,12 @@ def ancestors(outputs: Iterable[Node], since: int = 0) -> list[Node]:
     return sorted(seen, key=lambda node: node.serial)
 
 
-def between(inputs: Iterable[Node], outputs: Iterable[Node]) -> list[Node]:
-    """The nodes on a differentiable path from `inputs` to `outputs`, inputs first."""
+def between(inputs: Iterable[Node], outputs: Iterable[Node], since: int = 0) -> list[Node]:
+    """The nodes on a differentiable path from `inputs` to `outputs`, as `ancestors` gives them."""
     reached = set(inputs)
+    since = max(since, min((node.serial for node in reached), default=0))
     path = []
-    for node in ancestors(outputs, since=min((node.serial for node in reached), default=0)):
+    for node in ancestors(outputs, since):
         if node in reached or (node.requires_grad and not reached.isdisjoint(node.inputs)):
             reached.add(node)
             path.append(node)

@@ -26,6 +26,8 @@ class Observer:
     """
 
     outer: Observer | None = None
+    #: Whether values must stay Tensors to be followed. False for one that only looks on.
+    traces = True
 
     def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
         """Run an op, of which at least one operand is a Tensor."""
@@ -35,6 +37,13 @@ class Observer:
         finally:
             current_mode.reset(token)
         return result
+
+    def attached(
+        self, op: Op, operands: Sequence[Value], params: dict[str, Any], result: Tensor
+    ) -> None:
+        """`result`, computed some other way, has been recorded as that of `op`."""
+        if self.outer is not None:
+            self.outer.attached(op, operands, params, result)
 
     def create(self, tensor: Tensor) -> None:
         """The program has called `Tensor(...)`."""
@@ -133,6 +142,14 @@ def enable_grad() -> using:
 def is_grad_enabled() -> bool:
     """Whether ops are being recorded for differentiation."""
     return current_mode.get().records
+
+
+def is_traced() -> bool:
+    """Whether `jit`, `vmap` or the like is following values, which it would lose as ndarrays."""
+    observer = current_mode.get().observer
+    while observer is not None and not observer.traces:
+        observer = observer.outer
+    return observer is not None
 
 
 @contextmanager

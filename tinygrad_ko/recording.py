@@ -72,6 +72,9 @@ def attach(op: Op, operands: Sequence[Value], params: dict[str, Any], value: Arr
         inputs = [x._node if isinstance(x, Tensor) else None for x in operands]
         args = [x._array if isinstance(x, Tensor) else x for x in operands]
         result._node = _new_node(op, inputs, args, params, result._array, operands, True)
+    observer = current_mode.get().observer
+    if observer is not None:
+        observer.attached(op, operands, params, result)
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
@@ -9,7 +10,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.graph import Array, Node, Shape, Value
+import tinygrad_ko as tk
+from tinygrad_ko.graph import Array, Node, Shape, Value, new_leaf
 from tinygrad_ko.modes import current_mode, no_grad
 from tinygrad_ko.operators import Operators
 from tinygrad_ko.views import ViewOf, rebind
@@ -34,7 +36,7 @@ class Tensor(Operators):
         name: str | None = None,
     ) -> None:
         self._node = self._grad = self._view_of = self._views = None
-        source = recording.as_operand(data) if isinstance(data, list | tuple) else data
+        source = tk.recording.as_operand(data) if isinstance(data, list | tuple) else data
         if isinstance(source, Tensor):
             source._refuse_to_cut("Tensor(...)")
             source = source.detach()
@@ -91,6 +93,11 @@ class Tensor(Operators):
         return self._node is None or self._node.op is None
 
     @property
+    def grad_fn(self) -> Node | None:
+        """The node of the op that made this Tensor; None for a leaf."""
+        return None if self.is_leaf else self._node
+
+    @property
     def requires_grad(self) -> bool:
         return self._node is not None and self._node.requires_grad
 
@@ -113,20 +120,20 @@ class Tensor(Operators):
                 f"Only floating-point Tensors can require a gradient, and this one is {self.dtype}: "
                 "integers have no derivative. Write 1.0 for 1, or pass dtype=float."
             )
-        leaf = Node(None, [], [], {}, None)
+        leaf = new_leaf()
         leaf.requires_grad, leaf.name, leaf.owner = bool(requires_grad), name, weakref.ref(self)
         leaf.hooks = None if self._node is None else self._node.hooks
         self._node = leaf
 
     def detach(self) -> Tensor:
         """The present values, outside the graph. Later writes to either do not reach the other."""
-        return ops.stop_gradient(self)
+        return tk.ops.stop_gradient(self)
 
     def backward(
         self, gradient: Value = None, retain_graph: bool = False, create_graph: bool = False
     ) -> None:
         """Add this Tensor's gradient to the `.grad` of each leaf that it was computed from."""
-        reverse.backward(self, gradient, retain_graph, create_graph)
+        tk.autodiff.reverse.backward(self, gradient, retain_graph, create_graph)
 
     def retain_grad(self) -> None:
         """Have `backward` fill `.grad` here too, although this is not a leaf."""
@@ -177,7 +184,7 @@ class Tensor(Operators):
     @property
     def data(self) -> Tensor:
         """A view outside the graph: writes to it change this Tensor without being recorded."""
-        return ops.untracked_view(self)
+        return tk.ops.untracked_view(self)
 
     @data.setter
     def data(self, value: Value) -> None:
@@ -303,12 +310,23 @@ def wrap(array: Any, node: Node | None = None) -> Tensor:
 
 def as_tensor(value: Any) -> Tensor:
     """`value` itself if it is a Tensor, else a Tensor with a copy of it."""
-    operand = value if isinstance(value, Tensor) else recording.as_operand(value)
+    operand = value if isinstance(value, Tensor) else tk.recording.as_operand(value)
     if isinstance(operand, Tensor):
         return operand
     array = np.array(operand, order="C")
     check_dtype(array.dtype)
     return wrap(array)
+
+
+def to_numpy(tensor: Tensor) -> Any:
+    """The values as NumPy's own functions give them: a new ndarray, or a scalar."""
+    return tensor._array.copy() if tensor.ndim else tensor._array[()]
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether `value` is a real number, or an array of them."""
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    return isinstance(value, numbers.Real) or kind in ("f", "i", "u", "b")
 
 
 def check_dtype(dtype: np.dtype[Any]) -> None:
@@ -317,8 +335,3 @@ def check_dtype(dtype: np.dtype[Any]) -> None:
         raise TypeError("Complex numbers are not supported. Keep real and imaginary parts apart.")
     if dtype.kind not in "fiub":
         raise TypeError(f"Expected numbers or booleans, but got data of dtype {dtype}.")
-
-
-# These are written in terms of Tensor, and Tensor's methods in terms of them.
-from tinygrad_ko import recording, ops  # noqa: E402, I001
-from tinygrad_ko.autodiff import reverse  # noqa: E402

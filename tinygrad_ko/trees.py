@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
+from types import NoneType
 from typing import Any, NamedTuple
 
 #: Far above any real nesting of arguments; a container that holds itself reaches it at once.
@@ -23,6 +25,8 @@ class Structure(NamedTuple):
     def _build(self, leaves: Iterator[Any]) -> Any:
         if self.kind is None:
             return next(leaves)
+        if self.kind is NoneType:
+            return None
         items = [child._build(leaves) for child in self.children]
         if issubclass(self.kind, dict):
             return dict(zip(self.keys, items, strict=True))
@@ -36,24 +40,52 @@ class Structure(NamedTuple):
         pairs = zip(keys, self.children, strict=True)
         return [path for key, child in pairs for path in child.paths(f"{prefix}[{key!r}]")]
 
+    def match(self, tree: Any, what: str) -> list[Any]:
+        """What `tree`, of the same form, holds in the place of each leaf."""
+        return self._items(tree, what, spreads=False)
 
+    def spread(self, tree: Any, what: str) -> list[Any]:
+        """Like `match`, but a leaf of `tree` may stand for all the leaves of a branch."""
+        return self._items(tree, what, spreads=True)
+
+    def _items(self, tree: Any, what: str, spreads: bool) -> list[Any]:
+        nested = isinstance(tree, list | tuple | dict)
+        if self.kind is NoneType:
+            return []
+        if self.kind is None and not (nested and spreads):
+            return [tree]
+        if self.kind is not None and not nested and spreads:
+            return [leaf for child in self.children for leaf in child._items(tree, what, spreads)]
+        keys = self.keys or range(len(self.children))
+        found = set(tree if isinstance(tree, dict) else range(len(tree))) if nested else None
+        if self.kind is None or found != set(keys):
+            wanted, given = self.build(repeat(_PLACE)), flatten(tree)[1].build(repeat(_PLACE))
+            raise ValueError(f"Expected {what} in the form {wanted}, but got {given}.")
+        pairs = zip(keys, self.children, strict=True)
+        return [x for key, child in pairs for x in child._items(tree[key], what, spreads)]
+
+
+_PLACE = "*"
 LEAF = Structure(None)
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: Any, skip_none: bool = False) -> tuple[list[Any], Structure]:
     """The leaves of `tree`, in order, and what is needed to rebuild it."""
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves, 0)
+    return leaves, _flatten(tree, leaves, skip_none, 0)
 
 
-def _flatten(tree: Any, leaves: list[Any], depth: int) -> Structure:
+def _flatten(tree: Any, leaves: list[Any], skip_none: bool, depth: int) -> Structure:
+    if tree is None and skip_none:
+        return Structure(NoneType)
     if not isinstance(tree, list | tuple | dict):
         leaves.append(tree)
         return LEAF
     if depth > MAX_DEPTH:
         raise ValueError(f"Lists, tuples and dicts may be nested at most {MAX_DEPTH} deep.")
     keys, items = (tuple(tree), tree.values()) if isinstance(tree, dict) else ((), tree)
-    return Structure(type(tree), keys, tuple([_flatten(x, leaves, depth + 1) for x in items]))
+    children = [_flatten(item, leaves, skip_none, depth + 1) for item in items]
+    return Structure(type(tree), keys, tuple(children))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

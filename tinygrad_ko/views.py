@@ -61,7 +61,8 @@ def write(target: Tensor, value: Tensor) -> None:
         records = records and bool(op.rules)  # a write through `.data` is never recorded
         with using(records=records):
             target, value = base, op.write_back(base, value, **params)
-    if records and target.requires_grad and target.is_leaf:
+    node = target._node
+    if records and node is not None and node.requires_grad and node.op is None and node.owner:
         raise RuntimeError(
             "A leaf Tensor that requires a gradient cannot be changed in place while recording. "
             "Write inside `with tk.no_grad():`, through `.data`, or to a .copy()."

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from heapq import heapify, heappop, heappush
 from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.graph import KEPT_SIZE, Node, Value, between
+from tinygrad_ko.graph import KEPT_SIZE, Node, Op, Value, between
 from tinygrad_ko.modes import current_mode, using
 from tinygrad_ko.ops.elementwise import astype
 from tinygrad_ko.ops.reductions import summed
@@ -33,9 +33,19 @@ def saved_values(node: Node, as_tensors: bool) -> tuple[Value, list[Value]]:
 
 def pull(node: Node, grad: Value, needed: Sequence[bool], as_tensors: bool) -> list[Value]:
     """The gradients of the `needed` inputs of `node`, each with its input's shape and dtype."""
-    op, params = node.op, node.params
-    assert op is not None
-    out, args = saved_values(node, as_tensors)
+    assert node.op is not None
+    return run_rules(node.op, needed, grad, *saved_values(node, as_tensors), node.params)
+
+
+def run_rules(
+    op: Op,
+    needed: Sequence[bool],
+    grad: Value,
+    out: Value,
+    args: Sequence[Value],
+    params: dict[str, Any],
+) -> list[Value]:
+    """`pull`, for values that come from elsewhere than a node."""
     if op.joint_rule is not None:
         grads = list(op.joint_rule(needed, grad, out, *args, **params))
     else:
@@ -49,11 +59,11 @@ def pull(node: Node, grad: Value, needed: Sequence[bool], as_tensors: bool) -> l
             if not needed[index]:
                 grads[index] = None
             elif result.shape != arg.shape or result.dtype != arg.dtype:
-                grads[index] = _fitted(result, arg)
+                grads[index] = fitted(result, arg)
     return grads
 
 
-def _fitted(grad: Value, arg: Value) -> Value:
+def fitted(grad: Value, arg: Value) -> Value:
     """Undo broadcasting and promotion."""
     if grad.shape != arg.shape:
         added = grad.ndim - arg.ndim
@@ -69,6 +79,7 @@ def sweep(
     targets: Collection[Node] | None = None,
     create_graph: bool = False,
     release: bool = False,
+    path: Iterable[Node] | None = None,
 ) -> dict[Node, Value]:
     """Carry the gradients in `seeds` back to `targets`, by default to all that keep a `.grad`.
 
@@ -76,8 +87,9 @@ def sweep(
     """
     observer = current_mode.get().observer
     as_tensors = create_graph or observer is not None
-    path = None if targets is None else set(between(targets, seeds))
-    grads = {node: grad if as_tensors else _raw(grad) for node, grad in seeds.items()}
+    if targets is not None:
+        path = {*targets, *(between(targets, seeds) if path is None else path)}
+    grads = {node: grad if as_tensors else raw(grad) for node, grad in seeds.items()}
     # The gradients of all slices of an array go into one array of zeros, not one each.
     slices: dict[Node, list[tuple[Value, Node]]] = {}
     queue = [(-node.serial, node) for node in grads if path is None or node in path]
@@ -119,11 +131,12 @@ def sweep(
                     earlier = grads[parent]
                     grads[parent] = result if earlier is None else earlier + result
             if release:
-                node.release(_raw(grad))
+                node.release(raw(grad))
     return found
 
 
-def _raw(value: Value) -> Any:
+def raw(value: Value) -> Any:
+    """The array in a Tensor; anything else as it is."""
     return value._array if isinstance(value, Tensor) else value
 
 
@@ -169,7 +182,7 @@ def backward(output: Tensor, gradient: Value, retain_graph: bool, create_graph: 
     for node, grad in found.items():
         tensor = None if node.owner is None else node.owner()
         if node.op is None and grad.size <= KEPT_SIZE:
-            node.grad = _raw(grad)
+            node.grad = raw(grad)
         if tensor is None:
             continue
         if isinstance(grad, Tensor):
@@ -177,7 +190,7 @@ def backward(output: Tensor, gradient: Value, retain_graph: bool, create_graph: 
                 earlier = tensor.grad
                 tensor.grad = grad.copy() if earlier is None else earlier + grad
         else:
-            tensor._grad = np.asarray(grad if tensor._grad is None else _raw(tensor._grad) + grad)
+            tensor._grad = np.asarray(grad if tensor._grad is None else raw(tensor._grad) + grad)
 
 
 def gradients(

@@ -1,0 +1,64 @@
+"""`checkpoint`: keep the list of a function's ops in place of the arrays that they made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tinygrad_ko import trees
+from tinygrad_ko.autodiff.derivatives import Recording
+from tinygrad_ko.autodiff.reverse import raw
+from tinygrad_ko.autodiff.tape import Program, Tape, unpack
+from tinygrad_ko.graph import Family, Op, Value
+from tinygrad_ko.modes import is_grad_enabled, observing
+from tinygrad_ko.ops.shapes import concatenate
+from tinygrad_ko.recording import attach, needs_grad
+from tinygrad_ko.tensor import Tensor, wrap
+
+
+def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`function(*args, **kwargs)`, whose inner values are dropped and recomputed in backward.
+
+    The ops are run again, not the Python: random draws repeat exactly, side effects do not, and
+    whatever Tensors the function uses get their gradients, arguments or not.
+    """
+    if not is_grad_enabled():
+        return function(*args, **kwargs)
+    tape = Tape()
+    tape.traces = False
+    with observing(tape):
+        results, structure = trees.flatten(function(*args, **kwargs))
+    groups: dict[Any, list[int]] = {}
+    for index, result in enumerate(results):
+        if needs_grad(result) and tape.knows(result):
+            groups.setdefault(result.dtype, []).append(index)
+    for group in groups.values():  # packed into one node, the results share one recomputation
+        parts = [results[index] for index in group]
+        with observing(tape):
+            packed = parts[0] if len(parts) == 1 else concatenate(parts, axis=None)
+        program = tape.program([tape.slot_of(packed)])
+        sources = [tape.sources[slot] for slot in program.inputs]
+        packed = attach(_recomputing(program), sources, {}, packed._array)
+        parts = [packed] if len(parts) == 1 else unpack(packed, [part.shape for part in parts])
+        for index, part in zip(group, parts, strict=True):
+            results[index] = wrap(part._array, part._node)
+    return structure.build(results)
+
+
+def _recomputing(program: Program) -> Op:
+    def body(*inputs: Value) -> Value:
+        return program.run(inputs)[0]
+
+    def joint_rule(needed: Sequence[bool], grad: Value, out: Value, *inputs: Value) -> list[Value]:
+        def recompute(*varied: Value) -> Value:
+            return body(*(x if new is None else new for x, new in zip(inputs, varied, strict=True)))
+
+        varied = [_tensor(x) if need else None for x, need in zip(inputs, needed, strict=True)]
+        grads = Recording(recompute, tuple(varied)).pullback(_tensor(grad))
+        return list(grads if isinstance(out, Tensor) else map(raw, grads))
+
+    return Op("checkpoint", body, Family.GENERAL, joint_rule=joint_rule, body=body)
+
+
+def _tensor(value: Value) -> Tensor:
+    return value if isinstance(value, Tensor) else wrap(value)

@@ -1,0 +1,176 @@
+"""`custom_op`: a NumPy function and its reverse rule, made into an op."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_ko.autodiff.reverse import fitted
+from tinygrad_ko.autodiff.tape import unpack
+from tinygrad_ko.graph import Array, Family, Op, Rule, Value
+from tinygrad_ko.modes import Observer, observing
+from tinygrad_ko.recording import apply, as_array, needs_grad
+from tinygrad_ko.tensor import Tensor, check_dtype
+
+#: Forward mode through a rule that only takes ndarrays calls it once per element of the result.
+MAX_PROBES = 10_000
+
+
+def custom_op(function: Callable[..., Any]) -> CustomOp:
+    """Make an op of a function that takes ndarrays and gives one; then give it a rule by `.vjp`.
+
+    Arrays go by position. Keyword arguments have no gradient, and reach the rule too.
+    """
+    return CustomOp(function)
+
+
+class CustomOp(Op):
+    """What `custom_op` gives. The function and the rule get copies, to change or keep at will."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        name = getattr(function, "__name__", type(function).__name__)
+        super().__init__(name, self._compute, Family.GENERAL, joint_rule=self._pull)
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._rule: Rule | None = None
+        # A rule that cannot take Tensors runs as an op of its own. Both ops are linear in their
+        # first input, and each is the other's transpose.
+        self._backward = Op(f"{name}.vjp", self._packed_gradients, Family.GENERAL)
+        self._forward = Op(f"{name}.jvp", self._probed_tangent, Family.GENERAL)
+        self._backward.joint_rule = functools.partial(self._transposed, self._forward)
+        self._forward.joint_rule = functools.partial(self._transposed, self._backward)
+
+    def vjp(self, rule: Rule) -> Rule:
+        """Set `rule(grad, out, *inputs, **keywords)`, which gives one gradient per input.
+
+        Several come as a tuple, with None for an input that has no gradient.
+        """
+        self._rule = rule
+        return rule
+
+    def __call__(self, *inputs: Value, **params: Any) -> Any:
+        arrays = {key: x for key, x in params.items() if isinstance(x, Tensor | np.ndarray)}
+        for key, array in arrays.items():
+            if needs_grad(array):
+                raise TypeError(f"{self.name} gives no gradient to {key}=. Pass it by position.")
+            del params[key]
+        if arrays:  # an op's parameters are static, so these travel as its last inputs
+            params["_keywords"] = tuple(arrays)
+        for index, value in enumerate(inputs):
+            if value is None or isinstance(value, str) or callable(value):
+                raise TypeError(
+                    f"Input {index} of {self.name} is {value!r}. Inputs are arrays or numbers; "
+                    "pass anything else by keyword."
+                )
+        result = apply(self, *inputs, *arrays.values(), **params)
+        return result.detach() if needs_grad(result) and result.dtype.kind != "f" else result
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # pickled by name, as the function would be
+
+    def _compute(self, *inputs: Value, **params: Any) -> Array:
+        result = _call(self._function, inputs, params)
+        if result is None or isinstance(result, tuple | dict):
+            raise TypeError(f"{self.name} must return one array, not {type(result).__name__}.")
+        result = np.array(result)
+        check_dtype(result.dtype)
+        return result  # type: ignore[no-any-return]
+
+    def _pull(self, needed: Sequence[bool], *values: Value, **params: Any) -> list[Value]:
+        if not any(isinstance(value, Tensor) for value in values):
+            return self._gradients(values, params)
+        try:
+            with observing(_NoCuts()):
+                return self._gradients(values, params)
+        except Exception:  # if the Tensors are not to blame, the same error comes again below
+            packed = self._backward(*values, **params)
+        grads = unpack(packed, [as_array(value).shape for value in values[2:]])
+        return [grad if need else None for need, grad in zip(needed, grads, strict=True)]
+
+    def _gradients(self, values: Sequence[Value], params: dict[str, Any]) -> list[Value]:
+        """Call the rule on `grad, out, *inputs`, and check what it gives."""
+        if self._rule is None:
+            raise NotImplementedError(
+                f"{self.name} has no gradient rule. Give it one with @{self.name}.vjp."
+            )
+        keywords = len(params.get("_keywords", ()))
+        out, *inputs = map(as_array, values[1 : len(values) - keywords])
+        result = _call(self._rule, values, params)
+        several = type(result) is tuple or (type(result) is list and len(inputs) > 1)
+        grads = list(result) if several else [result]
+        if len(grads) != len(inputs) or result is None:
+            raise ValueError(
+                f"The rule of {self.name} must return one gradient for each of its {len(inputs)} "
+                f"input(s), but returned {0 if result is None else len(grads)}. Several go in a "
+                "tuple, with None for an input that has no gradient."
+            )
+        for index, value in enumerate(inputs):
+            if grads[index] is None or value.dtype.kind != "f":
+                grads[index] = None
+                continue
+            grad = as_array(grads[index])
+            broadcast = grad.shape == out.shape == _common_shape(inputs)
+            if grad.shape != value.shape and not broadcast:
+                raise ValueError(
+                    f"The rule of {self.name} returned a gradient of shape {grad.shape} for input "
+                    f"{index}, which has shape {value.shape}."
+                )
+            grads[index] = fitted(grad.copy(), value)
+        return grads + [None] * keywords
+
+    def _packed_gradients(self, *values: Value, **params: Any) -> Array:
+        pairs = zip(self._gradients(values, params), values[2:], strict=True)
+        parts = [np.zeros(np.shape(x), values[0].dtype) if g is None else g for g, x in pairs]
+        return np.concatenate(parts, axis=None)
+
+    def _probed_tangent(self, tangents: Array, out: Array, *inputs: Value, **params: Any) -> Array:
+        if out.size > MAX_PROBES:
+            raise self._cannot_take_tensors(f"in forward mode beyond {MAX_PROBES} elements")
+        result, unit = np.zeros(out.shape, out.dtype), np.zeros(out.shape, out.dtype)
+        for place in np.ndindex(out.shape):
+            unit[place] = 1
+            result[place] = self._packed_gradients(unit, out, *inputs, **params) @ tangents
+            unit[place] = 0
+        return result
+
+    def _transposed(
+        self, other: Op, needed: Sequence[bool], grad: Value, *values: Value, **params: Any
+    ) -> list[Value]:
+        if any(needed[1:]):
+            raise self._cannot_take_tensors("twice")
+        return [other(grad, *values[2:], **params), *[None] * len(needed[1:])]
+
+    def _cannot_take_tensors(self, how: str) -> Exception:
+        return NotImplementedError(
+            f"{self.name} cannot be differentiated {how}, because its rule only takes ndarrays. "
+            "Write the rule from operators and tk or NumPy functions, without reading values."
+        )
+
+
+class _NoCuts(Observer):
+    """Stops a rule that takes a value out of the graph, where a higher order would miss it."""
+
+    traces = False
+
+    def read(self, tensor: Tensor, how: str) -> None:
+        if tensor.requires_grad:
+            raise TypeError(f"{how} cuts the graph.")
+        super().read(tensor, how)
+
+
+def _call(function: Callable[..., Any], values: Sequence[Value], params: dict[str, Any]) -> Any:
+    copies = [x.copy() if isinstance(x, Tensor | np.ndarray) else x for x in values]
+    params = dict(params)
+    for key in reversed(params.pop("_keywords", ())):
+        params[key] = copies.pop()
+    return function(*copies, **params)
+
+
+def _common_shape(inputs: Sequence[Value]) -> tuple[int, ...] | None:
+    try:
+        return np.broadcast_shapes(*(value.shape for value in inputs))
+    except ValueError:
+        return None
