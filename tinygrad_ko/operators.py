@@ -42,6 +42,25 @@ def _operators(name: str) -> tuple[Callable[[Any, Value], Tensor], ...]:
     return plain, reflected, in_place
 
 
+def _in_place(function: Callable[..., Value]) -> Callable[..., Tensor]:
+    """The method that writes `function(self, ...)` into the Tensor, and returns the Tensor."""
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self[...] = function(self, *args, **kwargs)
+        return self
+
+    return method
+
+
+def _cast_to(dtype: str) -> Callable[[Any], Tensor]:
+    return lambda self: self.astype(dtype, copy=False)
+
+
+def _spread(lengths: tuple[Any, ...]) -> Any:
+    """A shape given as one argument or as several."""
+    return lengths[0] if len(lengths) == 1 else lengths
+
+
 class Operators:
     """The part of `Tensor` that only forwards to ops."""
 
@@ -69,6 +88,8 @@ class Operators:
     __abs__ = _method("absolute")
     __invert__ = _method("invert")
     __getitem__ = _method("getitem")
+    __divmod__ = _method("divmod")
+    __round__ = _method("round")
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> Any:
@@ -84,42 +105,61 @@ class Operators:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(cast("Tensor", self))))
 
-    astype = _method("astype")
-    copy = _method("copy")
-    sum = _method("sum")
-    mean = _method("mean")
-    max = _method("max")
-    min = _method("min")
-    prod = _method("prod")
+    def __contains__(self, value: Value) -> bool:
+        return bool((self == value).any())
+
+    # ndarray's methods
+
+    all = _method("all")
+    any = _method("any")
     argmax = _method("argmax")
     argmin = _method("argmin")
-    any = _method("any")
-    all = _method("all")
-    cumsum = _method("cumsum")
-    cumprod = _method("cumprod")
-    swapaxes = _method("swapaxes")
-    exp = _method("exp")
-    log = _method("log")
-    sqrt = _method("sqrt")
-    tanh = _method("tanh")
-    sigmoid = _method("sigmoid")
-    relu = _method("relu")
-    var = _method("var")
-    std = _method("std")
+    argsort = _method("argsort")
+    astype = _method("astype")
     clip = _method("clip")
-    squeeze = _method("squeeze")
+    copy = _method("copy")
+    cumprod = _method("cumprod")
+    cumsum = _method("cumsum")
+    diagonal = _method("diagonal")
+    dot = _method("dot")
+    max = _method("max")
+    mean = _method("mean")
+    min = _method("min")
+    nonzero = _method("nonzero")
+    prod = _method("prod")
+    put = _method("put")
     ravel = _method("ravel")
-    take = _method("take")
     repeat = _method("repeat")
-    abs = _method("absolute")
+    round = _method("round")
+    squeeze = _method("squeeze")
+    std = _method("std")
+    sum = _method("sum")
+    swapaxes = _method("swapaxes")
+    take = _method("take")
+    trace = _method("trace")
+    var = _method("var")
 
-    def reshape(self, *shape: Any) -> Tensor:
+    def reshape(self, *shape: Any, order: str = "C") -> Tensor:
         """See `tk.reshape`. The shape may be spread over several arguments."""
-        return cast("Tensor", tk.ops.reshape(self, shape[0] if len(shape) == 1 else shape))
+        return cast("Tensor", tk.ops.reshape(self, _spread(shape), order))
 
     def transpose(self, *axes: Any) -> Tensor:
         """See `tk.transpose`. The axes may be spread over several arguments."""
-        return cast("Tensor", tk.ops.transpose(self, axes[0] if len(axes) == 1 else axes or None))
+        return cast("Tensor", tk.ops.transpose(self, _spread(axes) if axes else None))
+
+    def flatten(self, start_dim: Any = 0, end_dim: int = -1, *, order: str = "C") -> Tensor:
+        """See `tk.flatten`. As for an ndarray, the first argument may be the order."""
+        if isinstance(start_dim, str) or order != "C":
+            return self.ravel(start_dim or order).copy()
+        return cast("Tensor", tk.ops.flatten(self, start_dim, end_dim))
+
+    def fill(self, value: Value) -> None:
+        """Write `value` everywhere."""
+        self[...] = value
+
+    def sort(self, axis: int = -1, kind: Any = None) -> None:
+        """Sort in place, as an ndarray does. `tk.sort` gives a sorted copy."""
+        self[...] = tk.ops.sort(self, axis)
 
     @property
     def T(self) -> Tensor:
@@ -128,6 +168,86 @@ class Operators:
     @property
     def mT(self) -> Tensor:
         return self.swapaxes(-1, -2)
+
+    # PyTorch's methods, where an ndarray has none of the name
+
+    abs = _method("abs")
+    chunk = _method("chunk")
+    clamp = _method("clamp")
+    clone = _method("clone")
+    cos = _method("cos")
+    erf = _method("erf")
+    exp = _method("exp")
+    flip = _method("flip")
+    gather = _method("gather")
+    isfinite = _method("isfinite")
+    isnan = _method("isnan")
+    log = _method("log")
+    log1p = _method("log1p")
+    log_softmax = _method("log_softmax")
+    logsumexp = _method("logsumexp")
+    masked_fill = _method("masked_fill")
+    matmul = _method("matmul")
+    pow = _method("pow")
+    relu = _method("relu")
+    rsqrt = _method("rsqrt")
+    sigmoid = _method("sigmoid")
+    sign = _method("sign")
+    sin = _method("sin")
+    softmax = _method("softmax")
+    sqrt = _method("sqrt")
+    square = _method("square")
+    tanh = _method("tanh")
+    topk = _method("topk")
+    tril = _method("tril")
+    triu = _method("triu")
+    unbind = _method("unbind")
+    unsqueeze = _method("unsqueeze")
+    mm, bmm, permute, t = matmul, matmul, transpose, transpose
+    mul_, div_, pow_ = __imul__, __itruediv__, __ipow__
+    clamp_, masked_fill_ = _in_place(clamp), _in_place(masked_fill)
+    fill_ = copy_ = _in_place(lambda self, value: value)
+    zero_ = _in_place(lambda self: 0)
+    uniform_ = _in_place(lambda self, a=0.0, b=1.0: tk.random.uniform(a, b, self.shape, self.dtype))
+    normal_ = _in_place(
+        lambda self, mean=0.0, std=1.0: tk.random.normal(mean, std, self.shape, self.dtype)
+    )
+
+    def add_(self, other: Value, *, alpha: Value = None) -> Tensor:
+        """`self += alpha * other`."""
+        return self.__iadd__(other if alpha is None else alpha * other)
+
+    def sub_(self, other: Value, *, alpha: Value = None) -> Tensor:
+        """`self -= alpha * other`."""
+        return self.__isub__(other if alpha is None else alpha * other)
+
+    def view(self, *shape: Any) -> Tensor:
+        """`reshape`. Unlike an ndarray's `view`, it takes no dtype."""
+        return self.reshape(*shape) if shape else self[...]
+
+    def expand(self, *shape: Any) -> Tensor:
+        """`tk.broadcast_to`, where -1 keeps a length."""
+        wanted, own = tk.ops.shapes.as_shape(_spread(shape)), cast("Tensor", self).shape
+        lengths = [own[i] if n == -1 else n for i, n in enumerate(wanted, -len(wanted))]
+        return cast("Tensor", tk.ops.broadcast_to(self, lengths))
+
+    def norm(self, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
+        """See `tk.linalg.vector_norm`."""
+        return cast("Tensor", tk.linalg.vector_norm(self, axis=dim, keepdims=keepdim, ord=p))
+
+    def contiguous(self) -> Tensor:
+        """The Tensor itself: no op depends on how its elements are laid out."""
+        return cast("Tensor", self)
+
+    def dim(self) -> int:
+        return cast("Tensor", self).ndim
+
+    def numel(self) -> int:
+        return cast("Tensor", self).size
+
+    half, float, double, long = map(_cast_to, ("float16", "float32", "float64", "int64"))
+
+    # NumPy's protocols
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return tk.ops.dispatch.call_ufunc(ufunc, method, inputs, kwargs)

@@ -4,6 +4,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from tinygrad_ko.ops import dispatch as dispatch
+from tinygrad_ko.ops import linalg as linalg
 from tinygrad_ko.ops import random as random
 from tinygrad_ko.ops.arranging import *
 from tinygrad_ko.ops.contraction import *
@@ -12,13 +13,24 @@ from tinygrad_ko.ops.elementwise import *
 from tinygrad_ko.ops.elementwise import untracked_view as untracked_view
 from tinygrad_ko.ops.functions import *
 from tinygrad_ko.ops.indexing import *
+from tinygrad_ko.ops.matrices import *
+from tinygrad_ko.ops.products import *
 from tinygrad_ko.ops.random import *
 from tinygrad_ko.ops.reductions import *
+from tinygrad_ko.ops.selecting import *
 from tinygrad_ko.ops.shapes import *
 from tinygrad_ko.ops.softmax import *
+from tinygrad_ko.ops.spellings import *
+from tinygrad_ko.ops.spellings import accepting_dim
 from tinygrad_ko.ops.statistics import *
 from tinygrad_ko.ops.windows import *
+from tinygrad_ko.ops.writing import *
 
 if not TYPE_CHECKING:  # type checkers follow the imports above, but not a computed list
     _families = [module for name, module in sys.modules.items() if name.startswith(f"{__name__}.")]
-    __all__ = ["random", *(name for family in _families for name in getattr(family, "__all__", ()))]
+    __all__ = ["linalg", "random"]
+    for _family in _families:
+        for _name in getattr(_family, "__all__", ()):
+            _scope = vars(linalg) if _family is linalg else globals()
+            _scope[_name] = accepting_dim(_name, _scope[_name])
+            __all__ += [_name] * (_family is not linalg)

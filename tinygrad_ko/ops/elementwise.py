@@ -19,7 +19,7 @@ __all__ = [
     "greater_equal", "invert", "left_shift", "less", "less_equal", "log", "masked", "maximum",
     "minimum", "multiply", "negative", "not_equal", "positive", "power", "relu", "remainder",
     "require", "right_shift", "rint", "sigmoid", "sign", "sin", "sqrt", "stop_gradient",
-    "subtract", "tanh", "trunc", "where",
+    "subtract", "tanh", "trunc",
 ]  # fmt: skip
 
 

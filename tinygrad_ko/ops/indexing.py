@@ -24,7 +24,7 @@ from tinygrad_ko.ops.shapes import (
 from tinygrad_ko.recording import as_array
 from tinygrad_ko.tensor import Tensor
 
-__all__ = ["gather", "getitem", "scatter_add", "take", "take_along_axis", "with_item"]
+__all__ = ["getitem", "take", "take_along_axis", "with_item"]
 
 
 def _scatter_add(values: Array, *indices: Array, shape: Shape) -> Array:
@@ -206,21 +206,26 @@ def with_item(x: Value, key: Any, value: Value) -> Value:
     return with_slice(x, _permuted(updated, np.argsort(index.order).tolist()), key=index.basic)
 
 
+def in_range(indices: Value, length: int, mode: str) -> Value:
+    """`indices` as integers. Out of range, `mode` may be "raise", "wrap" or "clip"."""
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"The mode for indices is 'raise', 'wrap' or 'clip', not {mode!r}.")
+    indices = as_array(_entry(indices))
+    if mode == "raise" and indices.dtype.kind != "b":
+        return indices
+    indices = astype(indices, np.int64, copy=False)
+    if mode == "wrap":
+        indices = indices % max(length, 1)
+    return as_array(minimum(maximum(indices, 0), length - 1) if mode == "clip" else indices)
+
+
 def take(a: Value, indices: Value, axis: int | None = None, *, mode: str = "raise") -> Value:
     """The slices `indices` of `axis`. Out of range, `mode` may be "raise", "wrap" or "clip"."""
-    a, indices = as_array(a), as_array(_entry(indices))
+    a = as_array(a)
     if axis is None or a.ndim == 0:
         a, axis = ravel(a), 0
     axis = normalize_axis_index(axis, a.ndim)
-    if indices.dtype.kind == "b":
-        indices = astype(indices, np.int64)
-    if mode == "wrap":
-        indices = indices % a.shape[axis]
-    elif mode == "clip":
-        indices = minimum(maximum(indices, 0), a.shape[axis] - 1)
-    elif mode != "raise":
-        raise ValueError(f"The mode of take is 'raise', 'wrap' or 'clip', not {mode!r}.")
-    return getitem(a, along(axis, np.asarray(indices) if np.isscalar(indices) else indices))
+    return getitem(a, along(axis, in_range(indices, a.shape[axis], mode)))
 
 
 def key_along_axis(shape: Shape, indices: Value, axis: int) -> Key:

@@ -74,7 +74,7 @@ def _product_before(x: Value, axis: int) -> Value:
     return running_product(_delayed(x, axis, 1, 1), axis=axis)
 
 
-def _others(x: Value, axis: Shape) -> Value:
+def product_of_others(x: Value, axis: Shape) -> Value:
     """For each element, the product of the others. It never divides, so zeros are no trouble."""
     result = np.ones((), x.dtype)
     for each in axis:
@@ -85,7 +85,7 @@ def _others(x: Value, axis: Shape) -> Value:
 
 
 def _prod_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
-    return chain(with_kept_axes(grad, x, axis), _others(x, axis)) if axis else grad
+    return chain(with_kept_axes(grad, x, axis), product_of_others(x, axis)) if axis else grad
 
 
 def _scan_body(terms: Value, factors: Value, axis: int) -> Value:

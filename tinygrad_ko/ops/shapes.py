@@ -35,7 +35,7 @@ def _inverse(axes: Shape) -> Shape:
 
 
 def _broadcast(x: Any, shape: Shape) -> Array:
-    if math.prod(shape) > 1024 or x.ndim > len(shape):
+    if math.prod(shape) > 1024 or x.ndim > len(shape) or not x.flags.c_contiguous:
         return np.broadcast_to(x, shape)
     out = np.empty(shape, x.dtype)  # several times quicker than making a view
     out[...] = x

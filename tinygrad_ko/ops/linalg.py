@@ -1,0 +1,199 @@
+"""`np.linalg`, differentiated. Each function takes a matrix or a stack of them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.linalg import LinAlgError as LinAlgError
+
+from tinygrad_ko.graph import Family, Shape, Value
+from tinygrad_ko.ops import decompositions, reductions
+from tinygrad_ko.ops.contraction import matmul
+from tinygrad_ko.ops.decompositions import STACKED as STACKED
+from tinygrad_ko.ops.define import composite
+from tinygrad_ko.ops.elementwise import absolute, as_float, chain, sign, sqrt, where
+from tinygrad_ko.ops.reductions import axes_of, reduced_shape, summed, with_kept_axes
+from tinygrad_ko.ops.shapes import broadcast, concatenate, moveaxis, reshape
+from tinygrad_ko.recording import as_array
+
+__all__ = [
+    "cholesky", "det", "eigh", "eigvalsh", "inv", "matrix_norm", "matrix_power", "multi_dot",
+    "norm", "pinv", "qr", "slogdet", "solve", "svd", "svdvals", "vector_norm",
+]  # fmt: skip
+
+
+class SlogdetResult(NamedTuple):
+    sign: Value
+    logabsdet: Value
+
+
+class EighResult(NamedTuple):
+    eigenvalues: Value
+    eigenvectors: Value
+
+
+class SVDResult(NamedTuple):
+    U: Value
+    S: Value
+    Vh: Value
+
+
+class QRResult(NamedTuple):
+    Q: Value
+    R: Value
+
+
+def _matrices(a: Value, square: bool = True) -> Value:
+    a = as_array(a)
+    if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
+        raise LinAlgError(f"Expected {'square ' * square}matrices, but got the shape {a.shape}.")
+    return a
+
+
+def solve(a: Value, b: Value) -> Value:
+    """The x with `a @ x == b`. `b` is a vector only if it has exactly one axis."""
+    a, b = as_float(_matrices(a)), as_float(b)
+    if b.ndim == 1:
+        return solve(a, b[:, None])[..., 0]
+    if b.ndim == 0 or b.shape[-2] != a.shape[-1]:
+        raise ValueError(f"solve of {a.shape} and {b.shape}: their numbers of rows must match.")
+    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (
+        x if x.shape[:-2] == stack else broadcast(x, shape=stack + x.shape[-2:]) for x in (a, b)
+    )
+    return decompositions.solved(a, b)
+
+
+def inv(a: Value) -> Value:
+    """The inverse."""
+    return decompositions.inverted(_matrices(a))
+
+
+def pinv(a: Value, rcond: float = 1e-15) -> Value:
+    """The pseudo-inverse, differentiated at constant rank."""
+    return decompositions.pseudo_inverted(_matrices(a, square=False), rcond=float(rcond))
+
+
+def det(a: Value) -> Value:
+    """The determinant. Its first and second derivatives are right at singular matrices too."""
+    return decompositions.determinant(_matrices(a))
+
+
+def slogdet(a: Value) -> SlogdetResult:
+    """The sign of the determinant, and the logarithm of its absolute value."""
+    packed = decompositions.log_determinant(_matrices(a))
+    return SlogdetResult(sign(packed[..., 0]), packed[..., 1])
+
+
+def cholesky(a: Value, *, upper: bool = False) -> Value:
+    """The L with `L @ L.T == a`. Only one triangle is read, so only that one has a gradient."""
+    a = _matrices(a)
+    return cholesky(a.mT).mT if upper else decompositions.cholesky_factor(a)
+
+
+def eigh(a: Value, UPLO: str = "L") -> EighResult:
+    """Ascending eigenvalues and eigenvectors. Only the triangle `UPLO` is read and has a gradient."""
+    if UPLO.upper() not in ("L", "U"):
+        raise ValueError(f"UPLO is 'L' or 'U', not {UPLO!r}.")
+    a = _matrices(a) if UPLO.upper() == "L" else _matrices(a).mT
+    return EighResult(*decompositions.eigh_parts(decompositions.eigensystem(a), a))
+
+
+def eigvalsh(a: Value, UPLO: str = "L") -> Value:
+    """The eigenvalues of `eigh`."""
+    return eigh(a, UPLO).eigenvalues
+
+
+def svd(a: Value, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    """U, S and Vh, with `a == (U[:, :k] * S) @ Vh[:k]`; without `compute_uv`, S alone."""
+    a, full = _matrices(a, square=False), bool(full_matrices and compute_uv)
+    parts = decompositions.svd_parts(decompositions.singular_system(a, full_matrices=full), a, full)
+    return SVDResult(*parts) if compute_uv else parts[1]
+
+
+def svdvals(x: Value) -> Value:
+    """The singular values, descending."""
+    return svd(x, compute_uv=False)
+
+
+def qr(a: Value) -> QRResult:
+    """The reduced QR factorisation."""
+    a = _matrices(a, square=False)
+    rows, columns = a.shape[-2:]
+    if rows >= columns:
+        return QRResult(*decompositions.qr_parts(decompositions.qr_factors(a), a))
+    q, r = qr(a[..., :rows])
+    return QRResult(q, concatenate([r, q.mT @ a[..., rows:]], -1))
+
+
+def matrix_power(a: Value, n: int) -> Value:
+    """`a @ a @ ...` with `n` factors, by repeated squaring."""
+    a, n = _matrices(a), operator.index(n)
+    if n < 0:
+        return matrix_power(inv(a), -n)
+    if n < 2:
+        return a if n else where(False, a, np.eye(a.shape[-1], dtype=a.dtype))
+    half = matrix_power(a, n // 2)
+    return half @ half @ a if n % 2 else half @ half
+
+
+def multi_dot(arrays: Sequence[Value]) -> Value:
+    """The product of the matrices, from left to right."""
+    return functools.reduce(matmul, arrays)
+
+
+def _norm_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
+    return chain(with_kept_axes(chain(grad, 1 / where(out == 0, math.inf, out)), x, axis), x)
+
+
+@composite(_norm_rule, family=Family.REDUCTION, name="norm")
+def euclidean_norm(x: Value, axis: Shape, keepdims: bool) -> Value:
+    return sqrt(summed(x * x, axis=axis, keepdims=keepdims))
+
+
+def vector_norm(x: Value, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Value:
+    """The `ord`-norm over `axis`, by default over all. At zero, its gradient is zero."""
+    x = as_float(x)
+    if isinstance(ord, str):
+        raise ValueError(f"The order of a vector norm is a number, not {ord!r}.")
+    if ord == 2 or (ord == math.inf and x.size == 0):
+        return euclidean_norm(x, axis=axes_of(x, axis), keepdims=bool(keepdims))
+    if ord == 0:
+        return reductions.sum(absolute(sign(x)), axis, keepdims=keepdims)
+    extremes = {math.inf: reductions.max, -math.inf: reductions.min, 1: reductions.sum}
+    if ord in extremes:
+        return extremes[ord](absolute(x), axis, keepdims=keepdims)  # type: ignore[operator]
+    return reductions.sum(absolute(x) ** float(ord), axis, keepdims=keepdims) ** (1 / float(ord))
+
+
+def matrix_norm(x: Value, *, keepdims: bool = False, ord: Any = "fro") -> Value:
+    """The norm of order "fro", "nuc", ±1, ±2 or ±inf over the last two axes."""
+    x = as_float(_matrices(x, square=False))
+    if ord in ("fro", "f"):
+        result = vector_norm(x, axis=(-2, -1))
+    elif ord == "nuc":
+        result = svdvals(x).sum(-1)
+    elif ord in (1, -1, 2, -2, math.inf, -math.inf):
+        sizes = svdvals(x) if abs(ord) == 2 else absolute(x).sum(-2 if abs(ord) == 1 else -1)
+        result = vector_norm(sizes, axis=-1, ord=math.copysign(math.inf, ord))
+    else:
+        raise ValueError(f"A matrix norm has the order 'fro', 'nuc', ±1, ±2 or ±inf, not {ord!r}.")
+    return reshape(result, (*result.shape, 1, 1)) if keepdims else result
+
+
+def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
+    """`vector_norm` over one axis, or `matrix_norm` over two; by default Euclidean over all."""
+    x = as_array(x)
+    axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    if ord is None or len(axes) == 1:
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
+    if len(axes) != 2:
+        raise ValueError(f"A norm of order {ord!r} is over one or two axes, not {len(axes)}.")
+    result = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
+    return reshape(result, reduced_shape(x, axes, keepdims)) if keepdims else result

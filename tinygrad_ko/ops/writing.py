@@ -1,0 +1,81 @@
+"""NumPy's functions that write into their first argument, here a Tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tinygrad_ko import views
+from tinygrad_ko.graph import Shape, Value
+from tinygrad_ko.ops.elementwise import astype, where
+from tinygrad_ko.ops.indexing import getitem, in_range, key_along_axis, scatter_add, take, with_item
+from tinygrad_ko.ops.reductions import cumsum
+from tinygrad_ko.ops.shapes import broadcast_to, ravel, reshape
+from tinygrad_ko.recording import as_array, as_operand
+from tinygrad_ko.tensor import Tensor, as_tensor
+
+__all__ = ["copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"]
+
+
+def _overwrite(target: Tensor, value: Value) -> None:
+    """Write `value`, which has the size and the dtype of `target`."""
+    if not isinstance(target, Tensor):
+        raise TypeError(f"The target of this write must be a Tensor, not {type(target).__name__}.")
+    views.write(target, as_tensor(reshape(value, target.shape)))
+
+
+def _cycled(values: Value, shape: Shape) -> Value:
+    return take(values, np.arange(np.prod(shape, dtype=int)).reshape(shape), mode="wrap")
+
+
+def copyto(dst: Tensor, src: Value, casting: Any = "same_kind", where: Value = True) -> None:
+    """Write `src`, broadcast, into `dst` where `where` holds."""
+    src = as_operand(src)
+    dtype = np.result_type(dst.dtype, src) if isinstance(src, int | float) else src.dtype
+    if not np.can_cast(dtype, dst.dtype, casting):
+        raise TypeError(f"Cannot store {dtype} values as {dst.dtype} without loss.")
+    filled = with_item(dst, ..., src)
+    _overwrite(dst, filled if where is True else _chosen(where, filled, dst))
+
+
+def _chosen(mask: Value, new: Value, old: Value) -> Value:
+    return where(broadcast_to(mask, old.shape), new, old)
+
+
+def put(a: Tensor, ind: Value, v: Value, mode: str = "raise") -> None:
+    """Write `v`, repeated as needed, at the flat positions `ind`."""
+    positions = in_range(ravel(ind), a.size, mode)
+    _overwrite(a, with_item(ravel(a), positions, _cycled(v, positions.shape)))
+
+
+def putmask(a: Tensor, mask: Value, values: Value) -> None:
+    """Where `mask` holds, write the element of `values`, repeated as needed, at that position."""
+    copyto(a, _cycled(values, a.shape), "unsafe", reshape(mask, a.shape))
+
+
+def place(arr: Tensor, mask: Value, vals: Value) -> None:
+    """Write `vals` in turn, repeated as needed, where `mask` holds."""
+    mask = astype(reshape(mask, arr.shape), bool)
+    copyto(arr, take(vals, reshape(cumsum(mask) - 1, arr.shape), mode="wrap"), "unsafe", mask)
+
+
+def put_along_axis(arr: Tensor, indices: Value, values: Value, axis: int | None) -> None:
+    """Write `values` where `take_along_axis` would read."""
+    target = ravel(arr) if axis is None else arr
+    _overwrite(arr, with_item(target, key_along_axis(target.shape, indices, axis or 0), values))
+
+
+def fill_diagonal(a: Tensor, val: Value) -> None:
+    """Write `val`, repeated as needed, on the main diagonal."""
+    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+        raise ValueError(f"An array of shape {a.shape} has no main diagonal.")
+    steps = np.arange(min(a.shape))
+    _overwrite(a, with_item(a, (steps,) * a.ndim, _cycled(val, steps.shape)))
+
+
+def add_at(a: Tensor, indices: Any, values: Value) -> None:
+    """`np.add.at`: like `a[indices] += values`, but a repeated index adds each time."""
+    positions = as_array(getitem(np.arange(a.size).reshape(a.shape), indices))
+    sums = scatter_add(broadcast_to(values, positions.shape), positions, shape=(a.size,))
+    copyto(a, a + reshape(sums, a.shape))
