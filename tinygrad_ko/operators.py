@@ -179,7 +179,6 @@ class Operators:
     erf = _method("erf")
     exp = _method("exp")
     flip = _method("flip")
-    gather = _method("gather")
     isfinite = _method("isfinite")
     isnan = _method("isnan")
     log = _method("log")
@@ -230,6 +229,10 @@ class Operators:
         wanted, own = tk.ops.shapes.as_shape(_spread(shape)), cast("Tensor", self).shape
         lengths = [own[i] if n == -1 else n for i, n in enumerate(wanted, -len(wanted))]
         return cast("Tensor", tk.ops.broadcast_to(self, lengths))
+
+    def gather(self, dim: int, index: Value) -> Tensor:
+        """`tk.take_along_axis`, with PyTorch's order of arguments."""
+        return cast("Tensor", tk.ops.spellings.gather_along(self, dim, index))
 
     def norm(self, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
         """See `tk.linalg.vector_norm`."""

@@ -24,7 +24,17 @@ from tinygrad_ko.ops.shapes import (
 from tinygrad_ko.recording import as_array
 from tinygrad_ko.tensor import Tensor
 
-__all__ = ["getitem", "take", "take_along_axis", "with_item"]
+__all__ = ["gather", "getitem", "scatter_add", "take", "take_along_axis", "with_item"]
+
+
+def _gather(x: Array, *indices: Array) -> Array:
+    if type(indices[0]) is int:
+        raise TypeError(
+            "this takes index arrays. For PyTorch's gather, write x.gather(dim, index)."
+        )
+    return np.asarray(
+        x.take(indices[0], 0) if len(indices) == 1 and x.flags.c_contiguous else x[indices]
+    )
 
 
 def _scatter_add(values: Array, *indices: Array, shape: Shape) -> Array:
@@ -43,7 +53,7 @@ def _last_writer(*indices: Array, shape: Shape) -> Array:
 #: `x[indices]`, with one integer array for each of the leading axes; they broadcast together.
 gather: Op = Op(
     "gather",
-    lambda x, *indices: x[indices],
+    _gather,
     Family.LINEAR,
     (lambda grad, out, x, *indices: scatter_add(grad, *indices, shape=x.shape),),
 )

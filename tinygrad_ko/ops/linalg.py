@@ -98,7 +98,7 @@ def cholesky(a: Value, *, upper: bool = False) -> Value:
 
 
 def eigh(a: Value, UPLO: str = "L") -> EighResult:
-    """Ascending eigenvalues and eigenvectors. Only the triangle `UPLO` is read and has a gradient."""
+    """Ascending eigenvalues and eigenvectors. Only the triangle `UPLO` is read."""
     if UPLO.upper() not in ("L", "U"):
         raise ValueError(f"UPLO is 'L' or 'U', not {UPLO!r}.")
     a = _matrices(a) if UPLO.upper() == "L" else _matrices(a).mT

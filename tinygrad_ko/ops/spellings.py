@@ -19,7 +19,7 @@ from tinygrad_ko.ops.statistics import argsort
 from tinygrad_ko.recording import as_array
 
 __all__ = [
-    "cat", "chunk", "clamp", "clone", "flatten", "gather", "masked_fill", "permute", "topk",
+    "cat", "chunk", "clamp", "clone", "flatten", "masked_fill", "permute", "topk",
     "unbind", "unsqueeze",
 ]  # fmt: skip
 
@@ -77,7 +77,7 @@ def masked_fill(a: Value, mask: Value, value: Value) -> Value:
     return where(mask, astype(value, a.dtype, copy=False), a)
 
 
-def gather(a: Value, dim: int, index: Value) -> Value:
+def gather_along(a: Value, dim: int, index: Value) -> Value:
     """`take_along_axis`, but a shorter axis of `index` picks the first lines and never repeats."""
     a, index = as_array(a), as_array(index)
     dim = normalize_axis_index(dim, a.ndim)
