@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -124,3 +125,10 @@ class Target:
         if self.classes:
             return np.array(self.classes, object)[outputs.argmax(axis=1)]
         return outputs[:, 0].astype(float) * self.scale + self.centre
+
+    def format(self, amount: float) -> str:
+        """With the digits that float32 gives the network's output, and no more."""
+        percent = self.unit == "%"
+        amount, scale = (100 * amount, 100 * self.scale) if percent else (amount, self.scale)
+        decimals = max(0, 4 - math.floor(math.log10(scale)))
+        return f"{amount:.{decimals}f}" + "%" * percent

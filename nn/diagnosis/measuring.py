@@ -1,0 +1,159 @@
+"""`diagnose`: one forward and one backward pass, measured layer by layer."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+import tinygrad_ko as tk
+from nn import functional
+from nn.diagnosis.report import Diagnosis, LayerStatistics
+from nn.diagnosis.verdict import Measured, judge
+from nn.diagnosis.watching import Use, Watcher
+from nn.module import Module
+from tinygrad_ko import Array, Tensor
+
+_RANGES = {"tanh": (-1.0, 1.0), "softsign": (-1.0, 1.0), "sigmoid": (0.0, 1.0)}
+_SWITCHING_OFF = ("relu", "relu6", "maximum", "gelu", "silu", "mish", "softplus")
+
+
+def diagnose(
+    model: Module, x: Any, t: Any = None, *, loss: Callable[[Any, Any], Tensor] | None = None
+) -> Diagnosis:
+    """Measure each layer of `model` on the batch `x`, and judge whether it can learn.
+
+    `x` is an array, or a tuple of the model's arguments. The gradients are those of
+    `loss(model(x), t)`: by default cross-entropy for integer `t`, and else the mean squared error.
+    Without `t` they come from a random direction at the output. The model runs in its present
+    mode; its gradients, buffers, attributes and the random state are left as they were.
+    """
+    inputs = [_as_input(value) for value in (x if isinstance(x, tuple) else (x,))]
+    input_size = _size_of_input(inputs)
+    watcher = Watcher(dict(model.named_parameters()))
+    with tk.enable_grad(), np.errstate(all="ignore"):
+        with _left_as_found(model, watcher), tk.observing(watcher):
+            result = model(*inputs)
+        output = next(
+            (leaf for leaf in tk.trees.flatten(result)[0] if watcher.source_of(leaf)), None
+        )
+        if output is None:
+            raise ValueError(
+                f"The output of this {type(model).__name__} passes through no weight matrix, "
+                "so there are no layers to diagnose."
+            )
+        path = watcher.source_of(output).path()  # type: ignore[union-attr]
+        last_uses = {(id(use.weight), use.product.shape): use for use in watcher.uses}
+        hidden = [use for use in path if use.activation] or path[:-1] or path
+        uses = list(dict.fromkeys([*last_uses.values(), hidden[0], hidden[-1]]))
+        if t is not None and loss is not None:
+            objective = loss(result, t)
+        else:
+            objective = _objective(watcher.logits.get(id(output), output), output, t)
+        wanted = [
+            t for use in uses for t in (use.product, use.output, use.weight) if t.requires_grad
+        ]
+        found = tk.gradients(objective, wanted)
+        grads = {id(tensor): grad.numpy() for tensor, grad in zip(wanted, found, strict=True)}
+        measured = {use: _measure(use, grads, use is path[-1]) for use in uses}
+    layers = [measured[use] for use in last_uses.values()]
+    verdict = judge(layers, [measured[hidden[0]], measured[hidden[-1]]], input_size)
+    return Diagnosis([each.layer for each in layers], *verdict)
+
+
+def _as_input(value: Any) -> Any:
+    """A copy, which the model may write to."""
+    if isinstance(value, Tensor):
+        return value.detach()
+    return Tensor(np.asarray(value)) if hasattr(value, "__array__") else value
+
+
+def _size_of_input(inputs: list[Any]) -> float:
+    first = inputs[0] if inputs else None
+    if not isinstance(first, Tensor):
+        return 1.0
+    if first.size == 0 or not np.isfinite(first.numpy()).all():
+        raise ValueError("diagnose needs a batch of examples without NaN or infinity.")
+    return _rms(first.numpy()) if first.dtype.kind == "f" else 1.0
+
+
+@contextmanager
+def _left_as_found(model: Module, watcher: Watcher) -> Iterator[None]:
+    attributes = [vars(module) for module in model.modules()]
+    nested = [v for each in attributes for v in each.values() if isinstance(v, list | dict)]
+    saved = [(container, copy.copy(container)) for container in attributes + nested]
+    try:
+        yield
+    finally:
+        watcher.undo_writes()
+        for container, contents in saved:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def _objective(logits: Tensor, output: Tensor, t: Any) -> Tensor:
+    if t is None:
+        direction = np.random.default_rng(0).standard_normal(output.shape) / output.size**0.5
+        return (output * direction.astype(output.dtype)).sum()
+    t = tk.as_tensor(t)
+    if t.size == output.size:
+        return functional.mse_loss(output, t.reshape(output.shape).astype(output.dtype))
+    if t.shape == logits.shape[:-1]:  # such as (batch, time) for (batch, time, classes)
+        logits, t = logits.reshape(-1, logits.shape[-1]), t.reshape(-1)
+    return functional.cross_entropy(logits, t)
+
+
+def _rms(values: Array) -> float:
+    return float(np.sqrt(np.mean(np.square(values, dtype=float))))
+
+
+def _by_unit(values: Array, use: Use) -> Array:
+    """(everything else, units). Convolutions have their channels first, other layers last."""
+    axis = 1 if use.weight.ndim > 2 and values.ndim == use.weight.ndim else -1
+    values = np.moveaxis(np.atleast_1d(values), axis, -1)
+    return values.reshape(-1, values.shape[-1])
+
+
+def _are_alike(by_unit: Array) -> bool:
+    return bool(np.ptp(by_unit, axis=1).max() <= 1e-5 * abs(by_unit).max())
+
+
+def _measure(use: Use, grads: dict[int, Array], is_last: bool) -> Measured:
+    output, weight = _by_unit(use.output.numpy(), use), use.weight.numpy()
+    product, gradient = _by_unit(use.product.numpy(), use), _rms(grads[id(use.output)])
+    saturated = dead = 0.0
+    span = _RANGES.get(use.activation or "")
+    if span is not None:
+        saturated = float(np.mean(abs(output - np.mean(span)) > 0.475 * np.ptp(span)))
+    elif use.activation in _SWITCHING_OFF:
+        peak = abs(output).max(axis=0)
+        tolerance = 0 if "relu" in use.activation else 1e-3 * min(_rms(product), 1)
+        dead = float(np.mean(peak <= tolerance)) if product.any() else 0.0
+    finite = output[np.isfinite(output)].astype(float)
+    if span is not None and finite.size and np.ptp(finite) < 0.05:
+        span = None  # the shape of a faint signal says more than a single bar
+    layer = LayerStatistics(
+        name=use.name,
+        activation=use.activation,
+        units=output.shape[1],
+        mean=float(output.mean(dtype=float)),
+        std=float(output.std(dtype=float)),
+        saturated=saturated,
+        dead=dead,
+        gradient=gradient,
+        weight_gradient=_rms(grads[id(use.weight)]) if use.weight.requires_grad else None,
+        histogram=np.histogram(finite, 41, span),
+    )
+    # A last layer or a residual branch may start at zero: its gradients tell its units apart.
+    is_symmetric = (
+        product.shape[1] > 1
+        and not is_last
+        and _are_alike(product)
+        and _are_alike(_by_unit(grads[id(use.product)], use))
+        and any(not np.ptp(weight, axis=axis).any() for axis in (0, 1) if weight.shape[axis] > 1)
+    )
+    gain = _rms(weight) ** 2 * weight.size / product.shape[1]
+    return Measured(layer, is_symmetric, _rms(output) * gradient * output.size, gain)
