@@ -31,7 +31,7 @@ def read_idx(path: str | os.PathLike[str]) -> Array:
     with open(path, "rb") as file:
         zipped = file.peek(2)[:2] == b"\x1f\x8b"  # browsers unpack files and leave the name
         try:
-            return _parse(cast(BinaryIO, gzip.open(file)) if zipped else file, path)  # noqa: SIM115
+            return _parse(cast(BinaryIO, gzip.open(file)) if zipped else file, path)
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{path} is truncated or damaged ({error}). Get it again.") from None
 

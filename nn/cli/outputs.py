@@ -1,0 +1,81 @@
+"""What `train` prints and writes. Under MPI, rank 0 alone does either."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import nn
+import tinygrad_ko as tk
+from nn.training.checkpoints import encode
+from nn.training.files import write_atomically
+
+MODEL_FILE = "model.safetensors"
+
+
+def say(text: str) -> None:
+    """Print one line of the report."""
+    if nn.world().rank == 0:
+        print(text, flush=True)
+
+
+def choose_folder(out: Path | None) -> Path:
+    """`out`, by default the first unused `runs/N`. Fails now if it could not be written later."""
+    if out is None:
+        out = next(path for n in itertools.count(1) if not (path := Path("runs", str(n))).exists())
+    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not nearest.is_dir() or (nn.world().rank == 0 and not os.access(nearest, os.W_OK)):
+        raise NotADirectoryError(f"--out: {nearest} is not a folder that can be written to.")
+    return out
+
+
+def write_run(
+    out: Path,
+    model: nn.Module,
+    example: tk.Array,
+    history: nn.History,
+    metrics: Mapping[str, Any],
+    metadata: Mapping[str, Any],
+    arrays: Mapping[str, tk.Array] | None = None,
+) -> None:
+    """Write the model, its metrics, its curves and its diagram: all of them, or none."""
+    if nn.world().rank:
+        return
+    with ThreadPoolExecutor(1) as other_core:
+        diagram = other_core.submit(_diagram, model, example)
+        curves = history.png()
+    name, picture, advice = diagram.result()
+    report = tk.trees.map_leaves(_finite_or_none, dict(metrics))
+    files = {
+        MODEL_FILE: encode(model, arrays=arrays, metadata=metadata),
+        "metrics.json": (json.dumps(report, indent=2, ensure_ascii=False) + "\n").encode(),
+        "curves.png": curves,
+        name: picture,
+    }
+    write_atomically({out / name: content for name, content in files.items()})
+    say(f"Wrote {', '.join(files)} to {out}")
+    if advice:
+        print(advice, file=sys.stderr)
+
+
+def _finite_or_none(value: Any) -> Any:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _diagram(model: nn.Module, example: tk.Array) -> tuple[str, bytes, str | None]:
+    with tempfile.TemporaryDirectory() as folder:
+        path, advice = Path(folder, "graph.svg"), None
+        try:
+            tk.draw(model, example, to=path)
+        except tk.RenderError as error:
+            path, advice = path.with_suffix(".dot"), f"graph.dot stands in for graph.svg. {error}"
+            tk.draw(model, example, to=path)
+        return path.name, path.read_bytes(), advice

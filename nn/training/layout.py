@@ -1,0 +1,53 @@
+"""Dense networks described as JSON, so that a checkpoint alone is enough to build one again."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nn import init, layers
+from nn.module import Module
+
+ACTIVATIONS: dict[str, Callable[[], Module]] = {
+    "sigmoid": layers.Sigmoid,
+    "tanh": layers.Tanh,
+    "relu": layers.ReLU,
+    "leaky_relu": layers.LeakyReLU,
+    "elu": layers.ELU,
+    "gelu": layers.GELU,
+    "silu": layers.SiLU,
+}
+#: Far above what trains on a CPU: 4 GB in float32, before gradients and the optimizer's state.
+MAX_WEIGHTS = 10**9
+
+
+def initializer(text: str) -> init.Initializer:
+    """The initializer of that name or, for a number, the Gaussian of that standard deviation."""
+    if text in init.NAMES:
+        return init.resolve(text)
+    try:
+        return init.normal(float(text))
+    except ValueError:
+        raise ValueError(
+            f"An initializer is a standard deviation or one of {', '.join(init.NAMES)}; "
+            f"not {text!r}."
+        ) from None
+
+
+def build_model(layout: Mapping[str, Any]) -> layers.Sequential:
+    """Linear layers of `layout["sizes"]`, with its "activation", "dropout" and "init"."""
+    shapes = list(itertools.pairwise(layout["sizes"]))
+    if sum(inputs * outputs for inputs, outputs in shapes) > MAX_WEIGHTS:
+        raise ValueError(f"Layers of {layout['sizes']} are over the limit of a billion weights.")
+    if layout["activation"] not in ACTIVATIONS:
+        names = ", ".join(ACTIVATIONS)
+        raise ValueError(f"The activation is one of {names}; not {layout['activation']!r}.")
+    parts: list[Module] = []
+    for inputs, outputs in shapes:
+        if parts:
+            parts.append(ACTIVATIONS[layout["activation"]]())
+            if layout["dropout"]:
+                parts.append(layers.Dropout(layout["dropout"]))
+        parts.append(layers.Linear(inputs, outputs, weight_init=initializer(layout["init"])))
+    return layers.Sequential(*parts)
