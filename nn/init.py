@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -18,6 +18,14 @@ from nn.module import Parameter
 Initializer: TypeAlias = "Callable[[tk.Shape, np.random.Generator], tk.Array]"
 #: What `weight_init=` and `bias_init=` take: an initializer, or one of `NAMES`.
 Spec: TypeAlias = "Initializer | str"
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments that every layer with weights takes."""
+
+    weight_init: Spec
+    bias_init: Spec
+    dtype: DTypeLike | None
 
 
 def fans(shape: tk.Shape) -> tuple[int, int]:

@@ -1,6 +1,12 @@
 """Layers and losses as functions of their weights, as in `torch.nn.functional`."""
 
 from nn.functional.activations import *
+from nn.functional.attention import *
 from nn.functional.classification import *
+from nn.functional.convolution import *
 from nn.functional.dense import *
 from nn.functional.losses import *
+from nn.functional.noise import *
+from nn.functional.normalization import *
+from nn.functional.pooling import *
+from nn.functional.recurrent import *

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 import tinygrad_ko as tk
 from tinygrad_ko import Value
+
+BLOCK_SIZE = 2**17
 
 
 def floating(x: Value, like: Value = None) -> Value:
@@ -35,3 +39,34 @@ def add_into(fresh: Value, other: Value) -> Value:
         fresh += other
         return fresh
     return fresh + other
+
+
+def total(x: Value, axes: tk.Shape) -> Value:
+    """The sum over `axes`, which are kept with length 1."""
+    return x.sum(axes, keepdims=True)
+
+
+def blocks(x: Value, *others: Value, growth: int = 1) -> list[slice | None]:
+    """Runs of the first axis whose temporaries, `growth` times their size, stay in the cache.
+
+    That speeds up NumPy and bounds its memory. Tensors, which are being recorded or compiled,
+    and small arrays stay whole, for which the list holds None.
+    """
+    size = x.size * growth
+    if size < 2 * BLOCK_SIZE or not all(type(value) is np.ndarray for value in (x, *others)):
+        return [None]
+    step = max(len(x) * BLOCK_SIZE // size, 1)
+    return [slice(start, start + step) for start in range(0, len(x), step)]
+
+
+def joined(function: Callable[..., Value], runs: list[slice | None], *arrays: Value) -> Value:
+    """`function(*arrays)`, for a function that treats each index of the first axis on its own."""
+    if len(runs) == 1:
+        return function(*arrays)
+    out = None
+    for run in runs:
+        part = function(*(array[run] for array in arrays))
+        if out is None:
+            out = np.empty_like(part, shape=(len(arrays[0]), *part.shape[1:]))
+        out[run] = part
+    return out

@@ -1,4 +1,4 @@
-"""The affine map of dense layers."""
+"""The affine map of dense layers, and the look-up that stands for it on one-hot input."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import tinygrad_ko as tk
 from nn.functional._shared import add_into, floating, shaped, with_shape
 from tinygrad_ko import Value
 
-__all__ = ["linear"]
+__all__ = ["embedding", "linear"]
 
 
 def rows(x: Value) -> Value:
@@ -50,3 +50,35 @@ def linear(input: Value, weight: Value, bias: Value = None) -> Value:
     if bias is None:
         return _linear(x, weight)
     return _linear(x, weight, with_shape(bias, shape[:1], "linear: the bias"))
+
+
+def _embedding_rule(
+    grad: Value, out: Value, weight: Value, indices: Value, padding_idx: int | None
+) -> Value:
+    if padding_idx is not None:
+        grad = tk.masked(grad, (indices != padding_idx)[..., None])
+    return tk.scatter_add(grad, indices, shape=weight.shape)
+
+
+@tk.composite(_embedding_rule)
+def _embedding(weight: Value, indices: Value, padding_idx: int | None) -> Value:
+    return tk.gather(weight, indices)
+
+
+def embedding(input: Value, weight: Value, padding_idx: int | None = None) -> Value:
+    """The rows of `weight` (V, D) at integer indices (...): (..., D).
+
+    Row `padding_idx` gets no gradient.
+    """
+    indices, weight = tk.as_array(input), tk.as_array(weight)
+    if indices.dtype.kind not in "iu" or weight.ndim != 2:
+        raise TypeError(
+            "embedding takes integer indices and a weight of two axes, "
+            f"but got {indices.dtype} and shape {weight.shape}."
+        )
+    count = len(weight)
+    message = f"Index {{}} is out of range: an embedding of {count} rows takes 0 to {count - 1}."
+    indices = tk.require(indices, (indices >= 0) & (indices < count), message, IndexError)
+    if padding_idx is not None:
+        padding_idx = range(count)[padding_idx]
+    return _embedding(weight, indices, padding_idx=padding_idx)

@@ -192,7 +192,7 @@ def kl_div(
 
 def refuse_output_of(activation: str, x: Value, loss: str) -> None:
     """Catch an activation applied twice, which trains, but badly, and so goes unnoticed."""
-    node = getattr(x, "_node", None)
+    node = getattr(x, "grad_fn", None)
     while node is not None and node.op is not None:
         if node.op.name == activation:
             raise ValueError(

@@ -1,9 +1,9 @@
-"""Dense layers, and those that only reshape."""
+"""Dense layers, embeddings, and layers that only reshape."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Self
 
 from numpy.lib.array_utils import normalize_axis_index as axis_index
 from numpy.typing import DTypeLike
@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 import tinygrad_ko as tk
 from nn import functional as F
 from nn import init
-from nn.module import Module
+from nn.module import Module, Parameter
 
-__all__ = ["Flatten", "Identity", "Linear", "Unflatten"]
+__all__ = ["Embedding", "Flatten", "Identity", "Linear", "Unflatten"]
 
 
 class Linear(Module):
@@ -35,6 +35,43 @@ class Linear(Module):
 
     def forward(self, input: tk.Value) -> tk.Value:
         return F.linear(input, self.weight, self.bias)
+
+
+class Embedding(Module):
+    """A table of vectors: integers (...) -> (..., embedding_dim).
+
+    One row feeds each output, so the default variance, 1 / fan_in, is 1. Row `padding_idx` starts
+    as zeros and is not learnt.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        weight_init: init.Spec = "normal",
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = padding_idx
+        self.weight = init.parameter(weight_init, (num_embeddings, embedding_dim), dtype)
+        if padding_idx is not None:
+            self.weight.data[padding_idx] = 0
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: tk.Value, freeze: bool = True, padding_idx: int | None = None
+    ) -> Self:
+        """A layer with a copy of the table `embeddings`, (num_embeddings, embedding_dim)."""
+        table = Parameter(embeddings, requires_grad=not freeze)
+        rows, columns = table.shape
+        layer = cls(rows, columns, weight_init="zeros")
+        layer.weight, layer.padding_idx = table, padding_idx
+        return layer
+
+    def forward(self, input: tk.Value) -> tk.Value:
+        return F.embedding(input, self.weight, self.padding_idx)
 
 
 class Identity(Module):

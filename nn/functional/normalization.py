@@ -1,0 +1,191 @@
+"""Normalisation. The kinds differ only in the axes over which they take their statistics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+import tinygrad_ko as tk
+from nn.functional._geometry import Size
+from nn.functional._shared import add_into, floating, shaped, total, with_shape
+from tinygrad_ko import Shape, Value
+
+__all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
+
+
+def _mean(x: Value, axes: Shape) -> Value:
+    return total(x, axes) * (1 / max(math.prod([x.shape[axis] for axis in axes]), 1))
+
+
+def _standardized(x: Value, axes: Shape, eps: float, centred: bool) -> tuple[Value, Value]:
+    """`x` with variance 1, and the factor that made it so."""
+    if centred:
+        x = x - _mean(x, axes)
+    factor = 1 / tk.sqrt(_mean(x * x, axes) + eps)
+    return x * factor, factor
+
+
+def _normalization(name: str, centred: bool = True) -> tk.Op:
+    """An op of `x`, then of a weight and a bias that broadcast against it, if there are any."""
+
+    def rule(
+        needed: Sequence[bool],
+        grad: Value,
+        out: Value,
+        x: Value,
+        *affine: Value,
+        axes: Shape,
+        eps: float,
+    ) -> list[Value]:
+        unit, factor = _standardized(x, axes, eps, centred)
+        grads = [None] * len(needed)
+        if affine:
+            weight = affine[0]
+            lengths = (1,) * (x.ndim - weight.ndim) + weight.shape
+            shared = tuple(axis for axis, n in enumerate(lengths) if n == 1)
+            if needed[1]:
+                grads[1] = total(tk.chain(grad, unit), shared).reshape(weight.shape)
+            if len(affine) == 2 and needed[2]:
+                grads[2] = total(grad, shared).reshape(weight.shape)
+            grad = grad * weight
+        if needed[0]:
+            along = tk.chain(_mean(tk.chain(grad, unit), axes), unit)
+            grads[0] = tk.chain(
+                grad - (add_into(along, _mean(grad, axes)) if centred else along), factor
+            )
+        return grads
+
+    @tk.composite(joint_rule=rule, name=name)
+    def op(x: Value, weight: Value = None, bias: Value = None, *, axes: Shape, eps: float) -> Value:
+        out = _standardized(x, axes, eps, centred)[0]
+        if weight is not None:
+            out = out * weight
+        return out if bias is None else add_into(out, bias)
+
+    return op
+
+
+_layer_norm, _batch_norm, _group_norm = map(
+    _normalization, ("layer_norm", "batch_norm", "group_norm")
+)
+_rms_norm = _normalization("rms_norm", centred=False)
+
+
+def _affine(name: str, weight: Value, bias: Value, given: Shape, wanted: Shape) -> list[Value]:
+    """Those of `weight` and `bias` that an op needs, checked and shaped to broadcast."""
+    if bias is not None and weight is None:
+        weight = np.ones(given, floating(bias).dtype)
+    named = (("weight", weight), ("bias", bias))
+    return [
+        shaped(with_shape(value, given, f"{name}: for this input, the {what}"), wanted)
+        for what, value in named
+        if value is not None
+    ]
+
+
+def _over_last_axes(
+    op: tk.Op, x: Value, size: Size, weight: Value, bias: Value, eps: float
+) -> Value:
+    shape = tuple(size) if isinstance(size, Sequence) else (size,)
+    if x.shape[x.ndim - len(shape) :] != shape:
+        raise ValueError(f"{op.name}: an input of shape {x.shape} does not end in {shape}.")
+    axes = tuple(range(x.ndim - len(shape), x.ndim))
+    return op(x, *_affine(op.name, weight, bias, shape, shape), axes=axes, eps=float(eps))
+
+
+def layer_norm(
+    input: Value,
+    normalized_shape: Size,
+    weight: Value = None,
+    bias: Value = None,
+    eps: float = 1e-5,
+) -> Value:
+    """Standardise (..., *normalized_shape) over those last axes, then scale and shift."""
+    return _over_last_axes(_layer_norm, floating(input), normalized_shape, weight, bias, eps)
+
+
+def rms_norm(
+    input: Value, normalized_shape: Size, weight: Value = None, eps: float | None = None
+) -> Value:
+    """Divide (..., *normalized_shape) by its root mean square over those last axes, then scale."""
+    x = floating(input)
+    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    return _over_last_axes(_rms_norm, x, normalized_shape, weight, None, eps)
+
+
+def group_norm(
+    input: Value, num_groups: int, weight: Value = None, bias: Value = None, eps: float = 1e-5
+) -> Value:
+    """Standardise each group of channels of each example of (N, C, ...), then scale and shift."""
+    x = floating(input)
+    if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
+        raise ValueError(
+            f"group_norm: axis 1 of {x.shape} does not split into {num_groups} groups."
+        )
+    split = (num_groups, x.shape[1] // num_groups)
+    affine = _affine("group_norm", weight, bias, x.shape[1:2], split + (1,) * (x.ndim - 2))
+    groups = x.reshape((len(x), *split, *x.shape[2:]))
+    out = _group_norm(groups, *affine, axes=tuple(range(2, groups.ndim)), eps=float(eps))
+    return out.reshape(x.shape)
+
+
+def batch_norm(
+    input: Value,
+    running_mean: tk.Tensor | None,
+    running_var: tk.Tensor | None,
+    weight: Value = None,
+    bias: Value = None,
+    training: bool = False,
+    momentum: Value = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    """Standardise each channel of (N, C, ...), then scale and shift.
+
+    In training it uses the batch's statistics, and moves the running ones toward them.
+    """
+    x = floating(input)
+    if x.ndim < 2:
+        raise ValueError(f"batch_norm takes (N, C, ...), but got shape {x.shape}.")
+    channels, axes = x.shape[1:2], (0, *range(2, x.ndim))
+    column = channels + (1,) * (x.ndim - 2)
+    affine = _affine("batch_norm", weight, bias, channels, column)
+    running = [
+        with_shape(value, channels, "batch_norm: for this input, a running statistic")
+        for value in (running_mean, running_var)
+        if value is not None
+    ]
+    if not training:
+        if len(running) != 2:
+            raise ValueError("batch_norm needs running_mean and running_var, or training=True.")
+        mean, variance = (shaped(value, column) for value in running)
+        factor = (affine[0] if affine else 1) / tk.sqrt(variance + float(eps))
+        out = (x - mean) * factor
+        return out + affine[1] if len(affine) == 2 else out
+    count = math.prod([x.shape[axis] for axis in axes])
+    if count < 2:
+        raise ValueError(
+            f"batch_norm cannot train on one value per channel, as in shape {x.shape}. "
+            "Use larger batches, drop a last batch of one, or call model.eval()."
+        )
+    if running:
+        _track(x, axes, count, momentum, *running)
+    return _batch_norm(x, *affine, axes=axes, eps=float(eps))
+
+
+@tk.no_grad()
+def _track(x: Value, axes: Shape, count: int, momentum: Value, *running: Value) -> None:
+    if len(running) != 2 or not all(isinstance(value, tk.Tensor) for value in running):
+        raise TypeError("batch_norm updates running_mean and running_var: pass both, as Tensors.")
+    mean = _mean(x, axes)
+    deviation = x - mean
+    variance = _mean(deviation * deviation, axes) * (count / (count - 1))
+    for kept, seen in zip(running, (mean, variance), strict=True):
+        kept.data = kept * (1 - momentum) + seen.reshape(kept.shape) * momentum
+
+
+def normalize(input: Value, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Value:
+    """`input` divided by its `p`-norm along `dim`."""
+    x = floating(input)
+    return x / tk.maximum(tk.linalg.norm(x, p, axis=dim, keepdims=True), eps)

@@ -1,0 +1,194 @@
+"""Pooling. A small window is a handful of strided slices; a large one is a reduction."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import tinygrad_ko as tk
+from nn.functional._geometry import Margins, Size, batched, check_fit, padded, per_axis, spans
+from nn.functional._shared import floating
+from tinygrad_ko import Shape, Value
+
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d",
+]  # fmt: skip
+
+_MOST_SLICES = 16
+
+
+def _pool(x: Value, combine: Callable[..., Value], reduce: Any, **window: Shape) -> Value:
+    if math.prod(window["size"]) > _MOST_SLICES:
+        return reduce(tk.windows(x, **window), tuple(range(-len(window["size"]), 0)))
+    return functools.reduce(combine, [x[key] for key in tk.window_keys(x.shape, **window)])
+
+
+def _overlap_add(grads: Value, shape: Shape, size: Shape, stride: Shape, dilation: Shape) -> Value:
+    """The gradient for the input, from those (..., *counts, *size) for its windows."""
+    rank = len(size)
+    counts = grads.shape[-2 * rank : -rank]
+    if math.prod(counts) < math.prod(
+        size
+    ):  # windows and offsets play the same part: take the fewer
+        grads = grads.transpose((0, 1, *range(2 + rank, grads.ndim), *range(2, 2 + rank)))
+        size, counts, stride, dilation = counts, size, dilation, stride
+    pieces, keys = [], []
+    for offsets in itertools.product(*map(range, size)):
+        steps = zip(offsets, dilation, spans(counts, stride), stride, strict=True)
+        keys.append((..., *(slice(i * d, i * d + span, s) for i, d, span, s in steps)))
+        pieces.append(grads[(..., *offsets)])
+    return tk.embed(*pieces, keys=tuple(keys), shape=shape)
+
+
+def _max_rule(grad: Value, out: Value, x: Value, **window: Shape) -> Value:
+    """The first of equal maxima takes the whole gradient."""
+    size = window["size"]
+    if (count := math.prod(size)) > _MOST_SLICES:
+        expand, axes = (..., *[None] * len(size)), tuple(range(-len(size), 0))
+        offsets = np.arange(count, dtype=np.int32).reshape(size)
+        hits = tk.where(tk.windows(x, **window) == out[expand], offsets, count - 1)
+        chosen = offsets == hits.min(axes, keepdims=True)
+        return _overlap_add(tk.masked(grad[expand], chosen), x.shape, **window)
+    keys, pieces = tk.window_keys(x.shape, **window), []
+    waiting = None
+    for key in keys[:-1]:
+        hit = x[key] == out
+        hit, waiting = (hit, ~hit) if waiting is None else (hit & waiting, waiting & ~hit)
+        pieces.append(tk.masked(grad, hit))
+    pieces.append(grad if waiting is None else tk.masked(grad, waiting))
+    return tk.embed(*pieces, keys=keys, shape=x.shape)
+
+
+@tk.composite(_max_rule)
+def _max_pool(x: Value, **window: Shape) -> Value:
+    return _pool(x, tk.maximum, tk.max, **window)
+
+
+def _average_rule(grad: Value, out: Value, x: Value, **window: Shape) -> Value:
+    size = window["size"]
+    share = (grad / math.prod(size))[(..., *[None] * len(size))]
+    return _overlap_add(tk.broadcast_to(share, grad.shape + size), x.shape, **window)
+
+
+@tk.composite(_average_rule, family=tk.Family.LINEAR)
+def _avg_pool(x: Value, **window: Shape) -> Value:
+    return _pool(x, operator.add, tk.sum, **window) / math.prod(window["size"])
+
+
+def _layout(
+    name: str, shape: Shape, size: Size, stride: Any, padding: Size, dilation: Size, ceil_mode: bool
+) -> tuple[dict[str, Shape], Margins]:
+    """The arguments of `tk.windows`, and the margins that the input needs."""
+    rank = len(shape) - 2
+    size, dilation = per_axis(size, rank, "kernel_size"), per_axis(dilation, rank, "dilation")
+    stride = size if stride is None else per_axis(stride, rank, "stride")
+    span, margins = spans(size, dilation), []
+    paddings = per_axis(padding, rank, "padding", least=0)
+    for n, reach, step, before in zip(shape[2:], span, stride, paddings, strict=True):
+        if 2 * before > reach:
+            raise ValueError(f"{name}: padding {padding} is more than half the window {span}.")
+        overhang = -(n + 2 * before - reach) % step if ceil_mode else 0
+        starts_inside = before + overhang < reach
+        margins.append((before, before + overhang * starts_inside))
+    check_fit(name, shape, tuple(margins), span)
+    return {"size": size, "stride": stride, "dilation": dilation}, tuple(margins)
+
+
+def _named(function: Callable[..., Value], name: str) -> Callable[..., Value]:
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _max_pooling(rank: int) -> Callable[..., Value]:
+    name = f"max_pool{rank}d"
+
+    def pool(
+        input: Value,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        dilation: Size = 1,
+        ceil_mode: bool = False,
+    ) -> Value:
+        """The largest element of each window of (N, C, *spatial). Windows tile by default."""
+        x = batched(name, floating(input), rank)
+        window, margins = _layout(name, x.shape, kernel_size, stride, padding, dilation, ceil_mode)
+        out = _max_pool(padded(x, margins, -math.inf), **window)
+        return out if np.ndim(input) == x.ndim else out[0]
+
+    return _named(pool, name)
+
+
+def _average_pooling(rank: int) -> Callable[..., Value]:
+    name = f"avg_pool{rank}d"
+
+    def pool(
+        input: Value,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Value:
+        """The mean of each window of (N, C, *spatial). Windows tile by default."""
+        x = batched(name, floating(input), rank)
+        window, margins = _layout(name, x.shape, kernel_size, stride, padding, 1, ceil_mode)
+        out = _avg_pool(padded(x, margins), **window)
+        counted = tuple((before, before) if count_include_pad else (0, 0) for before, _ in margins)
+        if divisor_override is not None:
+            out = out * (math.prod(window["size"]) / divisor_override)
+        elif counted != margins:
+            inside = padded(np.zeros((1, 1, *x.shape[2:]), x.dtype), counted) + 1
+            rest = tuple((a - c, b - d) for (a, b), (c, d) in zip(margins, counted, strict=True))
+            out = out / _avg_pool(padded(inside, rest), **window)
+        return out if np.ndim(input) == x.ndim else out[0]
+
+    return _named(pool, name)
+
+
+def _adaptive_pooling(op: tk.Op, rank: int) -> Callable[..., Value]:
+    name, ones = f"adaptive_{op.name}{rank}d", (1,) * rank
+
+    def tiled(x: Value, size: Shape) -> Value:
+        if op is _avg_pool and size == x.shape[2:]:
+            return x.mean(tuple(range(2, x.ndim)), keepdims=True)
+        return op(x, size=size, stride=size, dilation=ones)
+
+    def along(x: Value, axis: int, count: int) -> Value:
+        length, parts = x.shape[axis], []
+        for i in range(count):
+            start, stop = i * length // count, -(-(i + 1) * length // count)
+            size = tuple(stop - start if other == axis else 1 for other in range(2, x.ndim))
+            parts.append(tiled(x[(*[slice(None)] * axis, slice(start, stop))], size))
+        return tk.concatenate(parts, axis)
+
+    def pool(input: Value, output_size: Any) -> Value:
+        """Pool (N, C, *spatial) to (N, C, *output_size), where None keeps an axis's length."""
+        out = x = batched(name, floating(input), rank)
+        if isinstance(output_size, tuple | list) and len(output_size) == rank:
+            wishes = zip(output_size, x.shape[2:], strict=True)
+            output_size = [n if wish is None else wish for wish, n in wishes]
+        counts = per_axis(output_size, rank, "output_size")
+        size, left_over = zip(*map(divmod, x.shape[2:], counts), strict=True)
+        if any(left_over):
+            for axis in range(x.ndim - 1, 1, -1):
+                out = along(out, axis, counts[axis - 2])
+        else:
+            out = tiled(x, size)
+        return out if np.ndim(input) == x.ndim else out[0]
+
+    return _named(pool, name)
+
+
+max_pool1d, max_pool2d = map(_max_pooling, (1, 2))
+avg_pool1d, avg_pool2d = map(_average_pooling, (1, 2))
+adaptive_max_pool1d, adaptive_max_pool2d = (_adaptive_pooling(_max_pool, rank) for rank in (1, 2))
+adaptive_avg_pool1d, adaptive_avg_pool2d = (_adaptive_pooling(_avg_pool, rank) for rank in (1, 2))

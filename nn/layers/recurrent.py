@@ -1,0 +1,197 @@
+"""Recurrent layers and their cells. Gates are stacked in the weights in PyTorch's order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import tinygrad_ko as tk
+from nn import functional as F
+from nn import init
+from nn.functional._shared import with_shape
+from nn.functional.noise import check_probability
+from nn.functional.recurrent import CELLS, check_nonlinearity, lstm_state, run_sequence
+from nn.module import Module
+from tinygrad_ko import Value
+
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell"]
+
+_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
+class _Recurrent(Module):
+    _kind: str
+    hidden_size: int
+
+    def _add_weights(
+        self,
+        suffix: str,
+        inputs: int,
+        bias: bool,
+        weight_init: init.Spec = "lecun",
+        bias_init: init.Spec = "zeros",
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        rows = CELLS[self._kind].gates * self.hidden_size
+        for name, columns in zip(_WEIGHTS[:2], (inputs, self.hidden_size), strict=True):
+            setattr(self, name + suffix, init.parameter(weight_init, (rows, columns), dtype))
+        for name in _WEIGHTS[2:]:
+            setattr(
+                self, name + suffix, init.parameter(bias_init, (rows,), dtype) if bias else None
+            )
+
+    def _weights(self, suffix: str = "") -> list[Value]:
+        return [getattr(self, name + suffix) for name in _WEIGHTS]
+
+
+class _Cell(_Recurrent):
+    weight_hh: tk.Tensor
+
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, **options: Unpack[init.Options]
+    ) -> None:
+        self.input_size, self.hidden_size = input_size, hidden_size
+        self._add_weights("", input_size, bias, **options)
+
+    def _zeros(self, input: Value) -> tk.Array:
+        return np.zeros((*np.shape(input)[:-1], self.hidden_size), self.weight_hh.dtype)
+
+
+class RNNCell(_Cell):
+    """One step of `RNN`: `h = cell(x, h)`, with x (N, input_size) and h (N, hidden_size)."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        **options: Unpack[init.Options],
+    ) -> None:
+        self._kind = self.nonlinearity = check_nonlinearity(nonlinearity)
+        super().__init__(input_size, hidden_size, bias, **options)
+
+    def forward(self, input: Value, hx: Value = None) -> Value:
+        state = self._zeros(input) if hx is None else hx
+        return F.rnn_cell(input, state, *self._weights(), nonlinearity=self.nonlinearity)
+
+
+class GRUCell(_Cell):
+    """One step of `GRU`: `h = cell(x, h)`, with x (N, input_size) and h (N, hidden_size)."""
+
+    _kind = "gru"
+
+    def forward(self, input: Value, hx: Value = None) -> Value:
+        return F.gru_cell(input, self._zeros(input) if hx is None else hx, *self._weights())
+
+
+class LSTMCell(_Cell):
+    """One step of `LSTM`: `h, c = cell(x, (h, c))`, with h and c (N, hidden_size)."""
+
+    _kind = "lstm"
+
+    def forward(self, input: Value, hx: Sequence[Value] | None = None) -> tuple[Value, Value]:
+        return F.lstm_cell(input, [self._zeros(input)] * 2 if hx is None else hx, *self._weights())
+
+
+class _Stack(_Recurrent):
+    weight_hh_l0: tk.Tensor
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        **options: Unpack[init.Options],
+    ) -> None:
+        if num_layers < 1:
+            raise ValueError(f"num_layers is at least 1, not {num_layers}.")
+        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self.batch_first, self.dropout = batch_first, check_probability(dropout)
+        self.bidirectional = bidirectional
+        for layer in range(num_layers):
+            inputs = hidden_size * (1 + bidirectional) if layer else input_size
+            for suffix in self._suffixes(layer):
+                self._add_weights(suffix, inputs, bias, **options)
+
+    def _suffixes(self, layer: int) -> list[str]:
+        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+
+    def forward(self, input: Value, hx: Any = None) -> tuple[Value, Any]:
+        x, is_lstm = tk.as_array(input), self._kind == "lstm"
+        single = x.ndim == 2
+        if x.ndim == 3 and self.batch_first:
+            x = x.transpose((1, 0, 2))
+        if x.ndim not in (2, 3) or x.shape[-1] != self.input_size or not len(x):
+            layout = "(N, T, {0})" if self.batch_first else "(T, N, {0})"
+            raise ValueError(
+                f"{type(self).__name__} takes {layout} or (T, {{0}})".format(self.input_size)
+                + f" with at least one step, but got shape {np.shape(input)}."
+            )
+        shape = (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1], self.hidden_size)
+        if hx is None:
+            state = [np.zeros(shape, self.weight_hh_l0.dtype)] * CELLS[self._kind].states
+        else:
+            given = lstm_state(hx) if is_lstm else [hx]
+            state = [with_shape(part, shape, "For this input, the state") for part in given]
+        if single:
+            x, state = x[:, None], [part[:, None] for part in state]
+        x, state = self._run(x, state)
+        if single:
+            x, state = x[:, 0], [part[:, 0] for part in state]
+        elif self.batch_first:
+            x = x.transpose((1, 0, 2))
+        return x, tuple(state[::-1]) if is_lstm else state[0]
+
+    def _run(self, x: Value, state: list[Value]) -> tuple[Value, list[Value]]:
+        finals: list[Sequence[Value]] = []
+        for layer in range(self.num_layers):
+            x, outputs = F.dropout(x, self.dropout, self.training and layer > 0), []
+            for backward, suffix in enumerate(self._suffixes(layer)):
+                first = [part[len(finals)] for part in state]
+                steps = x[::-1] if backward else x
+                hidden, final = run_sequence(self._kind, steps, first, *self._weights(suffix))
+                outputs.append(hidden[::-1] if backward else hidden)
+                finals.append(final)
+            x = tk.concatenate(outputs, 2) if self.bidirectional else outputs[0]
+        return x, [tk.stack(parts) for parts in zip(*finals, strict=True)]
+
+
+class RNN(_Stack):
+    """An Elman network: `output, h_n = rnn(x, h_0)`. See `LSTM` for the shapes."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        self._kind = self.nonlinearity = check_nonlinearity(nonlinearity)
+        super().__init__(input_size, hidden_size, num_layers, *args, **options)
+
+
+class GRU(_Stack):
+    """Gated recurrent units: `output, h_n = gru(x, h_0)`. See `LSTM` for the shapes."""
+
+    _kind = "gru"
+
+
+class LSTM(_Stack):
+    """Long short-term memory: `output, (h_n, c_n) = lstm(x, (h_0, c_0))`.
+
+    With D = 2 if `bidirectional`, else 1: x is (T, N, input_size) and the output
+    (T, N, D * hidden_size), or (N, T, ...) with `batch_first`. States are
+    (D * num_layers, N, hidden_size), and zeros by default. `dropout` acts between layers.
+    """
+
+    _kind = "lstm"

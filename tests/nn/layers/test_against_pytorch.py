@@ -1,0 +1,150 @@
+"""From the same weights, outputs, gradients and state are PyTorch's."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import nn
+import tinygrad_ko as tk
+from tests.nn.layers.table import ROWS, leaves, scalar, tracked
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def to_torch(tree, track=False):
+    def convert(x):
+        if not isinstance(x, np.ndarray | np.generic):
+            return x
+        return torch.tensor(x, requires_grad=track and x.dtype.kind == "f")
+
+    return tk.trees.map_leaves(convert, tree)
+
+
+def assert_same(ours, theirs):
+    for mine, expected in zip(leaves(ours), leaves(theirs), strict=True):
+        expected = expected.detach().numpy()
+        np.testing.assert_allclose(mine.numpy(), expected, rtol=1e-9, atol=1e-11, strict=True)
+
+
+def compare(ours, theirs, inputs, call=None):
+    my_inputs, their_inputs = tracked(inputs), to_torch(inputs, track=True)
+    out, expected = ours(*my_inputs, **call or {}), theirs(*their_inputs, **to_torch(call or {}))
+    assert_same(out, expected)
+    scalar(out).backward()
+    scalar(expected, torch.tensor).backward()
+    assert_same([x.grad for x in leaves(my_inputs)], [x.grad for x in leaves(their_inputs)])
+
+
+def compare_function(name, inputs, *args, **kwargs):
+    def call(library):
+        return lambda *arrays: getattr(library.functional, name)(*arrays, *args, **kwargs)
+
+    compare(call(nn), call(torch.nn), inputs)
+
+
+@pytest.mark.parametrize("row", ROWS, ids=str)
+def test_layer(row):
+    rng = row.rng()
+    ours, theirs = row.layer(rng), row.build(torch.nn, torch.tensor).double()
+    theirs.load_state_dict({k: torch.tensor(v.numpy()) for k, v in ours.state_dict().items()})
+    for _ in range(2):
+        compare(ours, theirs, *row.arguments(rng))
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    assert_same(ours.state_dict(), dict(theirs.state_dict()))
+    assert_same([p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()])
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+def normal(*shapes):
+    rng = np.random.default_rng(0)
+    return [rng.normal(size=shape) for shape in shapes]
+
+
+@settings(max_examples=150)
+@given(pairs(1, 9), pairs(1, 4), pairs(1, 4), pairs(0, 4), pairs(1, 3), st.integers(1, 2))
+def test_any_convolution(size, kernel, stride, padding, dilation, groups):
+    assume(all(n + 2 * p > d * (k - 1) for n, p, d, k in zip(size, padding, dilation, kernel)))  # noqa: B905
+    inputs = normal((2, 2 * groups, *size), (3 * groups, 2, *kernel), 3 * groups)
+    compare_function("conv2d", inputs, stride, padding, dilation, groups)
+
+
+@settings(max_examples=150)
+@given(pairs(1, 5), pairs(1, 4), pairs(1, 4), pairs(0, 3), pairs(0, 3), pairs(1, 3), st.booleans())
+def test_any_transposed_convolution(size, kernel, stride, padding, extra, dilation, grouped):
+    extra = tuple(np.array(extra) % np.maximum(stride, dilation))
+    reach = (np.array(size) - 1) * stride + (np.array(kernel) - 1) * dilation
+    assume(np.all(reach >= 2 * np.array(padding)))
+    inputs = normal((2, 4, *size), (4, 3, *kernel), 3 + 3 * grouped)
+    compare_function("conv_transpose2d", inputs, stride, padding, extra, 1 + grouped, dilation)
+
+
+@settings(max_examples=100)
+@given(pairs(6, 11), pairs(1, 6), pairs(1, 4), pairs(0, 3), st.booleans(), st.booleans())
+def test_any_pooling_with_ties(size, kernel, stride, padding, ceil_mode, count_include_pad):
+    padding = tuple(min(p, k // 2) for p, k in zip(padding, kernel, strict=True))
+    inputs = [np.round(normal((2, 2, *size))[0])]
+    compare_function("max_pool2d", inputs, kernel, stride, padding, 1, ceil_mode)
+    compare_function("avg_pool2d", inputs, kernel, stride, padding, ceil_mode, count_include_pad)
+
+
+@given(pairs(1, 11), pairs(1, 7))
+def test_any_adaptive_pooling_with_ties(size, output_size):
+    inputs = [np.round(normal((2, 2, *size))[0])]
+    compare_function("adaptive_max_pool2d", inputs, output_size)
+    compare_function("adaptive_avg_pool2d", inputs, output_size)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_batches_large_enough_to_be_worked_in_blocks(groups):
+    def network(library):
+        F = library.functional
+        return lambda x, w, v, b: F.max_pool2d(
+            F.gelu(F.conv2d(F.conv2d(x, w, padding=1), v, b, groups=groups), approximate="tanh"), 2
+        )
+
+    inputs = normal((37, 3, 34, 34), (8, 3, 3, 3), (8, 8 // groups, 3, 3), 8)
+    compare(network(nn), network(torch.nn), [x * 0.3 for x in inputs])
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        ([(3, 4), (5, 4), (5, 2)], {}),
+        ([(2, 3, 4, 4), (2, 3, 6, 4), (2, 3, 6, 2)], {"is_causal": True, "scale": 0.3}),
+        ([(2, 3, 4, 4), (1, 3, 6, 4), (1, 1, 6, 2), (3, 1, 6)], {}),
+        ([(2, 4, 3, 4), (2, 2, 5, 4), (2, 2, 5, 4)], {"enable_gqa": True}),
+        ([(21, 2, 90, 4)] * 3, {"is_causal": True}),
+        ([(21, 2, 90, 4)] * 3 + [(21, 1, 1, 90)], {}),
+    ],
+)
+def test_attention(shapes, options):
+    compare_function("scaled_dot_product_attention", normal(*shapes), **options)
+
+
+def test_attention_with_a_query_that_may_look_nowhere():
+    mask = np.array([[True, False, True], [False, False, False]])
+    compare_function("scaled_dot_product_attention", [*normal((2, 4), (3, 4), (3, 2)), mask])
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ((1, 2), "constant", 3.0),
+        ((-1, 2, 1, -2),),
+        ((2, 1, 1, 0), "reflect"),
+        ((2, 1, 1, 0), "replicate"),
+        ((2, 1, 1, 0), "circular"),
+    ],
+)
+def test_pad(args):
+    compare_function("pad", normal((1, 2, 3, 4)), *args)
+
+
+def test_normalize():
+    compare_function("normalize", normal((3, 4)))
+    compare_function("normalize", normal((3, 4)), p=1, dim=0)
