@@ -9,7 +9,16 @@ if not all(map(find_spec, ("pandas", "sklearn", "openpyxl"))):
     )
 
 from nn.tables.cells import TableError
+from nn.tables.estimators import NetClassifier, NetRegressor
+from nn.tables.model import TableModel
 from nn.tables.preparing import TablePreparer
 from nn.tables.reading import read_table
 
-__all__ = ["TableError", "TablePreparer", "read_table"]
+__all__ = [
+    "NetClassifier",
+    "NetRegressor",
+    "TableError",
+    "TableModel",
+    "TablePreparer",
+    "read_table",
+]

@@ -1,0 +1,80 @@
+"""`tinygrad-ko compare-inits`: what each initializer does to the signal in a deep network."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+import nn
+import tinygrad_ko as tk
+from nn.diagnosis import Diagnosis
+from nn.training.layout import ACTIVATIONS, initializer
+
+_INITS = ["zeros", "0.01", "1", "lecun", "he"]
+_EXPERIMENT = [*((init, "tanh") for init in _INITS[:4]), ("lecun", "relu"), ("he", "relu")]
+
+
+def compare_inits(
+    init: Annotated[
+        list[str] | None,
+        typer.Option(help="he, xavier, lecun, ... or a standard deviation. Repeatable."),
+    ] = None,
+    activation: Annotated[
+        list[str] | None, typer.Option(help=f"{', '.join(ACTIVATIONS)}. Repeatable.")
+    ] = None,
+    depth: Annotated[int, typer.Option(min=1, max=1000, help="Layers.")] = 10,
+    width: Annotated[int, typer.Option(min=1, max=20000, help="Units in each layer.")] = 500,
+    examples: Annotated[int, typer.Option(min=2, help="Standard normal inputs.")] = 1000,
+    seed: Annotated[int, typer.Option(min=0, help="Decides every draw.")] = 0,
+    out: Annotated[Path, typer.Option(help="The folder for the plots.")] = Path("inits"),
+) -> None:
+    """Send random inputs through a deep network, for several initializers and activations."""
+    cases = _EXPERIMENT
+    if init or activation:
+        cases = list(itertools.product(init or _INITS, activation or ["tanh", "relu"]))
+    initializers = {name: initializer(name) for name, _ in cases}
+    if unknown := [name for name in activation or () if name not in ACTIVATIONS]:
+        raise ValueError(f"No activation is called {unknown[0]!r}. Use {', '.join(ACTIVATIONS)}.")
+    out.mkdir(parents=True, exist_ok=True)
+    x = np.random.default_rng(seed).standard_normal((examples, width), np.float32)
+    results = {}
+    print(f"{'weights':<20}{'activation':<12}{'std, first layer':>16}{'last':>10}  verdict")
+    for name, kind in cases:
+        tk.manual_seed(seed)
+        model = nn.Sequential()
+        for _ in range(depth):
+            model.append(nn.Linear(width, width, bias=False, weight_init=initializers[name]))
+            model.append(ACTIVATIONS[kind]())
+        name = name if name in nn.init.NAMES else f"normal, std {name}"
+        found = results[f"{name}; {kind}"] = nn.diagnose(model, x)
+        first, last = found.layers[0].std, found.layers[-1].std
+        print(f"{name:<20}{kind:<12}{first:>16.3g}{last:>10.3g}  {found.verdict}")
+    for title, found in results.items():
+        if found.advice:
+            print(f"\n{title}: {found.cause}\n{found.advice}")
+    _plot(results, out / "inits.png")
+    print(f"\nWrote {out / 'inits.png'}")
+
+
+def _plot(results: dict[str, Diagnosis], path: Path) -> None:
+    """A row for each case: the mean and the deviation by layer, then histograms."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(15, 1.9 * len(results)), layout="constrained")
+    strips = figure.subfigures(len(results), squeeze=False)[:, 0]
+    for strip, (title, found) in zip(strips, results.items(), strict=True):
+        strip.suptitle(f"{title}: {found.verdict}", x=0.005, ha="left", fontweight="bold")
+        shown = found.histogram_layers()
+        row = strip.subplots(
+            1, 2 + len(shown), width_ratios=[2, 2] + [10 / len(shown)] * len(shown)
+        )
+        found.draw_trend(row[0], "mean")
+        found.draw_trend(row[1], "std")
+        for axes, (number, layer) in zip(row[2:], shown, strict=True):
+            layer.draw_histogram(axes)
+            axes.set_title(f"layer {number}", fontsize=9)
+    figure.savefig(path, dpi=100)

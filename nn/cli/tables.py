@@ -1,0 +1,213 @@
+"""`train` and `predict` for tables."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import nn
+import tinygrad_ko as tk
+from nn.cli.network import Settings, build_optimizer
+from nn.cli.outputs import say, write_run
+from nn.cli.table_options import FileOptions
+from nn.cli.table_options import PredictOptions as PredictOptions
+from nn.cli.table_options import TrainOptions as TrainOptions
+from nn.cli.table_options import with_options as with_options
+from nn.optim.lr_scheduler import CosineAnnealingLR
+from nn.training.layout import build_model
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from nn.tables import TableModel, TablePreparer
+    from nn.tables.cells import Note
+
+_DEFAULTS = Settings(hidden=(128, 64), activation="relu", init="lecun", optimizer="adam", lr=0.003)
+_TRIAL_STEPS = 3000
+_EAGER_ROWS = 2000  # so few are trained on before compiling would have finished
+_TEST_PARTS = 5  # without --folds, one row in five is held out
+_FORMULA = re.compile(r"\s*(?![-+][\d.,]+([eE][-+]?\d+)?%?\Z)[-+=@].*\w", re.S)
+
+
+def train(path: Path, out: Path, seed: int, settings: Settings, table: TrainOptions) -> None:
+    """Train on a table, score the model on rows that it has not seen, and write the run."""
+    from nn.tables.scoring import scores, split_rows  # isort: skip  (checks for the extra)
+    import pandas as pd
+
+    notes: list[str] = []
+
+    def note(text: str) -> None:
+        notes.append(text)
+        say(text)
+
+    inputs, target = _read_examples(path, table, note)
+    splits = split_rows(target, table.folds or _TEST_PARTS, seed)[: table.folds or 1]
+    predictions, fold_scores = [], []
+    for number, (training, test) in enumerate(splits, 1):
+        rows = inputs.iloc[training]
+        preparer = _preparer(table).fit(rows)
+        if number == 1:
+            preparer.transform(inputs.iloc[test])  # to refuse a bad cell before training
+            if not table.folds:
+                say(preparer.report())
+        model, history = _fit(preparer, rows, target.iloc[training], settings, seed)
+        predictions.append(model.predict(inputs.iloc[test]).iloc[:, 0])
+        if table.folds:
+            fold_scores.append(scores(target.iloc[test], predictions[-1]))
+            say(f"Fold {number}: {_shown(fold_scores[-1])}")
+    predicted = pd.concat(predictions)
+    result = scores(target.loc[predicted.index], predicted)
+    if table.folds:
+        preparer = _preparer(table).fit(inputs)
+        say(preparer.report())
+        model, history = _fit(preparer, inputs, target, settings, seed)
+    if unlearnt := model.target.classes and set(target.cat.categories) - set(model.target.classes):
+        note(f"No training row has the class {sorted(unlearnt)[0]!r}. --folds trains on all rows.")
+    say(f"On {len(predicted):,} held-out rows: {_shown(result)}")
+    metrics = {
+        **{f"test_{name}": value for name, value in result.items()},
+        "target": target.name,
+        "classes": model.target.classes or None,
+        "train_rows": len(target) if table.folds else len(training),
+        "test_rows": len(predicted),
+        "folds": fold_scores or None,
+        "columns": preparer.report().splitlines(),
+        "notes": notes,
+    }
+    arrays, metadata = model.state()
+    example = preparer.transform(inputs.head(2))
+    write_run(out, model.network, example, history, metrics, metadata, arrays)
+
+
+def _shown(scores: dict[str, float]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in scores.items())
+
+
+def _read(path: Path, table: FileOptions, expect: list[str], as_text: list[str], note: Note) -> Any:
+    from nn.tables import read_table
+
+    options = {field.name: getattr(table, field.name) for field in dataclasses.fields(FileOptions)}
+    return read_table(path, expect=expect, as_text=as_text, note=note, **options)
+
+
+def _read_examples(path: Path, table: TrainOptions, note: Note) -> tuple[pd.DataFrame, pd.Series]:
+    """The rows that have a target."""
+    from nn.tables.cells import listing, name_key, require_columns
+    from nn.tables.target import read_target
+
+    wanted = [] if table.target is None else [table.target]
+    as_text = [*(table.categorical or ()), *(wanted if table.task == "classify" else ())]
+    cells = _read(path, table, wanted, as_text, note)
+    if not wanted:
+        raise ValueError(f"Name the column to predict with --target: {listing(cells, 100)}.")
+    (name,) = require_columns(cells, wanted)
+    if cells.shape[1] == 1:
+        raise ValueError(f"{path} has only the column {name!r}, so there is nothing to learn from.")
+    target = read_target(cells.pop(name), table.task, table.missing or (), table.label or (), note)
+    # In order of name, so that the order of the file's columns changes nothing.
+    return cells.loc[target.notna(), sorted(cells, key=name_key)], target.dropna()
+
+
+def _preparer(table: TrainOptions) -> TablePreparer:
+    from nn.tables import TablePreparer
+
+    names = ("drop", "categorical", "numeric", "missing", "max_correlation", "pca", "whiten")
+    given = {name: getattr(table, name) for name in names}
+    return TablePreparer(**{name: value for name, value in given.items() if value is not None})
+
+
+def _fit(
+    preparer: TablePreparer, rows: pd.DataFrame, values: pd.Series, given: Settings, seed: int
+) -> tuple[TableModel, nn.History]:
+    """Unless a length is given, a trial that holds out a fifth of the rows finds one."""
+    from nn.tables import TableModel
+    from nn.tables.scoring import split_rows
+    from nn.tables.target import Target
+
+    target = Target.fit(values)
+    x, t = preparer.transform(rows), target.encode(values)
+    # A fixed prior on the weights, which counts for less as the rows become more.
+    defaults = dataclasses.replace(
+        _DEFAULTS, weight_decay=1 / len(x), batch_size=64 if len(x) < 20_000 else 256
+    )
+    settings = given.over(defaults)
+    layout = settings.layout(x.shape[1], len(target.classes) or 1)
+    batch_size = settings.batch_size or 1
+    batches = math.ceil(len(x) / batch_size)
+
+    def run(data: Any, epochs: int, anneal: bool, **options: Any) -> tuple[nn.Module, nn.History]:
+        tk.manual_seed(seed)
+        network = build_model(layout)
+        optimizer = build_optimizer(network, settings)
+        return network, nn.fit(
+            network,
+            data,
+            loss=nn.functional.cross_entropy if target.classes else nn.functional.mse_loss,
+            optimizer=optimizer,
+            scheduler=CosineAnnealingLR(optimizer, epochs) if anneal else None,
+            epochs=epochs,
+            batch_size=batch_size,
+            compile=len(x) > _EAGER_ROWS,
+            progress=len(x) > _EAGER_ROWS,
+            **options,
+        )
+
+    epochs = settings.epochs or math.ceil((settings.steps or _TRIAL_STEPS) / batches)
+    if not (settings.epochs or settings.steps):
+        epochs = min(max(epochs, 20), 500)
+        if len(x) >= 5 * _TEST_PARTS:
+            kept, held = split_rows(values, _TEST_PARTS, seed)[0]
+            stopping = {"validation": (x[held], t[held]), "patience": min(epochs // 4, 20)}
+            _, trial = run((x[kept], t[kept]), epochs, anneal=False, **stopping)
+            epochs = math.ceil(1.5 * ((trial.best_epoch or 0) + 1))  # at half the rate on average
+    network, history = run((x, t), epochs, anneal=True, steps=settings.steps)
+    return TableModel(preparer, target, network.eval(), layout), history
+
+
+def predict(checkpoint: Path, file: Path, table: PredictOptions) -> None:
+    """Print a CSV row for each row of `file`. Remarks go to standard error."""
+    from nn.tables import TableModel  # isort: skip  (checks for the extra)
+    import pandas as pd
+
+    from nn.tables.cells import require_columns
+
+    def note(text: str) -> None:
+        print(text, file=sys.stderr)
+
+    model, keep = TableModel.load(checkpoint), table.keep or []
+    if table.probabilities and not model.target.classes:
+        raise ValueError(f"This model predicts the amount {model.target.name!r}, not classes.")
+    used = [column for column in model.preparer.columns_ if column.kind != "dropped"]
+    categories = [column.name for column in used if column.kind == "category"]
+    cells = _read(file, table, [column.name for column in used], categories + keep, note)
+    kept = cells[require_columns(cells, keep)]
+    result = model.predict(cells, note).iloc[:, : None if table.probabilities else 1]
+    if not model.target.classes:
+        result = result.map(model.target.format)
+    elif table.probabilities:
+        result = result.round(6)
+    result = pd.concat([kept, result], axis=1)
+    if not table.verbatim:
+        result = _without_formulas(result, note)
+    sys.stdout.flush()
+    result.to_csv(sys.stdout.buffer, index=False, lineterminator="\n")
+
+
+def _without_formulas(result: pd.DataFrame, note: Note) -> pd.DataFrame:
+    """A spreadsheet would run text such as `=A1`; after an apostrophe, it shows it."""
+    changed = []
+
+    def guarded(cell: Any) -> Any:
+        if isinstance(cell, str) and _FORMULA.match(cell):
+            changed.append(cell)
+            return f"'{cell}"
+        return cell
+
+    result = result.map(guarded).rename(columns=guarded)
+    if changed:
+        note(f"Put ' before text that a spreadsheet would run, as {changed[0]!r}; see --verbatim.")
+    return result
