@@ -1,10 +1,31 @@
 """Networks, spelled as in PyTorch, on the tinygrad_ko engine."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from nn import data as data
 from nn import functional as functional
 from nn import init as init
 from nn import optim as optim
+from nn import utils as utils
 from nn.diagnosis import *
 from nn.layers import *
 from nn.module import *
 from nn.training import *
+
+if TYPE_CHECKING:
+    from nn import tables as tables
+    from nn.tables import NetClassifier as NetClassifier
+    from nn.tables import NetRegressor as NetRegressor
+    from nn.tables import TableModel as TableModel
+    from nn.tables import TablePreparer as TablePreparer
+    from nn.tables import read_table as read_table
+else:
+
+    def __getattr__(name: str) -> Any:
+        """What needs pandas and scikit-learn is loaded when first asked for."""
+        if name == "tables":
+            return importlib.import_module("nn.tables")
+        if name in ("NetClassifier", "NetRegressor", "TableModel", "TablePreparer", "read_table"):
+            return getattr(importlib.import_module("nn.tables"), name)
+        raise AttributeError(f"module 'nn' has no attribute {name!r}")

@@ -1,2 +1,33 @@
-def jit(f):
-    return f
+"""`jit`: a function's ops, traced and compiled to one native call.
+
+The stages, in order: `capture`, `lower`, `fuse`, `schedule`, `memory`, `emit`, `native`,
+`program`, `launcher`. They are imported when first needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from tinygrad_ko.compiler.capture.trace import JitError, is_tracing
+from tinygrad_ko.compiler.threads import get_num_threads, set_num_threads
+
+if TYPE_CHECKING:
+    from tinygrad_ko.compiler.function import Compiled
+
+__all__ = ["JitError", "get_num_threads", "is_tracing", "jit", "set_num_threads"]
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def jit(function: Callable[Arguments, Result]) -> Compiled[Arguments, Result]:
+    """Compile `function`, with any backward pass and optimizer update in it, to native code.
+
+    Each call gives what the eager call would give, or a `JitError` that says why it cannot.
+    """
+    from tinygrad_ko.compiler.function import Compiled
+
+    if not callable(function):
+        raise TypeError(f"jit needs a function or a Module, not {type(function).__name__}.")
+    return function if isinstance(function, Compiled) else Compiled(function)

@@ -1,0 +1,253 @@
+"""One trial run of a function on real values: note its ops and its effects, then undo them."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_ko.compiler.capture.undo import Journal
+from tinygrad_ko.compiler.tape import Entry, Slot, is_opaque
+from tinygrad_ko.graph import Array, Family, Op, Value
+from tinygrad_ko.modes import current_mode, using
+from tinygrad_ko.origin import current_source
+from tinygrad_ko.recording import attach, needs_grad
+from tinygrad_ko.tensor import Tensor, wrap
+
+# Python's own arithmetic on numbers gives numbers, where NumPy's functions give typed scalars.
+_PYTHON_ARITHMETIC = {
+    "add", "subtract", "multiply", "divide", "power", "negative", "positive", "absolute",
+    "floor_divide", "remainder",
+}  # fmt: skip
+
+_inside_kernel = ContextVar("inside_kernel", default=False)
+
+
+class JitError(RuntimeError):
+    """A function does something that compiled code could not repeat."""
+
+
+class MustRunEagerly(Exception):
+    """The function is part of a graph that reaches outside it."""
+
+
+class Number(Tensor):
+    """Stands in for a Python number that varies: it takes the dtype of whatever it meets."""
+
+    __slots__ = ()
+
+
+class Source(NamedTuple):
+    """A value that the function found rather than computed."""
+
+    slot: Slot
+    kind: str  # "argument", "live", "tensor", "grad" or "array"
+    holder: Any  # the argument's position, (mapping, key), the Tensor, or None
+    array: Array | None
+    twin: Slot | None = None  # an earlier source that held the very same array
+
+
+def is_tracing() -> bool:
+    """Whether this is one of `jit`'s trial runs, whose results are thrown away."""
+    observer = current_mode.get().observer
+    while observer is not None and not isinstance(observer, Trace):
+        observer = observer.outer
+    return observer is not None or _inside_kernel.get()
+
+
+class Trace(Journal):
+    """Values are known by the identity of their arrays, so the autograd graph is left as it is."""
+
+    def __init__(self, follows_live: bool, earlier: Trace | None = None) -> None:
+        super().__init__()
+        self.calls: list[Entry] = []
+        self.primitives: list[Entry] = []
+        self.sources: list[Source] = []
+        self.written_in_place: set[Tensor] = set()
+        self.grads_read: dict[Tensor, Tensor | None] = {}
+        self.peeked: dict[Tensor, tuple[Array, str]] = {}
+        self.tested: set[Slot] = set()  # live numbers that must stay zero, or stay nonzero
+        self.made_tensors = False
+        self.numbers: dict[tuple[int, Any], Tensor] = {}
+        self._follows_live = follows_live
+        self._slots: dict[int, tuple[Slot, Any]] = {}
+        self._holders: dict[Slot, Tensor] = {}
+        self._swapped: list[tuple[Tensor, Array]] = []
+        self._constants: set[Slot] = set()
+        self._count = self._depth = 0
+        # The user's own kernels may count calls or draw randoms, so they run in one trial only.
+        self._opaque_results: list[Array] = []
+        self._earlier_results = iter(earlier._opaque_results if earlier else ())
+
+    # Slots
+
+    def _bind(self, array: Array) -> Slot:
+        slot, slots, key = Slot(self._count, array.shape, array.dtype), self._slots, id(array)
+        self._count += 1
+        slots[key] = slot, weakref.ref(array, lambda _: slots.pop(key, None))
+        return slot
+
+    def stand_in(self, value: Any, kind: str, holder: Any) -> Tensor:
+        """A new Tensor for `value`, which each call will supply."""
+        tensor = wrap(np.asarray(value._array if isinstance(value, Tensor) else value).view())
+        if type(value) in (int, float):
+            tensor.__class__ = Number
+        self.sources.append(Source(self._bind(tensor._array), kind, holder, None))
+        return tensor
+
+    def slot_of(self, tensor: Tensor) -> Slot:
+        """The slot of the value that `tensor` has now."""
+        known = self._slots.get(id(tensor._array))
+        twin = None if known is None else known[0]
+        if twin is not None:
+            if self._holders.get(twin, tensor) is tensor or tensor in self.written:
+                return twin
+            # Two Tensors that share an array today may not tomorrow.
+            self._swapped.append((tensor, tensor._array))
+            tensor._array = tensor._array.view()
+        elif tensor.requires_grad and not tensor.is_leaf:
+            raise MustRunEagerly("it uses a Tensor that was computed, with its graph, outside it")
+        slot = self._bind(tensor._array)
+        self._holders[slot] = tensor
+        self.sources.append(Source(slot, "tensor", tensor, tensor._array, twin))
+        return slot
+
+    def _operand(self, value: Value) -> Slot | float:
+        if isinstance(value, Tensor):
+            return self.slot_of(value)
+        if type(value) in (int, float, bool):
+            return value  # type: ignore[no-any-return]
+        array = np.array(value)
+        slot = self._bind(array)
+        self._constants.add(slot)
+        self.sources.append(Source(slot, "array", None, array))
+        return slot
+
+    # Events
+
+    def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
+        stays_number = op.name in _PYTHON_ARITHMETIC and all(
+            type(x) in (Number, int, float, bool) for x in operands
+        )
+        if not stays_number and Number in map(type, operands):
+            operands = _with_numbers_cast(op, operands)
+        slots = tuple([self._operand(x) for x in operands])
+        if op.body is None:
+            result = self._run_primitive(op, operands, params)
+            slot = self._bind(result._array)
+        else:
+            result, slot = self._inline(op, operands, params)
+        if all(type(x) is not Slot or x in self._constants for x in slots):
+            self._constants.add(slot)
+        tracked = tuple([result.requires_grad and needs_grad(x) for x in operands])
+        entry = Entry(op, slots, params, slot, tracked, len(self.calls))
+        if op.body is None:
+            self.primitives.append(entry)
+        if not self._depth:
+            self.calls.append(entry)
+        if stays_number:
+            result.__class__ = Number
+        return result
+
+    def _run_primitive(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
+        run = self._run_opaque if is_opaque(op) else super().apply
+        result = run(op, operands, params)
+        if id(result._array) in self._slots:  # the kernel handed its input back
+            result = attach(op, operands, params, result._array.view())
+        return result
+
+    def _run_opaque(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
+        earlier = next(self._earlier_results, None)
+        if earlier is not None:
+            return attach(op, operands, params, earlier.view())
+        tracer, token = sys.gettrace(), _inside_kernel.set(True)
+        sys.settrace(None)  # what such a kernel reads needs no guard: it runs at every call
+        try:
+            result = super().apply(op, operands, params)
+        finally:
+            sys.settrace(tracer)
+            _inside_kernel.reset(token)
+        self._opaque_results.append(result._array)
+        return result
+
+    def _inline(self, op: Op, operands: Sequence[Value], params: Any) -> tuple[Tensor, Slot]:
+        assert op.body is not None
+        self._depth += 1
+        try:
+            with using(records=False):
+                count, inner = self._count, op.body(*operands, **params)
+                if not isinstance(inner, Tensor):
+                    inner = wrap(np.array(inner))
+                if self.slot_of(inner).number < count or self.slot_of(inner) in self._holders:
+                    inner = inner.copy()
+        except (ValueError, IndexError, TypeError):
+            super().apply(op, operands, params)  # eager mode words the error
+            raise
+        finally:
+            self._depth -= 1
+        return attach(op, operands, params, inner._array), self.slot_of(inner)
+
+    def create(self, tensor: Tensor) -> None:
+        self.made_tensors = True
+        if id(tensor._array) not in self._slots:
+            self._constants.add(self.slot_of(tensor))
+
+    def read(self, tensor: Tensor, how: str) -> None:
+        slot = self.slot_of(tensor)
+        if slot in self._constants:
+            return
+        if "bool()" in how and any(tensor is number for number in self.numbers.values()):
+            self.tested.add(slot)
+            return
+        message = (
+            f"jit cannot compile {how} on a value that changes from call to call, at\n"
+            f"  {current_source()}\n"
+            "Choose with tk.where(condition, a, b), multiply by a mask, and index Tensors rather "
+            "than ndarrays or lists; or return the value and look at it outside the function."
+        )
+        if self._holders.get(slot) is not tensor:
+            raise JitError(message)
+        self.peeked[tensor] = tensor._array, message
+
+    def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
+        self.slot_of(value)
+        super().write(tensor, value, in_place)
+        if in_place:
+            self.written_in_place.add(tensor)
+
+    def read_grad(self, tensor: Tensor) -> None:
+        if tensor in self.grads_before:
+            return
+        grad = self.grads_before[tensor] = tensor._grad
+        if grad is not None:
+            grad = tensor._grad = self.stand_in(grad, "grad", tensor)
+        self.grads_read[tensor] = grad
+
+    def live(self, mapping: Mapping[Any, Any], key: Any) -> Value:
+        value = mapping[key]
+        if not self._follows_live or type(value) not in (int, float) or isinstance(mapping, tuple):
+            return value
+        if (id(mapping), key) not in self.numbers:
+            self.numbers[id(mapping), key] = self.stand_in(float(value), "live", (mapping, key))
+        return self.numbers[id(mapping), key]
+
+    def undo(self) -> None:
+        super().undo()
+        for tensor, array in self._swapped:
+            tensor._array = array
+
+
+def _with_numbers_cast(op: Op, operands: Sequence[Value]) -> list[Value]:
+    dtypes = [x.dtype for x in operands if hasattr(x, "dtype") and type(x) is not Number]
+
+    def cast(number: Tensor) -> Tensor:
+        is_float = number.dtype.kind == "f"
+        if not dtypes or not (is_float or op.family is Family.ELEMENTWISE):
+            return number
+        return number.astype(np.result_type(*dtypes, 0.0 if is_float else 0), copy=False)
+
+    return [cast(x) if type(x) is Number else x for x in operands]

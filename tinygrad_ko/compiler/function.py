@@ -1,0 +1,166 @@
+"""`jit`: finds the compiled variant that fits a call, or makes one."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+
+from tinygrad_ko import trees
+from tinygrad_ko.compiler import threads
+from tinygrad_ko.compiler.capture.guards import Place
+from tinygrad_ko.compiler.capture.trace import MustRunEagerly
+from tinygrad_ko.compiler.capture.trials import Call, Capture, capture
+from tinygrad_ko.compiler.explain import Explanation, Profile, profile
+from tinygrad_ko.compiler.launcher import ALARM, MISS, Launcher, make_launcher
+from tinygrad_ko.compiler.program import Plan, Program
+from tinygrad_ko.compiler.target import host
+from tinygrad_ko.compiler.capture.undo import all_or_nothing
+from tinygrad_ko.modes import current_mode
+from tinygrad_ko.tensor import Tensor, as_tensor, check_dtype
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_MOST_VARIANTS = 64
+_RETRACES_BEFORE_WARNING = 10
+
+
+class Variant(NamedTuple):
+    launch: Launcher
+    capture: Capture
+
+
+def _never(args: Any, kwargs: Any, records: bool) -> Any:
+    return MISS
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor) or (
+        isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiubc"
+    )
+
+
+class Compiled(Generic[Arguments, Result]):
+    """A function that `jit` has wrapped."""
+
+    def __init__(self, function: Callable[Arguments, Result]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.__wrapped__ = function
+        #: How many times the function has been traced and compiled.
+        self.compilations = 0
+        self._latest: Launcher = _never
+        self._variants: list[Variant] = []
+        self._places: dict[tuple[int, Any], Place] = {}
+        self._numbers_seen: dict[int, set[float]] = defaultdict(set)
+        self._retraces: dict[str, int] = defaultdict(int)
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        mode = current_mode.get()
+        if mode.observer is not None or mode.differentiating:  # the outer transform sees each op
+            return self.__wrapped__(*args, **kwargs)
+        result = self._latest(args, kwargs, mode.records)
+        if result is MISS:
+            result = self._dispatch(args, kwargs, mode.records)
+        if result is ALARM:
+            result = self._run_eagerly(args, kwargs)
+        return result  # type: ignore[no-any-return]
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Result]:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self.__wrapped__,)
+
+    def explain(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Explanation:
+        """Describe the kernels that this call would run, without running it."""
+        return Explanation(self._plan(self._capture(args, kwargs)))
+
+    def profile(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Profile:
+        """Time each kernel of this call, without keeping its effects."""
+        captured = self._capture(args, kwargs)
+        return profile(Program(self._plan(captured)), captured)
+
+    def _dispatch(self, args: Any, kwargs: Any, records: bool) -> Any:
+        for variant in list(self._variants):
+            result = (
+                MISS if variant.launch is self._latest else variant.launch(args, kwargs, records)
+            )
+            if result is not MISS:
+                self._latest = variant.launch
+                return result
+        self._learn_what_varies()
+        try:
+            captured = self._capture(args, kwargs)
+        except MustRunEagerly:
+            return ALARM
+        launch = make_launcher(captured, Program(self._plan(captured)), records, Compiled)
+        captured.forget_arguments()
+        self.compilations += 1
+        self._latest = launch
+        self._variants = [Variant(launch, captured), *self._variants[: _MOST_VARIANTS - 1]]
+        result = launch(args, kwargs, records)
+        return ALARM if result is MISS else result
+
+    def _plan(self, captured: Capture) -> Plan:
+        return Plan(captured.tape, host(), threads.get_num_threads())
+
+    def _learn_what_varies(self) -> None:
+        """A float or an array that has changed once becomes an input, so it can change freely."""
+        if not self._variants:
+            return
+        for condition in self._variants[0].capture.guards.broken():
+            place = condition.place
+            if place is not None and place.holds(float, np.ndarray):
+                self._places[place.identity] = place
+            self._retraces[condition.subject] += 1
+            if self._retraces[condition.subject] == _RETRACES_BEFORE_WARNING:
+                warnings.warn(
+                    f"jit keeps tracing {getattr(self, '__name__', 'a function')} again because "
+                    f"{condition.subject} changes. The results are right but slow: pass it as an "
+                    "array argument, or keep it where the function does not look.",
+                    stacklevel=4,
+                )
+
+    def _capture(self, args: Any, kwargs: Any) -> Capture:
+        leaves, structure = trees.flatten((args, kwargs))
+        arrays, numbers = [], []
+        for index, leaf in enumerate(leaves):
+            if _is_array(leaf):
+                check_dtype(leaf.dtype)
+                arrays.append(index)
+            elif type(leaf) in (int, float):
+                seen = self._numbers_seen[index]
+                seen.update([leaf] * (len(seen) < 3))
+                if len(seen) >= (2 if type(leaf) is float else 3):
+                    numbers.append(index)
+        plain = Call(self.__wrapped__, leaves, structure, arrays, [], follows_live=False)
+        places = [place for place in self._places.values() if place.holds(float, np.ndarray)]
+        attempts = [plain._replace(follows_live=True), plain]
+        if numbers or places:
+            attempts.insert(
+                0, attempts[0]._replace(varying=sorted(arrays + numbers), places=places)
+            )
+        return capture(attempts)
+
+    def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
+        """Eager mode raises the right error, or finds the result that native code could not."""
+        # Arrays become Tensors here too, since the function may count on that.
+        leaves, structure = trees.flatten((args, kwargs))
+        given = [as_tensor(leaf) if _is_array(leaf) else leaf for leaf in leaves]
+        args, kwargs = structure.build(given)
+        with all_or_nothing() as journal:
+            result = self.__wrapped__(*args, **kwargs)
+        for leaf, tensor in zip(leaves, given, strict=True):
+            if isinstance(leaf, np.ndarray) and tensor in journal.written:
+                leaf[...] = tensor.numpy()
+        if self._variants and self._variants[0].capture.gives_arrays:
+            return trees.map_leaves(
+                lambda x: np.array(x)[()] if isinstance(x, Tensor) else x, result
+            )
+        return result

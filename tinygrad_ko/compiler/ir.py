@@ -1,0 +1,151 @@
+"""The compiler's one IR: statements that read and write strided views of flat buffers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tinygrad_ko.graph import Array, Shape
+
+DType: TypeAlias = np.dtype[Any]
+BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
+
+_ONE_BYTE = np.zeros(1, np.uint8)
+
+
+@dataclass(slots=True, eq=False)
+class Buffer:
+    """A flat run of elements. All its writers come before its readers."""
+
+    dtype: DType
+    size: int
+    constant: Array | None = None
+    #: The position among the arrays that each call passes, for an input or an output.
+    external: int | None = None
+    serial: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
+    """The strides without gaps that put the axes in `order`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= shape[axis]
+    return tuple(strides)
+
+
+def merged(dims: Iterable[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Dims `(length, *strides)`, less those of length 1, with neighbours joined where possible."""
+    result: list[tuple[int, ...]] = []
+    for dim in dims:
+        if dim[0] == 1:
+            continue
+        if result and result[-1][1:] == tuple([stride * dim[0] for stride in dim[1:]]):
+            dim = (result.pop()[0] * dim[0], *dim[1:])
+        result.append(dim)
+    return result
+
+
+class View(NamedTuple):
+    """As in NumPy, but with strides and offset counted in elements."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @classmethod
+    def of(cls, buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> View:
+        return cls(buffer, shape, dense_strides(shape, order))
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def distinct(self) -> int:
+        """The number of elements, not counting broadcast repeats."""
+        return math.prod([n for n, stride in zip(self.shape, self.strides, strict=True) if stride])
+
+    @property
+    def literal(self) -> Any:
+        """The number that every element equals, where that is known; else None."""
+        constant = self.buffer.constant
+        return constant[self.offset] if constant is not None and self.distinct == 1 else None
+
+    def is_whole(self) -> bool:
+        """Whether this walks through all of its buffer, in order."""
+        flat = self.flattened()
+        return not flat.offset and flat.strides in ((), (1,)) and self.size == self.buffer.size
+
+    def order(self) -> Shape:
+        """The axes from outermost to innermost in memory. Broadcast axes keep their places."""
+        real = [axis for axis, n in enumerate(self.shape) if n > 1 and self.strides[axis]]
+        ranked = iter(sorted(real, key=lambda axis: -abs(self.strides[axis])))
+        return tuple([next(ranked) if axis in real else axis for axis in range(len(self.shape))])
+
+    def permuted(self, axes: Sequence[int]) -> View:
+        shape, strides = [self.shape[i] for i in axes], [self.strides[i] for i in axes]
+        return View(self.buffer, tuple(shape), tuple(strides), self.offset)
+
+    def with_dims(self, dims: Sequence[tuple[int, ...]], shift: int = 0) -> View:
+        shape, strides = [dim[0] for dim in dims], [dim[1] for dim in dims]
+        return View(self.buffer, tuple(shape), tuple(strides), self.offset + shift)
+
+    def flattened(self) -> View:
+        """The same walk through memory, with as few axes as possible."""
+        return self.with_dims(merged(zip(self.shape, self.strides, strict=True)))
+
+    def broadcast(self, shape: Shape) -> View:
+        if shape == self.shape:
+            return self
+        strides = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]
+        return View(
+            self.buffer, shape, (0,) * (len(shape) - len(strides)) + (*strides,), self.offset
+        )
+
+    def through(self, function: Callable[[Array], Array]) -> View:
+        """What a NumPy function that makes views would make of this one. No memory is touched."""
+        before = as_strided(_ONE_BYTE, self.shape, self.strides)
+        after = function(before)
+        shift = after.__array_interface__["data"][0] - before.__array_interface__["data"][0]
+        return View(self.buffer, after.shape, after.strides, self.offset + shift)
+
+    def sliced(self, key: tuple[Any, ...]) -> View:
+        return self.through(lambda array: array[key if ... in key else (*key, ...)])
+
+    def over(self, memory: Array) -> Array:
+        """This view as an ndarray, given the flat array that holds its buffer."""
+        strides = [stride * self.dtype.itemsize for stride in self.strides]
+        return as_strided(memory[self.offset :], self.shape, strides)
+
+
+@dataclass(slots=True, eq=False)
+class Statement:
+    """`target = op(*sources)`.
+
+    For the kinds "map", "reduce", "scan", "scatter" and "check", all views have the same number
+    of elements and are walked in step; a reduction's target has stride 0 along the reduced axes.
+    A "contract" or "numpy" statement keeps its particulars in `detail`.
+    """
+
+    kind: str
+    op: str
+    target: View
+    sources: tuple[View, ...]
+    call: int  # the position in `Tape.calls` that it was made for
+    detail: Any = None

@@ -1,0 +1,118 @@
+"""Kernels: loop nests with fixed shapes and strides, which know nothing of buffers or threads.
+
+Equal kernels compile once. Each has one axis along which it can be cut into independent tasks.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tinygrad_ko.compiler.ir import Buffer, DType, Statement
+from tinygrad_ko.graph import Shape
+
+
+class Instruction(NamedTuple):
+    """One step of a loop's body. `inputs` are the positions of earlier steps."""
+
+    op: str  # an elementwise op, or load, literal, take, store, check, reduce, scan, scatter
+    dtype: DType
+    inputs: tuple[int, ...] = ()
+    pointer: int | None = None
+    detail: Any = None  # a literal's bytes, or the op that combines
+
+
+class Loop(NamedTuple):
+    """Elementwise work over `shape`, vectorised along its last axis."""
+
+    shape: Shape
+    strides: tuple[Shape, ...]  # one for each pointer
+    body: tuple[Instruction, ...]
+    carried: Shape = ()  # the axes that are reduced or scanned
+
+    @property
+    def split_axis(self) -> int | None:
+        if any(step.op == "scatter" for step in self.body):
+            return None
+        return next((axis for axis in range(len(self.shape)) if axis not in self.carried), None)
+
+    def cut(self, length: int) -> Loop:
+        axis = self.split_axis
+        assert axis is not None
+        return self._replace(shape=(*self.shape[:axis], length, *self.shape[axis + 1 :]))
+
+
+class Axis(NamedTuple):
+    """One loop of a contraction, with its strides in the two operands and the result."""
+
+    length: int
+    a: int
+    b: int
+    out: int
+
+
+class Contraction(NamedTuple):
+    """`out[outer, rows, column] = sum over inner of a * b`, in register tiles.
+
+    With a `panel`, that many columns of `b` are dense, and are loaded as vectors. Without one,
+    both operands are dense along the last inner axis, and the vectors run along that.
+    """
+
+    dtype: DType
+    outer: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    column: Axis
+    inner: tuple[Axis, ...]
+    panel: int
+    panel_stride: int
+    adds: bool  # to what the result holds already
+    reports_nan: bool  # since eager mode may owe a zero there
+
+    @property
+    def height(self) -> int:
+        return math.prod(axis.length for axis in self.rows)
+
+    @property
+    def multiply_adds(self) -> int:
+        return math.prod(
+            axis.length for axis in (*self.outer, *self.rows, self.column, *self.inner)
+        )
+
+    @property
+    def splits_columns(self) -> bool:
+        """With few rows, each thread should read its own part of `b`, not all of it."""
+        return not self.outer and self.height < 24 and self.column.length > 2 * self.height
+
+    def cut(self, length: int) -> Contraction:
+        if self.outer:
+            return self._replace(outer=(self.outer[0]._replace(length=length), *self.outer[1:]))
+        if self.rows and not self.splits_columns:
+            return self._replace(rows=(self.rows[0]._replace(length=length), *self.rows[1:]))
+        return self._replace(column=self.column._replace(length=length))
+
+
+class Pointer(NamedTuple):
+    """What one argument of a kernel points to."""
+
+    buffer: Buffer
+    offset: int
+    writes: bool
+    #: How far it moves with each unit of the split axis, in elements.
+    step: int
+    #: Whether unit `u` stays within elements `u * step` to `(u + 1) * step`.
+    tidy: bool
+
+
+@dataclass(slots=True, eq=False)
+class Launch:
+    """A kernel with its arguments; or, without a kernel, a statement that NumPy runs."""
+
+    kernel: Loop | Contraction | None
+    pointers: list[Pointer]
+    statements: list[Statement]
+    #: The split axis has `length` elements, in `units` pieces that cannot be cut further.
+    length: int = 1
+    units: int = 1
+    granule: int = 1
+    cycles: float = 0

@@ -1,0 +1,296 @@
+"""Writes the Python that stands between a call and its machine code.
+
+A small step runs in a few microseconds, so this too is generated: straight-line code that tests
+the guards, gathers the arrays, makes one native call and stores the results.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from sys import getrefcount
+from typing import Any
+
+import numpy as np
+
+from tinygrad_ko import trees, views
+from tinygrad_ko.compiler import threads
+from tinygrad_ko.compiler.backward import Differentiator
+from tinygrad_ko.compiler.capture.guards import role_of
+from tinygrad_ko.compiler.capture.trace import Source
+from tinygrad_ko.compiler.capture.trials import Capture, Effect
+from tinygrad_ko.compiler.outputs import Outputs
+from tinygrad_ko.compiler.program import Program, Workspace
+from tinygrad_ko.compiler.tape import Slot
+from tinygrad_ko.graph import Array
+from tinygrad_ko.modes import no_grad
+from tinygrad_ko.tensor import Tensor, wrap
+
+#: What a launcher returns if its code does not apply to the call, or if eager mode must decide.
+MISS, ALARM = object(), object()
+#: `launcher(args, kwargs, whether gradients are being recorded)`
+Launcher = Callable[[tuple[Any, ...], dict[str, Any], bool], Any]
+
+_SMALL_RESULT = 256  # callers often keep these, such as losses, so each call makes new ones
+
+
+class _Session:
+    """What one call at a time needs. State alternates between two sets of arrays."""
+
+    __slots__ = ("grads", "header", "next_state", "run", "state", "workspace")
+
+    def __init__(self, program: Program, state: list[Slot], grads: list[Slot]) -> None:
+        self.workspace = Workspace(program)
+        self.run, self.header = self.workspace.run, self.workspace.header
+        self.state, self.next_state, self.grads = Outputs(state), Outputs(state), Outputs(grads)
+
+
+def _admit(array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    if array.shape != shape or array.dtype != dtype:
+        raise LookupError
+    return array if array.flags.c_contiguous else array.copy()
+
+
+def _raw(grad: Tensor | Array) -> Array:
+    return grad._array if isinstance(grad, Tensor) else grad
+
+
+def _store(target: Tensor | Array, array: Array, in_place: bool) -> None:
+    if isinstance(target, np.ndarray):
+        target[...] = array
+    elif in_place:
+        with no_grad():
+            views.write(target, wrap(array))
+    else:
+        target._array, target._view_of = array, None
+
+
+def _all_distinct(tensors: tuple[Any, ...], others: dict[Tensor, None]) -> bool:
+    return len(set(map(id, tensors))) == len(tensors) and not any(
+        t in others for t in tensors if isinstance(t, Tensor)
+    )
+
+
+def make_launcher(capture: Capture, program: Program, records: bool, jit: Any) -> Launcher:
+    writer = _LauncherWriter(capture, program, jit)
+    exec(compile(writer.source(records), "<jit launcher>", "exec"), writer.namespace)
+    return writer.namespace.pop("launch")  # type: ignore[no-any-return]
+
+
+class _LauncherWriter:
+    """In the source, `v0` is a varying input, `x0` an array passed in and `y0` one filled."""
+
+    def __init__(self, capture: Capture, program: Program, jit: Any) -> None:
+        self.capture, self.program, self.jit = capture, program, jit
+        self.name, self.namespace = capture.guards.name, capture.guards.namespace
+        self.namespace.update(
+            MISS=MISS, ALARM=ALARM, Tensor=Tensor, ndarray=np.ndarray, empty=np.empty, wrap=wrap,
+            array=np.array, admit=_admit, raw=_raw, store=_store, getrefcount=getrefcount,
+            threads=threads, refresh=views.refresh, all_distinct=_all_distinct, sessions=[],
+        )  # fmt: skip
+        self.results = sum(type(result) is Slot for result in capture.results)
+        self.effects = [effect for effect in capture.effects if effect.slot is not None]
+
+    def source(self, records: bool) -> str:
+        checks = [
+            f"if records is not {records} or threads.chosen != {threads.chosen}: return MISS",
+            *self._arguments(),
+            *[f"if not ({test}): return MISS" for test in self._conditions()],
+            *[
+                line
+                for i, source in enumerate(self.capture.sources)
+                for line in self._input(i, source)
+            ],
+        ]
+        lines = [
+            "try:",
+            *[f"    {line}" for line in checks],
+            "except (LookupError, AttributeError, ValueError, TypeError, OverflowError): return MISS",
+            *self._aliasing(),
+            *self._run(),
+            *self._commit(),
+            *self._return(),
+        ]
+        return "def launch(args, kwargs, records):\n" + "\n".join(f"    {line}" for line in lines)
+
+    # Before the call
+
+    def _arguments(self) -> list[str]:
+        call, lines, leaves = self.capture.call, [], []
+
+        def unpack(name: str, structure: trees.Structure, checks_type: bool = True) -> None:
+            if structure.kind is None:
+                return leaves.append(name)
+            if checks_type:
+                lines.append(f"if type({name}) is not {self.name(structure.kind)}: return MISS")
+            parts = [f"{name}_{i}" for i in range(len(structure.children))]
+            is_dict = issubclass(structure.kind, dict)
+            if not parts:
+                return lines.append(f"if {name}: return MISS")
+            if is_dict:
+                lines.append(f"if tuple({name}) != {self.name(structure.keys)}: return MISS")
+            lines.append(f"{', '.join(parts)}, = {name}{'.values()' * is_dict}")
+            for part, child in zip(parts, structure.children, strict=True):
+                unpack(part, child)
+
+        unpack("args", call.structure.children[0], checks_type=False)
+        unpack("kwargs", call.structure.children[1], checks_type=False)
+        for index, (name, leaf) in enumerate(zip(leaves, call.leaves, strict=True)):
+            if index not in call.varying:
+                known = self.name(leaf)
+                lines.append(
+                    f"if {name} is not {known} and not same_atom({name}, {known}): return MISS"
+                )
+        found = [leaves[index] for index in call.varying]
+        found += [f"{self.name(place.container)}[{self.name(place.key)}]" for place in call.places]
+        return lines + [f"v{position} = {source}" for position, source in enumerate(found)]
+
+    def _holder(self, holder: Tensor | int) -> str:
+        return f"v{holder}" if isinstance(holder, int) else self.name(holder)
+
+    def _conditions(self) -> list[str]:
+        capture = self.capture
+        tests = [condition.expression for condition in capture.guards.conditions]
+        tests += [
+            f"{self.name(t)}._array is {self.name(array)}" for t, array in capture.peeked.items()
+        ]
+        inputs = capture.call.inputs()
+        for holder, present in capture.grads_read.items():
+            if not isinstance(holder, int) or isinstance(inputs[holder], Tensor):
+                tests.append(f"{self._holder(holder)}._grad is {'not ' * present}None")
+        return tests
+
+    def _input(self, index: int, source: Source) -> list[str]:
+        x, slot = f"x{index}", source.slot
+        shape, dtype = self.name(slot.shape), self.name(slot.dtype)
+        admit = f"admit({x}, {shape}, {dtype})"
+        fits = f"{x}.shape == {shape} and {x}.dtype is {dtype} and {x}.flags.c_contiguous"
+        if source.kind == "live":
+            return [
+                f"{x} = array({self.name(source.holder[0])}[{self.name(source.holder[1])}], {dtype})",
+                f"if {x}.ndim: return MISS",
+            ]
+        if source.kind == "grad":
+            return [f"{x} = raw({self._holder(source.holder)}._grad)", f"{x} = {admit}"]
+        if source.kind == "tensor":
+            return [f"{x} = {self.name(source.holder)}._array", f"if not ({fits}): {x} = {admit}"]
+        v, value = f"v{source.holder}", self.capture.call.inputs()[source.holder]
+        if isinstance(value, Tensor):
+            role = f"role_of({v}._node) != {self.name(role_of(value._node))}"
+            role = role if value.requires_grad else f"{v}._node is not None and {role}"
+            lines = [f"if not isinstance({v}, Tensor) or {role}: return MISS", f"{x} = {v}._array"]
+        else:
+            convert = "" if type(value) is np.ndarray else self.name(np.asarray)
+            lines = [
+                f"if type({v}) is not {self.name(type(value))}: return MISS",
+                f"{x} = {convert}({v})",
+            ]
+        return [*lines, f"if not ({fits}): {x} = {admit}"]
+
+    def _aliasing(self) -> list[str]:
+        """The trace took each argument for a Tensor of its own, which matters if any is changed."""
+        capture, inputs = self.capture, self.capture.call.inputs()
+        changes_argument = any(isinstance(effect.holder, int) for effect in capture.effects)
+        tensors = [
+            f"v{i}" for i, value in enumerate(inputs) if isinstance(value, Tensor | np.ndarray)
+        ]
+        changed = {e.holder: None for e in capture.effects if isinstance(e.holder, Tensor)}
+        if changes_argument:
+            return [
+                f"if not all_distinct(({', '.join(tensors)},), {self.name(capture.guards.tensors)}): return ALARM"
+            ]
+        tensors = [f"v{i}" for i, value in enumerate(inputs) if isinstance(value, Tensor)]
+        return [f"if {v} in {self.name(changed)}: return ALARM" for v in tensors if changed]
+
+    def _run(self) -> list[str]:
+        slots = self.capture.tape.outputs
+        numbered = list(enumerate(self.effects, self.results))
+        grads = [
+            i
+            for i, effect in numbered
+            if effect.kind == "grad" and effect.holder not in self.capture.grads_read
+        ]
+        fresh = [i for i in range(self.results) if math.prod(slots[i].shape) <= _SMALL_RESULT]
+        state = [i for i in range(len(slots)) if i not in grads and i not in fresh]
+        parts = [[slots[i] for i in indices] for indices in (state, grads)]
+        program = self.program
+        self.namespace["new_session"] = lambda: _Session(program, *parts)
+
+        lines = ["try: session = sessions.pop()", "except IndexError: session = new_session()"]
+        # A gradient that is overwritten unread can go now, which frees its array for this call.
+        cleared = [
+            effect for i, effect in numbered if i in grads and isinstance(effect.holder, Tensor)
+        ]
+        lines += [f"{self._holder(effect.holder)}._grad = None" for effect in cleared]
+        for outputs, indices in (("session.next_state", state), ("session.grads", grads)):
+            if indices:
+                lines += [
+                    f"outputs = {outputs}",
+                    "if sum(map(getrefcount, outputs.watched)) != outputs.idle: outputs.renew()",
+                    f"{', '.join(f'y{i}' for i in indices)}, = outputs.arrays",
+                ]
+        lines += [
+            f"y{i} = empty({self.name(slots[i].shape)}, {self.name(slots[i].dtype)})" for i in fresh
+        ]
+        arrays = [f"x{i}" for i in range(len(self.capture.sources))] + [
+            f"y{i}" for i in range(len(slots))
+        ]
+        return [
+            *lines,
+            f"alarm = session.run((session.header, {', '.join(arrays)}))",
+            "session.state, session.next_state = session.next_state, session.state",
+            "sessions.append(session)",
+            "if alarm: return ALARM",
+        ]
+
+    # After it
+
+    def _commit(self) -> list[str]:
+        """Plain assignments come first: Ctrl-C cannot strike between them."""
+        numbers = {id(effect): i for i, effect in enumerate(self.effects, self.results)}
+        plain, rest = [], []
+        for effect in self.capture.effects:
+            y = f"y{numbers[id(effect)]}" if effect.slot is not None else "None"
+            assignments, calls = self._effect(effect, y)
+            plain += assignments
+            rest += calls
+        return plain + rest
+
+    def _effect(self, effect: Effect, y: str) -> tuple[list[str], list[str]]:
+        holder = self._holder(effect.holder)
+        if isinstance(effect.holder, int):
+            if effect.kind != "grad":
+                return [], [f"store({holder}, {y}, {effect.kind == 'in place'})"]
+            is_tensor = isinstance(self.capture.call.inputs()[effect.holder], Tensor)
+            return [f"{holder}._grad = {y}"] * is_tensor, []
+        if effect.kind == "grad":
+            return [f"{holder}._grad = {y}"], []
+        if effect.kind == "data":
+            return [f"{holder}._array = {y}"], []
+        assignments = [f"before_{y} = {holder}._array", f"{holder}._array = {y}"]
+        return assignments, [f"if {holder}._views: refresh({holder}, before_{y})"]
+
+    def _return(self) -> list[str]:
+        capture, values, number = self.capture, [], 0
+        for index, result in enumerate(capture.results):
+            if type(result) is not Slot:
+                values.append(self.name(result) + ".copy()" * isinstance(result, np.ndarray))
+                continue
+            if index in capture.differentiable:
+                attach = Differentiator(capture, result, capture.differentiable[index], self.jit)
+                holders = [
+                    self._holder(s.holder) if s.kind in ("argument", "tensor") else "None"
+                    for s in capture.sources
+                ]
+                arrays = [f"x{i}" for i in range(len(holders))]
+                values.append(
+                    f"{self.name(attach)}(y{number}, [{', '.join(holders)}], [{', '.join(arrays)}])"
+                )
+            elif capture.gives_arrays:
+                values.append(f"y{number}" + "[()]" * (not result.shape))
+            else:
+                values.append(f"wrap(y{number})")
+            number += 1
+        if capture.structure.kind is None:
+            return [f"return {values[0]}"]
+        return [f"return {self.name(capture.structure)}.build([{', '.join(values)}])"]

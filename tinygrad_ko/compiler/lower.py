@@ -1,0 +1,317 @@
+"""From the tape's primitives to statements. An op without a lowering runs through NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_ko.compiler.build import Builder
+from tinygrad_ko.compiler.emit.elementwise import supports
+from tinygrad_ko.compiler.ir import BOOL, INDEX, Buffer, DType, Statement, View
+from tinygrad_ko.compiler.lower_contraction import lower_contraction
+from tinygrad_ko.compiler.tape import Entry, Slot, Tape
+from tinygrad_ko.compiler.target import Target
+from tinygrad_ko.graph import Family, Shape
+from tinygrad_ko.ops.elementwise import requirement
+
+#: Ops on constants are run once, while compiling, up to this many elements.
+_FOLDED_SIZE = 1 << 16
+_COMBINERS = {
+    "sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum",
+    "cumsum": "add", "cumprod": "multiply",
+}  # fmt: skip
+
+
+class Lowered(NamedTuple):
+    statements: list[Statement]
+    alarm: Buffer
+    #: For each of the tape's calls, the buffer in which its result lies, if it has made one.
+    results: dict[int, Buffer]
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def lower(tape: Tape, target: Target) -> Lowered:
+    """Statements that fill the external buffers: the tape's inputs come first, then its outputs."""
+    checks = [entry.result for entry in tape.primitives if entry.op is requirement]
+    entries = tape.needed_for([*tape.outputs, *checks], tape.primitives)
+    lowering = _Lowering(tape, entries, target)
+    results = {}
+    for entry in entries:
+        lowering.call = entry.call
+        view = lowering.views[entry.result] = lowering.lower(entry)
+        if all(view.buffer is not x.buffer for x in lowering.operands(entry) if type(x) is View):
+            results[entry.call] = view.buffer
+    for position, slot in enumerate(tape.outputs, len(tape.inputs)):
+        view = lowering.view_of(slot)
+        buffer = view.buffer
+        if not view.is_whole() or buffer.external is not None or buffer.constant is not None:
+            copy = lowering.empty(view.shape, view.dtype)
+            lowering.write(copy, view)
+            buffer = copy.buffer
+        buffer.external = position
+    return Lowered(_without_dead(lowering.statements, lowering.alarm), lowering.alarm, results)
+
+
+def _without_dead(statements: list[Statement], alarm: Buffer) -> list[Statement]:
+    read, kept = {alarm}, []
+    for statement in reversed(statements):
+        buffer = statement.target.buffer
+        if buffer in read or buffer.external is not None:
+            kept.append(statement)
+            read.update(source.buffer for source in statement.sources)
+    return kept[::-1]
+
+
+def _is_native(dtype: DType) -> bool:
+    return dtype.isnative and (dtype.kind in "biu" or dtype.itemsize in (4, 8))
+
+
+class _Lowering(Builder):
+    """A method `_lower_<name>` lowers the engine's primitive of that name."""
+
+    def __init__(self, tape: Tape, entries: list[Entry], target: Target) -> None:
+        super().__init__(target)
+        self.tape = tape
+        self.views = {
+            slot: View.of(Buffer(slot.dtype, math.prod(slot.shape), external=position), slot.shape)
+            for position, slot in enumerate(tape.inputs)
+        }
+        self.uses = Counter([x for entry in entries for x in entry.operands] + tape.outputs)
+        self.assigned: set[Slot] = set()
+
+    def view_of(self, slot: Slot) -> View:
+        slot = self.tape.resolve(slot)
+        if slot not in self.views:
+            self.views[slot] = self.constant(self.tape.constants[slot])
+        return self.views[slot]
+
+    def operands(self, entry: Entry) -> list[Any]:
+        return [self.view_of(x) if type(x) is Slot else x for x in entry.operands]
+
+    def lower(self, entry: Entry) -> View:
+        op, out, operands = entry.op, entry.result, self.operands(entry)
+        views = [x for x in operands if type(x) is View]
+        if entry.opaque:
+            return self._through_numpy(entry, operands)
+        if not math.prod(out.shape):
+            return self.constant(np.empty(out.shape, out.dtype))
+        known = all(x.buffer.constant is not None or not x.size for x in views)
+        if known and op.write_back is None and math.prod(out.shape) <= _FOLDED_SIZE:
+            with np.errstate(all="ignore"):
+                return self.constant(op.kernel(*map(_constant_value, operands), **entry.params))
+        method: Callable[..., View] | None = getattr(self, f"_lower_{op.name}", None)
+        try:
+            if not all(map(_is_native, [out.dtype, *(x.dtype for x in views)])):
+                raise _Unsupported
+            if method is not None:
+                return method(entry, *operands, **entry.params)
+            if op.name in _COMBINERS:
+                return self._combine(entry, *operands, **entry.params)
+            if op.family is Family.ELEMENTWISE and isinstance(op.kernel, np.ufunc):
+                return self._ufunc(op.kernel, out.dtype, operands)
+        except (_Unsupported, OverflowError):
+            pass
+        return self._through_numpy(entry, operands)
+
+    def _through_numpy(self, entry: Entry, operands: list[Any]) -> View:
+        result = self.empty(entry.result.shape, entry.result.dtype)
+        views = [x for x in operands if type(x) is View]
+        self.add("numpy", entry.op.name, result, *views, detail=entry)
+        return result
+
+    # Elementwise ops
+
+    def _typed(self, operand: Any, dtype: DType) -> View:
+        return self.cast(operand, dtype) if type(operand) is View else self.constant(operand, dtype)
+
+    def _ufunc(self, ufunc: Any, out: DType, operands: list[Any]) -> View:
+        kinds = [
+            x.dtype if type(x) is View else BOOL if type(x) is bool else type(x) for x in operands
+        ]
+        dtypes = ufunc.resolve_dtypes((*kinds, None))[:-1]
+        name = ufunc.__name__
+        if len(set(dtypes)) > 1 or not _is_native(dtypes[0]):
+            raise _Unsupported
+        views = [self._typed(x, dtypes[0]) for x in operands]
+        simpler = self._simplified(name, out, views)
+        if simpler is not None:
+            return simpler.broadcast(np.broadcast_shapes(*(x.shape for x in views)))
+        if not supports(name, dtypes[0]):
+            raise _Unsupported
+        return self.map(name, out, *views)
+
+    def _simplified(self, name: str, dtype: DType, views: list[View]) -> View | None:
+        first, last = views[0], views[-1]
+        if name == "positive" or (name in ("multiply", "divide") and last.literal == 1):
+            return first
+        if name == "multiply" and first.literal == 1:
+            return last
+        if name == "power" and last.literal is not None:
+            return self._constant_power(first, last.literal, dtype)
+        return None
+
+    def _constant_power(self, base: View, exponent: Any, dtype: DType) -> View | None:
+        if exponent == 0.5:
+            return self.map("sqrt", dtype, base)
+        if exponent in (0, 1):
+            return base if exponent else self.constant(1, dtype)
+        if exponent in (-1, -2) and dtype.kind == "f":
+            base, exponent = self.map("divide", dtype, self.constant(1, dtype), base), -exponent
+        elif exponent not in (2, 3, 4):
+            return None
+        result = base
+        for _ in range(int(exponent) - 1):
+            result = self.map("multiply", dtype, result, base)
+        return result
+
+    def _lower_identity(self, entry: Entry, x: View) -> View:
+        return x
+
+    _lower_detach = _lower_data = _lower_identity
+
+    def _lower_astype(self, entry: Entry, x: View, dtype: DType) -> View:
+        return self.cast(x, dtype)
+
+    def _lower_where(self, entry: Entry, condition: Any, x: Any, y: Any) -> View:
+        dtype = entry.result.dtype
+        views = self._typed(condition, BOOL), self._typed(x, dtype), self._typed(y, dtype)
+        return self.map("where", dtype, *views)
+
+    def _lower_chain(self, entry: Entry, grad: Any, local: Any) -> View:
+        dtype = entry.result.dtype
+        if type(grad) is bool or (type(grad) is View and grad.dtype == BOOL):
+            return self._lower_where(entry, grad, local, 0)
+        a, b = self._typed(grad, dtype), self._typed(local, dtype)
+        harmless = any(x.literal is not None and 0 < abs(x.literal) < np.inf for x in (a, b))
+        if harmless or dtype.kind != "f":
+            return self._ufunc(np.multiply, dtype, [a, b])
+        return self.map(entry.op.name, dtype, a, b)
+
+    def _lower_chain_either(self, entry: Entry, a: Any, b: Any) -> View:
+        dtype = entry.result.dtype
+        return self._lower_chain(entry, self._typed(a, dtype), b)
+
+    def _lower_require(self, entry: Entry, x: View, holds: Any, **wording: Any) -> View:
+        self.check(self._typed(holds, BOOL))
+        return x
+
+    # Reductions and products
+
+    def _combine(self, entry: Entry, x: View, axis: Any, keepdims: bool | None = None) -> View:
+        op, x = _COMBINERS[entry.op.name], self.cast(x, entry.result.dtype)
+        if keepdims is None:
+            return self.scan(op, x, axis)
+        return self.reshape(self.reduce(op, x, axis), entry.result.shape)
+
+    def _lower_contract(
+        self, entry: Entry, a: View, b: View, spec: str, zero_wins: bool = False
+    ) -> View:
+        dtype = entry.result.dtype
+        return lower_contraction(self, self.cast(a, dtype), self.cast(b, dtype), spec, zero_wins)
+
+    # Shapes
+
+    def _lower_reshape(self, entry: Entry, x: View, shape: Shape) -> View:
+        return self.reshape(x, entry.result.shape)
+
+    def _lower_transpose(self, entry: Entry, x: View, axes: Shape) -> View:
+        return x.permuted(axes)
+
+    def _lower_broadcast_to(self, entry: Entry, x: View, shape: Shape) -> View:
+        return x.broadcast(shape)
+
+    def _lower_index(self, entry: Entry, x: View, key: Any) -> View:
+        return x.sliced(key)
+
+    def _lower_windows(self, entry: Entry, x: View, **params: Any) -> View:
+        return x.through(lambda array: entry.op.kernel(array, **params))
+
+    def _lower_embed(self, entry: Entry, *pieces: View, keys: Any, shape: Shape) -> View:
+        memo = ("embed", pieces, repr(keys), shape)
+        if memo in self.made:
+            return self.made[memo]  # type: ignore[no-any-return]
+        largest, dtype = max(pieces, key=lambda x: x.distinct), entry.result.dtype
+        order = largest.order() if len(largest.shape) == len(shape) else None
+        result = self.made[memo] = self.empty(shape, dtype, order)
+        covered, overlaps = np.zeros(shape, bool), []
+        for key in keys:
+            overlaps.append(bool(covered[key].any()))
+            covered[key] = True
+        pieces = tuple([self.cast(piece, dtype) for piece in pieces])
+        if any(overlaps) or not covered.all():
+            self.write(result, self.constant(0, dtype))
+        for piece, key, overlap in zip(pieces, keys, overlaps, strict=True):
+            self.write(result.sliced(key), piece, adding=overlap, disjoint=not overlap)
+        return result
+
+    def _lower_concatenate(self, entry: Entry, *parts: View, axis: int) -> View:
+        ends = np.cumsum([0] + [part.shape[axis] for part in parts]).tolist()
+        keys = [(slice(None),) * axis + (slice(*ends[i : i + 2]),) for i in range(len(parts))]
+        return self._lower_embed(entry, *parts, keys=keys, shape=entry.result.shape)
+
+    def _lower_assign(self, entry: Entry, x: View, value: Any, key: Any) -> View:
+        value, base = self._typed(value, x.dtype), entry.operands[0]
+        if base not in self.assigned or self.uses[base] > 1:  # else nobody sees the old values
+            original, x = x, self.empty(x.shape, x.dtype, x.order())
+            self.write(x, original)
+        self.write(x.sliced(key), value)
+        self.assigned.add(entry.result)
+        return x
+
+    # Indexing by arrays
+
+    def _offsets(self, view: View, indices: tuple[Any, ...]) -> View:
+        """The places in `view` that `indices` name. One out of range raises the alarm and reads 0."""
+        total = None
+        for index, length, stride in zip(indices, view.shape, view.strides, strict=False):
+            index, limit, zero = self._typed(index, INDEX), self.constant(length), self.constant(0)
+            negative = self.map("less", BOOL, index, zero)
+            index = self.map("where", INDEX, negative, self.map("add", INDEX, index, limit), index)
+            valid = self.map("within", BOOL, index, limit)
+            self.check(valid)
+            index = self.map("where", INDEX, valid, index, zero)
+            offset = self.map("multiply", INDEX, index, self.constant(stride))
+            total = offset if total is None else self.map("add", INDEX, total, offset)
+        assert total is not None
+        return total
+
+    def _rows(self, view: View, indices: tuple[Any, ...]) -> tuple[View, View]:
+        """The start of `view` and the offsets from there, both shaped like `view[indices]`."""
+        offsets, count = self._offsets(view, indices), len(indices)
+        rest = view.shape[count:]
+        shape = offsets.shape + rest
+        start = view._replace(shape=rest, strides=view.strides[count:]).broadcast(shape)
+        return start, offsets._replace(shape=shape, strides=offsets.strides + (0,) * len(rest))
+
+    def _lower_gather(self, entry: Entry, x: View, *indices: Any) -> View:
+        start, offsets = self._rows(x, indices)
+        return self.map("take", x.dtype, start, offsets, order=start.order())
+
+    def _scatter(self, op: str, values: View, indices: Any, shape: Shape, initial: int) -> View:
+        result = self.empty(shape, values.dtype)
+        start, offsets = self._rows(result, indices)
+        self.write(result, self.constant(initial, values.dtype))
+        self.add("scatter", op, start, offsets, values.broadcast(start.shape))
+        return result
+
+    def _lower_scatter_add(self, entry: Entry, values: View, *indices: Any, shape: Shape) -> View:
+        return self._scatter("add", values, indices, shape, 0)
+
+    def _lower_last_writer(self, entry: Entry, *indices: View, shape: Shape) -> View:
+        places = np.broadcast_shapes(*(index.shape for index in indices))
+        positions = self.constant(np.arange(math.prod(places)).reshape(places))
+        return self._scatter("maximum", positions, indices, shape, -1)
+
+
+def _constant_value(operand: Any) -> Any:
+    if type(operand) is not View:
+        return operand
+    constant = operand.buffer.constant
+    return np.empty(operand.shape, operand.dtype) if constant is None else operand.over(constant)

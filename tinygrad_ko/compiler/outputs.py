@@ -1,0 +1,57 @@
+"""Arrays for a compiled function to write to.
+
+A call never changes an array that anything else can see: it writes new ones, and then the Tensors
+are pointed at them. So a failed call changes nothing, and what the caller kept stays as it was.
+Arrays that nothing refers to any more are used again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from sys import getrefcount
+
+import numpy as np
+
+from tinygrad_ko.compiler.memory import aligned_empty
+from tinygrad_ko.compiler.tape import Slot
+from tinygrad_ko.graph import Array
+
+_WORTH_ALIGNING_BYTES = 4096
+
+
+class Outputs:
+    """All `arrays` are free if `sum(map(getrefcount, watched)) == idle`; else call `renew`."""
+
+    __slots__ = ("_idle_counts", "_slots", "arrays", "idle", "watched")
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        self._slots = slots
+        self._hold([_allocate(slot) for slot in slots])
+
+    def _hold(self, arrays: list[Array]) -> None:
+        self.arrays = tuple(arrays)
+        # A view of an aligned array refers to the memory behind it, not to the array.
+        self.watched = (*arrays, *[array.base for array in arrays if array.base is not None])
+        arrays.clear()
+        self._idle_counts = list(map(getrefcount, self.watched))
+        self.idle = sum(self._idle_counts)
+
+    def renew(self) -> None:
+        """Replace the arrays that are still in use."""
+        counts = list(map(getrefcount, self.watched))
+        pairs = zip(map(id, self.watched), counts, self._idle_counts, strict=True)
+        busy = {identity for identity, count, idle in pairs if count != idle}
+        del pairs
+        self._hold(
+            [
+                _allocate(slot) if id(array) in busy or id(array.base) in busy else array
+                for slot, array in zip(self._slots, self.arrays, strict=True)
+            ]
+        )
+
+
+def _allocate(slot: Slot) -> Array:
+    if math.prod(slot.shape) * slot.dtype.itemsize < _WORTH_ALIGNING_BYTES:
+        return np.empty(slot.shape, slot.dtype)
+    return aligned_empty(slot.shape, slot.dtype, skew=slot.number * 5 % 64)  # spreads cache sets

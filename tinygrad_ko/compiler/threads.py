@@ -1,0 +1,33 @@
+"""How many threads compiled code may use. Kept apart from the pool, which loads LLVM."""
+
+from __future__ import annotations
+
+import operator
+import os
+
+MOST_THREADS = 256
+
+
+def _available() -> int:
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores, MOST_THREADS, int(asked) if asked.isdigit() and int(asked) else cores)
+
+
+#: Set by `set_num_threads`.
+chosen: int | None = None
+
+
+def get_num_threads() -> int:
+    """By default, the cores that this process may run on, or `OMP_NUM_THREADS` if that is less."""
+    return _available() if chosen is None else chosen
+
+
+def set_num_threads(count: int) -> None:
+    """Set how many threads `jit` functions use from now on. NumPy's BLAS keeps its own setting."""
+    global chosen
+    if not 1 <= operator.index(count) <= MOST_THREADS:
+        raise ValueError(f"The number of threads must be from 1 to {MOST_THREADS}, not {count}.")
+    chosen = int(count)
