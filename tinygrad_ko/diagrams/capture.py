@@ -136,12 +136,11 @@ def _name(recorder: Recorder, named: list[Named]) -> None:
         step.name = step.node and step.node.name
     for name, value in owned + named:
         step = recorder.find(value)
-        # Inside modules, `x = layer(x)` would call every value x.
-        if step and not step.name and (step.index == LEAF or not step.node or not step.node.scope):
-            step.name = name
-    for name, value in named:
-        step = recorder.find(value)
-        if step and not step.name and step.index == len(recorder.ops) - 1:
+        if step is None or step.name:
+            continue
+        # Inside modules, `x = layer(x)` would call every value x; and `h` is better than `hs[9]`.
+        in_module = step.node and step.node.scope and step is not recorder.ops[-1]
+        if step.index == LEAF or not (in_module or name.endswith("]")):
             step.name = name
 
 
@@ -150,7 +149,7 @@ def _name_copies(ops: list[Step], named: list[Named]) -> None:
     arrays: dict[Any, list[Named]] = {}
     for name, value in named:
         if isinstance(value, np.ndarray):
-            arrays.setdefault((value.shape, value.dtype), []).append((name, value))
+            arrays.setdefault((value.shape, value.dtype.kind), []).append((name, value))
     originals: dict[int, Step] = {}
     for step in ops:
         for position, leaf in enumerate(step.inputs):
@@ -158,7 +157,7 @@ def _name_copies(ops: list[Step], named: list[Named]) -> None:
                 continue
             value = leaf.value
             if not leaf.name and not isinstance(value, Released):
-                alike = arrays.get((value.shape, value.dtype), ())
+                alike = arrays.get((value.shape, value.dtype.kind), ())
                 equal = [pair for pair in alike if np.array_equal(pair[1], value)]
                 if len(equal) == 1:
                     leaf.name = equal[0][0]

@@ -1,258 +1,182 @@
-"""A picture as DOT. Each wire's text is a node of its own, with the wire drawn through it."""
+"""A picture as DOT. The text on a wire is a node of its own, with the wire drawn through it."""
 
 from __future__ import annotations
 
-import html
 import itertools
 import string
-import textwrap
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
+from functools import reduce
 
-from tinygrad_ko.diagrams import palette
-from tinygrad_ko.diagrams.palette import INK, MUTED, ink_on
+from tinygrad_ko.diagrams import looks
+from tinygrad_ko.diagrams.palette import MUTED, REPEAT
 from tinygrad_ko.diagrams.picture import Box, Group, Picture, common
 from tinygrad_ko.diagrams.rows import break_into_rows
 from tinygrad_ko.diagrams.steps import Kind
-from tinygrad_ko.diagrams.wording import width_of
 
-FONT = "Helvetica,Arial,sans-serif"
-TEXT, TITLE, SYMBOL = 13, 14, 19  # points
-_SHAPES = {
-    Kind.INPUT: {"shape": "box", "style": "filled", "color": palette.VALUE},
-    Kind.PARAMETER: {"shape": "cylinder", "style": "filled", "color": "#1b7f5c"},
-    Kind.CONSTANT: {"shape": "box", "style": "filled", "color": "#cbd2d9"},
-    Kind.OP: {"shape": "box", "style": "filled,rounded"},
-    Kind.MODULE: {"shape": "box", "style": "filled,rounded", "penwidth": "1.6"},
-    Kind.SUMMARY: {"shape": "box", "style": "filled,dashed"},
-    Kind.OUTPUT: {"shape": "box", "style": "filled"},
-}
-_TABLE = '<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="{}">{}</TABLE>'
+Groups = tuple[Group, ...]
+Placed = tuple[Groups, str]  # a statement, and the outlines that it belongs in
+
+_STRAIGHT = 400  # an edge's weight; it must beat the 128 with which Graphviz squeezes a cluster
+_LOOP = f'color="{REPEAT}" style=dashed penwidth=1.4'
+_FONT = f'fontname="Helvetica,Arial,sans-serif" fontsize={looks.TEXT}'
 
 
 def statements(picture: Picture) -> list[str]:
     """The lines between the braces of a digraph."""
-    writer = _Writer(picture)
     # Rows are laid out one by one and then stacked. `pack` does that before `rankdir` turns the
-    # page, so "top" means left, and the rows are numbered from the bottom.
+    # page, so its "top" is the left, and the last row comes first.
     lines = [
-        f'graph [rankdir=LR ranksep=0.14 nodesep=0.2 pad=0.12 pack=14 packmode="array_cut1" '
-        f'fontname="{FONT}" fontsize={TEXT} fontcolor="{INK}" tooltip=" " nslimit=20 '
-        f"labelloc=b label=<{_caption(picture)}>]",
-        f'node [fontname="{FONT}" fontsize={TEXT} color="{INK}" margin="0.1,0.05" width=0.4 height=0.4]',
-        f'edge [fontname="{FONT}" fontsize={TEXT} color="{MUTED}" arrowsize=0.65 tooltip=" "]',
-        *writer.rows(),
+        'graph [rankdir=LR ranksep=0.17 nodesep=0.2 pad=0.12 pack=18 packmode="array_cit1"]',
+        f"graph [{_FONT}]",
+        f'node [{_FONT} margin="0.1,0.05" width=0.4 height=0.4]',
+        f'edge [{_FONT} color="{MUTED}" fontcolor="{MUTED}" arrowsize=0.65 tooltip=" "]',
     ]
+    for row in reversed(_Writer(picture.boxes).rows()):
+        lines += row
+    if legend := looks.legend(picture):
+        lines.append(f"legend {legend}")
+    if picture.notes:
+        lines.append(f"graph {looks.heading(picture)}")
     return [f"\t{line}\n" for line in lines]
 
 
-def _escaped(text: str) -> str:
-    """Graphviz reads entities, and then its own backslash escapes."""
-    return html.escape(text.replace("\\", "\\\\"))
-
-
-def _font(text: str, colour: str, size: int = TEXT, bold: bool = False) -> str:
-    text = _escaped(text) or " "
-    return f'<FONT COLOR="{colour}" POINT-SIZE="{size}">{f"<B>{text}</B>" if bold else text}</FONT>'
-
-
-def _text_rows(texts: Iterable[str], colour: str, size: int = TEXT, bold: bool = False) -> str:
-    rows = []
-    for line in (line for text in texts for line in text.split("\n")):
-        # Hangul and its kin are a full em wide, also where Graphviz has no font to measure them.
-        wide = any(width_of(c) == 1 and c > "\u1100" and c != "…" for c in line)
-        width = f' WIDTH="{round(width_of(line) * size)}"' if wide else ""
-        rows.append(f"<TR><TD{width}>{_font(line, colour, size, bold)}</TD></TR>")
-    return "".join(rows)
-
-
-def _quoted(text: str) -> str:
-    return '"' + _escaped(text).replace("\n", "&#10;") + '"'
-
-
-def _attributes(**attributes: object) -> str:
-    pairs = (
-        f"{k}={v}" if k in ("label", "tooltip") else f'{k}="{v}"' for k, v in attributes.items()
-    )
-    return f"[{' '.join(pairs)}]"
-
-
-def _cell(text: str, fill: str) -> str:
-    return f'<TD BGCOLOR="{fill}">{_font(text, ink_on(fill))}</TD>'
-
-
-def _caption(picture: Picture) -> str:
-    boxes, gap = picture.boxes, '<TD WIDTH="12"></TD>'
-    cells = []
-    if any(box.below for box in boxes):
-        if not picture.scale:
-            cells.append(f"<TD>{_font('value above', palette.VALUE)}</TD>")
-        cells += [f"<TD>{_font('gradient below', palette.GRADIENT)}</TD>", gap]
-    cells += [_cell(*tick) for tick in picture.scale]
-    for kind in () if picture.scale else (Kind.INPUT, Kind.PARAMETER, Kind.CONSTANT):
-        if any(box.kind is kind and not box.backward for box in boxes):
-            cells += [_cell(kind.value, palette.FILLS[kind]), '<TD WIDTH="4"></TD>']
-    notes = [line for note in picture.notes for line in textwrap.wrap(note, 110)]
-    blame = any(box.blamed for box in boxes)
-    rows = _text_rows(notes, palette.BLAME if blame else INK, TITLE)
-    legend = _TABLE.format(3, f"<TR>{''.join(cells) or gap}</TR>")
-    return _TABLE.format(2, f'<TR><TD HEIGHT="6"></TD></TR>{rows}<TR><TD>{legend}</TD></TR>')
-
-
-def _box(box: Box) -> str:
-    look = dict(_SHAPES[box.kind])
-    ink = ink_on(box.fill)
-    symbol = box.kind is Kind.OP and len(box.title) == 1
-    rows = _text_rows(
-        [box.title],
-        ink,
-        SYMBOL if symbol else TITLE,
-        box.kind in (Kind.MODULE, Kind.OUTPUT) or box.blamed,
-    )
-    if symbol and not box.details:
-        look |= {"shape": "circle", "style": "filled", "fixedsize": "shape", "width": "0.45"}
-    if box.stacked:
-        look |= {"shape": "box3d"}
-    if box.blamed or box.kind is Kind.OUTPUT:
-        look |= {"color": box.fill, "penwidth": "3" if box.blamed else "1"}
-    label = _TABLE.format(0, rows + _text_rows(box.details, ink))
-    return _attributes(
-        label=f"<{label}>", fillcolor=box.fill, tooltip=_quoted(box.tooltip or box.title), **look
-    )
-
-
-def _wire(box: Box) -> str:
-    line = f'<TR><TD PORT="wire" HEIGHT="1" BGCOLOR="{MUTED}"></TD></TR>'
-    pad = '<TR><TD HEIGHT="2"></TD></TR>'
-    rows = _text_rows(box.above, palette.VALUE), _text_rows(box.below, palette.GRADIENT)
-    label = _TABLE.format(0, f"{rows[0]}{pad}{line}{pad}{rows[1]}")
-    return _attributes(label=f"<{label}>", shape="plain", tooltip=_quoted(box.tooltip or " "))
-
-
-def _outline(group: Group, depth: int, continued: bool) -> str:
-    if group.repeated:
-        cells = f"<TD>{_font(group.title, palette.REPEAT, SYMBOL, bold=True)}</TD>"
-        cells += "".join(f'<TD BGCOLOR="{fill}" WIDTH="14"></TD>' for fill in group.cells)
-        look = {"style": "rounded,dashed,filled", "color": palette.REPEAT, "fillcolor": "#f8f6fd"}
-    else:
-        cells = f"<TD>{_font(group.title, INK, bold=True)}</TD>"
-        fill = ("#f3f5f7", "#e6eaee")[depth % 2]
-        look = {"style": "rounded,filled", "color": "#9aa5b1", "fillcolor": fill}
-    if detail := "continued" if continued else group.detail:
-        cells += f'<TD WIDTH="4"></TD><TD>{_font(detail, MUTED)}</TD>'
-    label = _TABLE.format(1, f"<TR>{cells}</TR>")
-    return "graph " + _attributes(
-        label=f"<{label}>", peripheries=1, labelloc="t", labeljust="l", margin=8, **look
-    )
-
-
-Placed = tuple[tuple[Group, ...], str]
-
-
 class _Writer:
-    """Writes row after row. A wire that crosses rows ends in a tag, and starts again at its twin."""
+    """A wire that crosses rows ends in a tag, and starts again at a tag with the same name."""
 
-    def __init__(self, picture: Picture) -> None:
-        self._ids = {box: f"n{number}" for number, box in enumerate(picture.boxes)}
-        self._rows = break_into_rows(picture.boxes)
-        self._users: dict[Box, list[Box]] = {box: [] for box in picture.boxes}
-        self._row_of = {box: number for number, row in enumerate(self._rows) for box in row}
-        for box in picture.boxes:
-            for source in box.inputs + box.loops:
+    def __init__(self, boxes: list[Box]) -> None:
+        self._numbers = {box: number for number, box in enumerate(boxes)}
+        self._row_of = {box: n for n, row in enumerate(break_into_rows(boxes)) for box in row}
+        self._users: dict[Box, list[Box]] = {box: [] for box in boxes}
+        for box in boxes:
+            for source in dict.fromkeys(box.inputs + box.loops):
                 self._users[source].append(box)
                 self._row_of.setdefault(source, self._row_of[box])
+        names = Counter(box.name for box in boxes)
+        words = (itertools.product(string.ascii_uppercase, repeat=n) for n in itertools.count(1))
         letters = (
-            "".join(t)
-            for n in (1, 2, 3)
-            for t in itertools.product(string.ascii_uppercase, repeat=n)
+            tag for tag in map("".join, itertools.chain.from_iterable(words)) if tag not in names
         )
-        names = [box.name for box in picture.boxes]
-        letters = (tag for tag in letters if tag not in names)
         self._tags = {
-            box: box.name if box.name and names.count(box.name) == 1 else next(letters)
+            box: box.name if box.name and names[box.name] == 1 else next(letters)
             for box, users in self._users.items()
             if any(self._row_of[user] != self._row_of[box] for user in users)
         }
-        self._outlined: set[Group] = set()
-        self._clusters = itertools.count()
+        self._outlines: Counter[Group] = Counter()
+        self._nodes: list[Placed] = []
+        self._edges: list[Placed] = []
 
-    def rows(self) -> Iterator[str]:
-        for number in range(len(self._rows)):
-            nodes: list[Placed] = []
-            edges: list[str] = []
-            for box in self._ids:
-                users = [user for user in self._users[box] if self._row_of[user] == number]
-                if self._row_of[box] == number:
-                    self._add_box(box, users, nodes, edges)
+    def rows(self) -> list[list[str]]:
+        rows = []
+        for row in range(max(self._row_of.values()) + 1):
+            self._nodes, self._edges = [], []
+            for box, number in self._numbers.items():
+                users = [user for user in self._users[box] if self._row_of[user] == row]
+                if self._row_of[box] == row:
+                    self._add_box(box, users)
                 elif users:
-                    twin = f"{self._ids[box]}_in{number}"
-                    nodes.append(((), f"{twin} {self._tag(box)}"))
-                    edges += [self._edge(twin, box, user) for user in dict.fromkeys(users)]
-            yield f"subgraph cluster_row{number} {{"
-            yield f'graph [sortv={len(self._rows) - number} peripheries=0 margin=0 label=""]'
-            yield from self._nested(nodes, 0)
-            yield from edges
-            yield "}"
+                    twin = f"n{number}_in{row}"
+                    groups = reduce(common, (user.groups for user in users))
+                    self._nodes.append((groups, f"{twin} {looks.tag(self._tags[box], box)}"))
+                    self._fan_out(twin, groups, box, users)
+            start = f'subgraph cluster_row{row} {{ graph [peripheries=0 margin=0 tooltip=" "]'
+            rows.append([start, *self._nested(self._nodes[::-1] + self._edges[::-1], 0), "}"])
+        return rows
 
-    def _add_box(self, box: Box, users: list[Box], nodes: list[Placed], edges: list[str]) -> None:
-        name = tail = self._ids[box]
-        if box.kind is not Kind.RESULT:
-            nodes.append((box.groups, f"{name} {_box(box)}"))
-        if box.above or box.below:
-            tagged = box in self._tags and not users
-            groups = () if tagged else box.groups
-            if all(user.groups[: len(groups)] != groups for user in users):
-                groups = max((common(groups, user.groups) for user in users), key=len, default=())
-            nodes.append((groups, f"{name}_wire {_wire(box)}"))
-            maker = self._ids[box.inputs[0]] if box.kind is Kind.RESULT else name
-            edges.append(f"{maker} -> {name}_wire:wire:w [arrowhead=none weight=50]")
-            tail = f"{name}_wire:wire:e"
-        users = [user for user in dict.fromkeys(users) if user.kind is not Kind.RESULT]
-        edges += [self._edge(tail, box, user) for user in users if box in user.inputs]
+    def _id(self, box: Box) -> str:
+        return f"n{self._numbers[box]}"
+
+    def _add_box(self, box: Box, users: list[Box]) -> None:
+        name = tail = self._id(box)
+        maker = self._id(box.inputs[0]) if box.kind is Kind.RESULT else name
+        groups = _place_of_wire(box, [user for user in users if box in user.inputs])
+        if box.is_leaf and (len(groups) <= len(box.groups) or not box.texts):
+            self._nodes.append((groups := box.groups, f"{name} {looks.leaf(box, wired=True)}"))
+            tail = f"{name}:wire:e" if box.texts else name
+        else:
+            if box.kind is not Kind.RESULT:
+                look = looks.leaf(box, wired=False) if box.is_leaf else looks.op(box)
+                self._nodes.append((box.groups, f"{name} {look}"))
+            if box.texts:
+                self._nodes.append((groups, f"{name}_wire {looks.wire(box)}"))
+                look = f"arrowhead=none weight={2 * _STRAIGHT}"
+                self._edges.append(
+                    (common(box.groups, groups), f"{maker} -> {name}_wire:wire:w [{look}]")
+                )
+                tail = f"{name}_wire:wire:e"
+        fed = [user for user in users if box in user.inputs and user.kind is not Kind.RESULT]
+        self._fan_out(tail, groups, box, fed)
         for user in users:
             if box in user.loops:
-                look = f'color="{palette.REPEAT}" style=dashed constraint=false'
-                edges.append(f"{tail} -> {self._ids[user]} [{look}]")
+                self._add_loop(maker, box, user)
         if box in self._tags and not (box.is_leaf and self._tags[box] == box.name):
-            nodes.append(((), f"{name}_out {self._tag(box)}"))
-            edges.append(f"{tail} -> {name}_out [weight={1 if users else 8}]")
+            self._nodes.append((groups, f"{name}_out {looks.tag(self._tags[box], box)}"))
+            self._edges.append(
+                (groups, f"{tail} -> {name}_out [weight={1 if users else _STRAIGHT}]")
+            )
 
-    def _edge(self, tail: str, source: Box, user: Box) -> str:
+    def _add_loop(self, maker: str, box: Box, join: Box) -> None:
+        """Written from left to right and through its label, a loop gets a lane of its own."""
+        label, groups = f"{self._id(box)}_to_{self._id(join)}", common(box.groups, join.groups)
+        self._nodes.append((groups, f"{label} {looks.loop()}"))
+        self._edges.append((groups, f"{self._id(join)} -> {label} [{_LOOP} dir=back]"))
+        self._edges.append((groups, f"{label} -> {maker} [{_LOOP} dir=none]"))
+
+    def _fan_out(self, tail: str, groups: Groups, source: Box, users: list[Box]) -> None:
+        inner = reduce(common, (user.groups for user in users)) if len(users) > 1 else ()
+        if len(inner) > len(common(groups, inner)):
+            # One wire enters the outline and forks there, or a branch would cross its title.
+            fork = f"{tail.partition(':')[0]}_fork"
+            self._nodes.append((inner, f'{fork} [shape=point width=0.05 color="{MUTED}"]'))
+            edge = f"{tail} -> {fork} [arrowhead=none weight={_STRAIGHT}]"
+            self._edges.append((common(groups, inner), edge))
+            tail, groups = fork, inner
+        for user in users:
+            shared = common(groups, user.groups)
+            look = self._look(source, user, len(shared)) if source in user.inputs else _LOOP
+            self._edges.append((shared, f"{tail} -> {self._id(user)} [{look}]"))
+
+    def _look(self, source: Box, user: Box, depth: int) -> str:
+        # The wire from the latest op is kept straight, which gives the picture a main line.
         main = max(
-            user.inputs,
-            key=lambda x: (not x.is_leaf, x.kind is Kind.INPUT, int(self._ids[x][1:])),
-            default=None,
+            user.inputs, key=lambda x: (not x.is_leaf, x.kind is Kind.INPUT, self._numbers[x])
         )
-        letter = user.operand(source) if source in user.inputs else ""
-        label = (
-            f' headlabel="{letter}" labeldistance=1.7 labelangle={35 if letter == "a" else -35} fontcolor="{MUTED}"'
-            if letter
-            else ""
-        )
-        return f"{tail} -> {self._ids[user]} [weight={8 if source is main else 1}{label}]"
+        look = f"weight={_STRAIGHT if source is main else 1}"
+        beside = [
+            x
+            for x in user.inputs + user.loops
+            if x.is_leaf or self._row_of[x] != self._row_of[user]
+        ]
+        if len(user.groups) > depth and any(
+            len(x.groups) > depth for x in beside if x is not source
+        ):
+            look += " minlen=2"  # start to the left of the outline, not above it
+        if user.kind is Kind.JOIN:
+            look += " arrowhead=none"
+        if letter := user.operand(source):
+            look += f' headlabel="{letter}" labeldistance=1.6 labelangle=-40'
+        return look
 
-    def _tag(self, box: Box) -> str:
-        label = _TABLE.format(0, _text_rows([self._tags[box]], INK))
-        return _attributes(
-            label=f"<{label}>",
-            shape="cds",
-            style="filled",
-            color=MUTED,
-            fillcolor="#fff6d6",
-            height=0.45,
-            margin="0.12,0.04",
-            tooltip=_quoted(box.tooltip or " "),
-        )
-
-    def _nested(self, nodes: list[Placed], depth: int) -> Iterator[str]:
+    def _nested(self, lines: list[Placed], depth: int) -> Iterator[str]:
         inner: dict[Group, list[Placed]] = {}
-        for groups, line in nodes:
-            if len(groups) == depth:
-                yield line
-            else:
+        for groups, line in lines:
+            if len(groups) > depth:
                 inner.setdefault(groups[depth], []).append((groups, line))
         for group, members in inner.items():
-            yield f"subgraph cluster_{next(self._clusters)} {{"
-            yield _outline(group, depth, continued=group in self._outlined)
-            self._outlined.add(group)
+            yield f"subgraph cluster_{self._outlines.total()} {{"
+            yield f"graph {looks.outline(group, depth, continued=group in self._outlines)}"
+            self._outlines[group] += 1
             yield from self._nested(members, depth + 1)
             yield "}"
+        yield from (line for groups, line in lines if len(groups) == depth)
+
+
+def _place_of_wire(box: Box, users: list[Box]) -> Groups:
+    """Between outlines, except that it enters a layer to stand beside that layer's weights."""
+    if not users:
+        return box.groups
+    if len(users) == 1 and any(x.is_leaf and x.groups for x in users[0].inputs):
+        entered = users[0].groups[len(common(box.groups, users[0].groups)) :]
+        if not any(group.repeated for group in entered):
+            return users[0].groups
+    return max((common(box.groups, user.groups) for user in users), key=len)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tinygrad_ko.diagrams.diagram import Diagram
 
 _CHOICES = {"view": ("textbook", "model"), "overlay": ("gradients", "backward", "fusion")}
-_FOLD_ABOVE = 16  # boxes
+_FOLD_ABOVE = 12  # boxes
 _MIN_NODES = 8
 
 
@@ -63,14 +63,9 @@ def draw(
     )
     trace = capture.capture(target, args, sys._getframe(1), values or heat, overlay)
     limit = grouping.SLIDE_BOXES if heat else _FOLD_ABOVE  # colours are best seen side by side
-    root = grouping.arrange(
-        trace,
-        depth,
-        modules=not of_ops,
-        layers_closed=not values and depth is None,
-        fold_above=limit if fold is None else 0 if fold else math.inf,
-        max_nodes=max_nodes,
-    )
+    fold_above = limit if fold is None else 0 if fold else math.inf
+    closing = grouping.Closing(depth, depth is None and not values, depth is None)
+    root = grouping.arrange(trace, None if of_ops else closing, fold_above, max_nodes)
     composed = picture.compose(trace, root, values, heat)
     result = diagram.Diagram("diagram", body=dot.statements(composed), format="svg")
     result.mermaid, result.timeout = mermaid.flowchart(composed), timeout

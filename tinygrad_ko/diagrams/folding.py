@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from tinygrad_ko.diagrams.steps import LEAF, Frame, Step, frames_in, steps_in
+from tinygrad_ko.diagrams.steps import LEAF, Frame, Kind, Step, frames_in, steps_in
 
 #: The longest body that is looked for, in ops and module calls. A folded repeat counts as one.
 MAX_PERIOD = 256
@@ -27,9 +27,10 @@ def _signature(item: Step | Frame) -> Hashable:
     if isinstance(item, Frame):
         module = type(item.scope.module) if item.scope else None
         return module, item.times, tuple(map(_signature, item.items))
-    if item.blamed or item.node is None:
+    if item.blamed:
         return item
-    return item.node.op, item.backward, item.value.shape, *[s.value.shape for s in item.inputs]
+    op = item.node and item.node.op
+    return op, item.backward, item.value.shape, *[s.value.shape for s in item.inputs]
 
 
 def _periodic_stretches(items: Items) -> list[tuple[int, int, int]]:
@@ -69,9 +70,9 @@ def _fold_once(frame: Frame) -> bool:
 
 
 def _wiring(steps: list[Step]) -> list[int]:
-    """For each input, how far back in `steps` it was made; 0 if it comes from outside them."""
+    """For each input, how far back in `steps` it was made; -1 if it comes from outside them."""
     first = steps[0].index
-    return [s.index - x.index if x.index >= first else 0 for s in steps for x in s.inputs]
+    return [s.index - x.index if x.index >= first else -1 for s in steps for x in s.inputs]
 
 
 def _carried(earlier: list[Step], later: list[Step]) -> set[Step]:
@@ -107,7 +108,9 @@ def _alike_rounds(
 def _worth_folding(rounds: list[list[Step]]) -> bool:
     """A few branches side by side, such as query, key and value, are clearer left as they are."""
     saved = (len(rounds) - 1) * len(rounds[0])
-    return len(rounds) >= 4 or (saved >= 4 and bool(_carried(rounds[0], rounds[1])))
+    if _carried(rounds[0], rounds[1]):
+        return saved >= 4
+    return len(rounds) >= 5 or (len(rounds) == 4 and saved >= 12)
 
 
 def _merged(items: Items, rounds: list[list[Step]]) -> Frame:
@@ -116,24 +119,31 @@ def _merged(items: Items, rounds: list[list[Step]]) -> Frame:
     kept = list(frames_in(repeat.items))
     for position, later in enumerate(frames_in(items[period:])):
         kept[position % len(kept)].names += later.names
-    body, first = rounds[0], rounds[0][0].index
     columns = list(zip(*rounds, strict=True))
     for step, *others in columns:
         step.absorb(others)
-    for step, column in zip(body, columns, strict=True):
-        inputs, loops = dict.fromkeys(step.inputs), dict.fromkeys(step.loops)
-        for slot, source in enumerate(step.inputs):
-            if source.index >= first:
-                continue
-            sources = dict.fromkeys(other.inputs[slot].shown for other in column)
-            source = source.shown
-            if source.index == LEAF:
-                source.absorb(x for x in sources if x is not source and x.kind is source.kind)
-            for other in sources:
-                if other.index >= first:
-                    loops[other, repeat] = None
-                elif other.merged is None and other is not source:
-                    inputs[other] = None
-        step.inputs = [*step.inputs, *(x for x in inputs if x not in step.inputs)]
-        step.loops = list(loops)
+    joins: dict[tuple[Step, ...], Step] = {}
+    for column in columns:
+        _rewire(column, rounds[0][0].index, joins)
+    repeat.items[:0] = joins.values()
     return repeat
+
+
+def _rewire(column: tuple[Step, ...], first: int, joins: dict[tuple[Step, ...], Step]) -> None:
+    """Feed the first of `column` with all that feeds any of them from outside their own round."""
+    step = column[0]
+    inputs = list(step.inputs)
+    for slot, source in enumerate(step.inputs):
+        if source.index >= first:
+            continue
+        source, *others = dict.fromkeys(x.inputs[slot].shown for x in column)
+        if source.index == LEAF:  # each round's own weights become one stack
+            source.absorb([x for x in others if x.kind is source.kind])
+        outer = [x for x in others if x.index < first and x.merged is None]
+        if loops := [x for x in others if x.index >= first]:
+            join = Step(Kind.JOIN, source.value, None, first, [source, *outer], loops=loops)
+            join.backward = step.backward
+            inputs[slot] = joins.setdefault((source, *outer, *loops), join)
+        else:
+            inputs += outer
+    step.inputs = inputs

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from typing import NamedTuple
 
-from tinygrad_ko.diagrams.folding import fold as fold_repeats
+from tinygrad_ko.diagrams.folding import fold
 from tinygrad_ko.diagrams.steps import (
     LEAF,
     Frame,
@@ -25,25 +25,43 @@ _MAX_RESULTS = 3
 _MAX_LEAVES = 6  # that one box alone uses
 
 
-def arrange(
-    trace: Trace,
-    depth: int | None,
-    modules: bool,
-    layers_closed: bool,
-    fold_above: float,
-    max_nodes: int,
-) -> Frame:
-    """The frame that holds what is drawn of `trace`."""
-    root = _nest(trace.ops) if modules else Frame(list(trace.ops))
+class Closing(NamedTuple):
+    """Which modules are drawn as one box. A layer is a module that calls no other."""
+
+    depth: int | None  # those below this level
+    layers: bool  # layers with parameters
+    plain_layers: bool  # layers without, such as dropout
+
+    def applies(self, frame: Frame) -> bool:
+        if frame.scope is None:
+            return False
+        steps = steps_in(frame.items)
+        if any(step.blamed for step in steps):
+            return False
+        if self.depth is not None and len(frame.scope.chain()) > self.depth:
+            return True
+        if any(inner.scope for inner in frames_in(frame.items)):
+            return False
+        weighted = any(leaf.kind is Kind.PARAMETER for leaf in leaves_of(steps))
+        if len(steps) == 1 and not weighted:  # an outline around one op would add nothing
+            return True
+        return frame.scope.parent is not None and (self.layers if weighted else self.plain_layers)
+
+
+def arrange(trace: Trace, closing: Closing | None, fold_above: float, max_nodes: int) -> Frame:
+    """The frame that holds what is drawn of `trace`. Without `closing`, modules are ignored."""
+    root = _nest(trace.ops) if closing else Frame(list(trace.ops))
+    closing = closing or Closing(0, False, False)
     outputs = [step for _, step in trace.outputs]
-    if _count(root.items, depth, layers_closed, leaves=False) > fold_above:
-        fold_repeats(root)
-    if depth is None:
-        depth = max((len(f.scope.chain()) for f in frames_in(root.items) if f.scope), default=0)
-        room = min(SLIDE_BOXES, max_nodes)
-        while depth > 1 and _count(root.items, depth, layers_closed, leaves=True) > room:
-            depth -= 1
-    _close(root, depth, layers_closed, _uses(root, outputs))
+    if _count(root.items, closing, leaves=False) > fold_above:
+        fold(root)
+    if closing.depth is None:
+        deepest = max((len(f.scope.chain()) for f in frames_in(root.items) if f.scope), default=0)
+        for depth in range(deepest, 0, -1):
+            closing = closing._replace(depth=depth)
+            if _count(root.items, closing, leaves=True) <= min(SLIDE_BOXES, max_nodes):
+                break
+    _close(root, closing, _uses(root, outputs))
     _stack_leaves(steps_in(root.items))
     _summarise(root, outputs, max_nodes)
     return root
@@ -72,63 +90,52 @@ def _nest(ops: list[Step]) -> Frame:
     return root
 
 
-def _is_closed(frame: Frame, depth: int | None, layers_closed: bool) -> bool:
-    if frame.scope is None:
-        return False
-    steps = steps_in(frame.items)
-    if any(step.blamed for step in steps):
-        return False
-    if depth is not None and len(frame.scope.chain()) > depth:
-        return True
-    if frame.scope.parent is None and len(steps) > 1:
-        return False
-    is_layer = not any(inner.scope for inner in frames_in(frame.items))
-    plain = len(steps) == 1 and all(x.kind is not Kind.PARAMETER for x in steps[0].inputs)
-    return is_layer and (plain or (layers_closed and frame.scope.parent is not None))
-
-
-def _count(items: Iterable[Step | Frame], depth: int | None, closed: bool, leaves: bool) -> int:
-    """How many boxes there would be at `depth`."""
-    steps = [item for item in items if isinstance(item, Step)]
+def _count(items: list[Step | Frame], closing: Closing, leaves: bool) -> int:
+    """How many boxes there would be."""
+    steps = [item for item in items if isinstance(item, Step) and item.kind is not Kind.JOIN]
     frames = [item for item in items if isinstance(item, Frame)]
-    inner = (
-        1 if _is_closed(f, depth, closed) else _count(f.items, depth, closed, leaves)
-        for f in frames
-    )
+    inner = (1 if closing.applies(f) else _count(f.items, closing, leaves) for f in frames)
     return len(steps) + sum(inner) + (len(leaves_of(steps)) if leaves else 0)
 
 
 def _uses(root: Frame, outputs: list[Step]) -> Counter[Step]:
-    uses = Counter(source for step in steps_in(root.items) for source in step.sources())
+    steps = steps_in(root.items)
+    uses = Counter(source for step in steps for source in step.sources())
+    uses.update(source.shown for step in steps for source in step.loops)
     uses.update(step.shown for step in outputs)
     return uses
 
 
-def _close(frame: Frame, depth: int, layers_closed: bool, uses: Counter[Step]) -> None:
+def _close(frame: Frame, closing: Closing, uses: Counter[Step]) -> None:
     items, frame.items = frame.items, []
     for item in items:
-        if isinstance(item, Frame) and _is_closed(item, depth, layers_closed):
+        if isinstance(item, Frame) and closing.applies(item):
             frame.items += _hide(item, Kind.MODULE, uses)
             continue
         if isinstance(item, Frame):
-            _close(item, depth, layers_closed, uses)
+            _close(item, closing, uses)
         frame.items.append(item)
 
 
 def _hide(frame: Frame, kind: Kind, uses: Counter[Step]) -> list[Step]:
     """One box in the place of `frame`, and a wire for each value that leaves it."""
-    steps, repeats = steps_in(frame.items), set(frames_in(frame.items))
+    steps = steps_in(frame.items)
     inside = set(steps)
-    used = Counter(source for step in steps for source in step.sources())
+    used = _uses(frame, [])
     if kind is Kind.MODULE:
         inside.update(x for x in used if x.kind in (Kind.PARAMETER, Kind.CONSTANT))
     else:
         inside.update(x for x in used if x.index == LEAF and used[x] >= uses[x])
-    inputs = [source for source in used if source not in inside]
-    box = Step(kind, None, steps[0].node, steps[0].index, inputs, closed=frame)
+    inputs = [source for step in steps for source in step.sources() if source not in inside]
+    box = Step(
+        kind,
+        None,
+        next((s.node for s in steps if s.node), None),
+        steps[0].index,
+        inputs,
+        closed=frame,
+    )
     box.backward = steps[0].backward
-    box.loops = [loop for step in steps for loop in step.loops if loop[1] not in repeats]
-    uses.update(source.shown for source, _ in box.loops)
     results = [step for step in steps if uses[step] > used[step]] or steps[-1:]
     if len(results) > _MAX_RESULTS:
         results = []
@@ -152,7 +159,7 @@ def _stack_leaves(steps: list[Step]) -> None:
 def _summarise(root: Frame, outputs: list[Step], max_nodes: int) -> None:
     """Keep the beginning, the end and the surroundings of a blamed op; hide what is between."""
     steps = steps_in(root.items)
-    boxes = [step for step in steps if step.kind is not Kind.RESULT]
+    boxes = [step for step in steps if step.kind not in (Kind.RESULT, Kind.JOIN)]
     room = max_nodes - len({step.shown for step in outputs})
     if len(boxes) + len(leaves_of(boxes)) <= room:
         return
@@ -166,6 +173,7 @@ def _summarise(root: Frame, outputs: list[Step], max_nodes: int) -> None:
                 break
             kept = more
     kept.update(s for s in steps if s.kind is Kind.RESULT and s.inputs[0] in kept)
+    kept.update(x for s in list(kept) for x in s.sources() if x.kind is Kind.JOIN)
     _hide_gaps(root, kept, _uses(root, outputs))
 
 

@@ -9,7 +9,12 @@ from tinygrad_ko.diagrams import palette
 from tinygrad_ko.diagrams.picture import Box, Group, Picture
 from tinygrad_ko.diagrams.steps import Kind
 
-_BRACKETS = {Kind.PARAMETER: ("[(", ")]"), Kind.OP: ("(", ")"), Kind.MODULE: ("[[", "]]")}
+_BRACKETS = {
+    Kind.JOIN: ("((", "))"),
+    Kind.PARAMETER: ("[(", ")]"),
+    Kind.OP: ("(", ")"),
+    Kind.MODULE: ("[[", "]]"),
+}
 
 
 def flowchart(picture: Picture) -> str:

@@ -12,6 +12,7 @@ from tinygrad_ko.diagrams.steps import Kind
 
 INK, MUTED, WHITE = "#1f2933", "#52606d", "#ffffff"
 VALUE, GRADIENT, BLAME, REPEAT = "#0b5cad", "#b45309", "#c1121f", "#5b4b9a"
+PARAMETER = "#1b7f5c"
 FILLS = {
     Kind.INPUT: "#d6e9fa",
     Kind.PARAMETER: "#cdeee0",

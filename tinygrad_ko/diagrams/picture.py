@@ -41,13 +41,16 @@ class Box:
     inputs: list[Box] = field(default_factory=list)
     loops: list[Box] = field(default_factory=list)
     is_leaf: bool = False
-    stacked: bool = False
     blamed: bool = False
     backward: bool = False
 
     @property
     def lines(self) -> list[str]:
         return [*self.title.split("\n"), *self.details]
+
+    @property
+    def texts(self) -> list[str]:
+        return self.above + self.below
 
     def operand(self, source: Box) -> str:
         """`a` or `b`, where the title speaks of its inputs by those letters."""
@@ -73,17 +76,19 @@ def compose(trace: Trace, root: Frame, values: bool, heat: bool) -> Picture:
     scale = palette.Heat(wording.rms(x.grad) for x in sampled) if heat else None
     notes = list(trace.notes)
     if len(root.items) == 1 and isinstance(whole := root.items[0], Frame) and whole.scope:
-        notes.insert(0, ", ".join(_about_module(whole)))
+        notes.insert(0, ", ".join(_about_module(whole)) + "." * bool(notes))
         root = Frame(whole.items)
     places = dict(_places(root, (), scale))
     for step in steps:
         for leaf in leaves_of([step]):
-            place = places[step] if leaf.kind is not Kind.INPUT or leaf.repeats else ()
+            is_state = step.kind is Kind.JOIN and sum(x.kind is Kind.INPUT for x in leaves) > 1
+            inside = leaf.kind is not Kind.INPUT or leaf.repeats or is_state
+            place = places[step] if inside else ()
             places[leaf] = common(places.get(leaf, place), place)
     boxes = {s: _box(s, places.get(s, ()), values, scale) for s in leaves + steps}
     for step, box in boxes.items():
         box.inputs = [boxes[source] for source in step.sources() if source is not step]
-        box.loops = list(dict.fromkeys(boxes[source.shown] for source, _ in step.loops))
+        box.loops = list(dict.fromkeys(boxes[source.shown] for source in step.loops))
         if step.kind is Kind.RESULT and step.grad is not None and scale:
             box.inputs[0].fill = box.fill
     names: dict[Step, list[str]] = {}
@@ -146,18 +151,22 @@ def _about_module(frame: Frame) -> list[str]:
 
 
 def _box(step: Step, groups: tuple[Group, ...], values: bool, scale: palette.Heat | None) -> Box:
+    if step.kind is Kind.JOIN:
+        tooltip = "the value from outside in the first round, then that from the round before"
+        return Box(step.kind, "", palette.REPEAT, groups, tooltip=tooltip, backward=step.backward)
     rounds = _sample(step)
     title, *details = (printable(line) for line in _lines(step, rounds, groups))
     fill = palette.BACKWARD_FILL if step.backward else palette.FILLS[step.kind]
     box = Box(step.kind, title, fill, groups, details, tooltip=_tooltip(step))
     box.is_leaf, box.blamed, box.backward = step.index == LEAF, step.blamed, step.backward
-    box.stacked = box.is_leaf and bool(step.repeats)
     box.name = title if box.is_leaf else printable(rounds[-1].name or step.name or "")
     last = rounds[-1]
     if step.value is not None:
         numbers = wording.contents(step.value, last.value) if values else []
         whole = numbers and wording.is_tiny(step.value) and (last is step or step.value.size == 1)
         box.above = [] if whole else [span([wording.shape_text(x.value) for x in (step, last)])]
+        if box.is_leaf:
+            box.details, box.above = box.above, []
         if step.backward:
             box.below = numbers
         else:
@@ -180,7 +189,10 @@ def _lines(step: Step, rounds: list[Step], groups: tuple[Group, ...]) -> list[st
         common_ops = [f"{count:,} {name}" for name, count in ops.most_common(3)]
         return [f"{counted(ops.total(), 'op')} not shown", *common_ops, *["…"] * (len(ops) > 3)]
     if step.index != LEAF:
-        return [span([wording.formula(x.node) for x in rounds if x.node])]
+        formula = span([wording.formula(x.node) for x in rounds if x.node])
+        if len(step.inputs) == 2 and len(step.sources()) == 1:  # one wire feeds both sides
+            formula = {"×": "x × x", "+": "x + x", "@": "x @ x"}.get(formula, formula)
+        return [formula]
     unnamed = "data" if step.kind is Kind.INPUT else step.kind.value
     names = [x.name or unnamed for x in rounds]
     if any(not group.repeated for group in groups):  # the module's outline has the rest of the path
@@ -193,21 +205,12 @@ def _lines(step: Step, rounds: list[Step], groups: tuple[Group, ...]) -> list[st
 
 def _hidden_ops(frame: Frame) -> Counter[str]:
     ops: Counter[str] = Counter()
-    for step in steps_in(frame.items):
-        if step.closed is not None:
-            ops += _hidden_ops(step.closed)
-        elif (
-            step.node
-            and step.node.op
-            and not (
-                step.inputs
-                and step.inputs[0].closed
-                and step.inputs[0].closed is not frame
-                and step.kind is Kind.RESULT
-            )
-        ):
+    steps = steps_in(frame.items)
+    inner = {x for step in steps if step.closed for x in steps_in(step.closed.items)}
+    for step in inner.union(steps):
+        if step.closed is None and step.node and step.node.op:
             ops[step.node.op.name] += 1 + len(step.repeats)
-    return ops
+    return Counter(dict(sorted(ops.items())))
 
 
 def _mark_kernel(box: Box, rounds: list[Step]) -> None:

@@ -7,8 +7,9 @@ import importlib.util
 import shutil
 import subprocess
 import sys
-import unicodedata
 import warnings
+
+from tinygrad_ko.diagrams.wording import is_wide
 
 #: In a process of its own, so that a layout can be stopped, and a crash ends only that process.
 _BUNDLED = """
@@ -42,13 +43,18 @@ def render(source: str, format: str, engine: str, timeout: float) -> bytes:
             f"The layout took more than {timeout:g} s. Lower max_nodes or depth, or raise timeout."
         ) from None
     if done.returncode or not done.stdout:
-        complaint = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise RenderError(f"Graphviz could not make {format}: {complaint or 'it crashed'}")
+        lines = done.stderr.decode(errors="replace").splitlines()
+        complaints = [
+            line for line in lines if not line.startswith(("Fontconfig", " ", "Traceback"))
+        ]
+        raise RenderError(
+            f"Graphviz could not make {format}: {' '.join(complaints) or 'it crashed'}"
+        )
     return done.stdout
 
 
 def _check_fonts(source: str) -> None:
-    wide = {c for c in set(source) if unicodedata.east_asian_width(c) in "WF"}
+    wide = {c for c in set(source) if is_wide(c)}
     if missing := _without_font("".join(sorted(wide))) if wide else "":
         warnings.warn(
             f"No font on this machine has {missing[:8]!r}, so a PNG or PDF shows boxes in their "

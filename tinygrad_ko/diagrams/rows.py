@@ -9,27 +9,33 @@ from tinygrad_ko.diagrams.steps import Kind
 from tinygrad_ko.diagrams.wording import width_of
 
 #: Sizes are in ems of the smallest text. A slide holds this much at 10 points, less the legend.
-SLIDE_WIDTH, SLIDE_HEIGHT = 96, 49
-_LINE, _GAP, _GROUP = 1.25, 1.2, 3.2
-_LARGE_ENOUGH = 1.2  # 12 points: beyond that, fewer rows are better than larger text
+SLIDE_WIDTH, SLIDE_HEIGHT = 96, 45
+_LINE, _GAP, _GROUP = 1.2, 1.0, 3.2
+_LARGE_ENOUGH = 1.1  # 11 points: beyond that, fewer rows are better than larger text
+_MAX_ROW = 32  # boxes
+
+Span = tuple[int, int]
 
 
 def break_into_rows(boxes: list[Box]) -> list[list[Box]]:
     """Rows of the boxes that are not leaves. A leaf goes with the first row that uses it."""
     chain = [box for box in boxes if not box.is_leaf]
     costs = _break_costs(chain)
-    widths = [SLIDE_WIDTH * 1.06**step for step in range(-9, 20)]
-    layouts = dict.fromkeys(tuple(_breaks(chain, costs, width)) for width in widths)
+    sizes: dict[Span, tuple[float, float]] = {}
+    for start in range(len(chain)):
+        for stop in range(start + 1, min(start + _MAX_ROW, len(chain)) + 1):
+            sizes[start, stop] = _size(chain[start:stop])
+            if costs[stop] == 0:
+                break
 
-    def rows_at(breaks: tuple[int, ...]) -> list[list[Box]]:
-        return [chain[a:b] for a, b in zip((0, *breaks), (*breaks, None), strict=True)]
+    def merit(spans: list[Span]) -> float:
+        widths, heights = zip(*(sizes[span] for span in spans), strict=True)
+        scale = min(SLIDE_WIDTH / max(widths), SLIDE_HEIGHT / sum(heights))
+        worth = min(scale, _LARGE_ENOUGH) + 0.02 * scale
+        return float(worth * 0.985 ** sum(costs[stop] + 1 for _, stop in spans))
 
-    def merit(breaks: tuple[int, ...]) -> float:
-        widths, heights = zip(*map(_size, rows_at(breaks)), strict=True)
-        scale = min(SLIDE_WIDTH / max(widths), SLIDE_HEIGHT / sum(heights), _LARGE_ENOUGH)
-        return float(scale * 0.985 ** sum(costs[position] for position in breaks))
-
-    return rows_at(max(layouts, key=merit))
+    layouts = (_spans(sizes, costs, SLIDE_WIDTH * 1.06**step) for step in range(-9, 20))
+    return [chain[start:stop] for start, stop in max(layouts, key=merit)]
 
 
 def _break_costs(chain: list[Box]) -> list[float]:
@@ -37,32 +43,31 @@ def _break_costs(chain: list[Box]) -> list[float]:
     last_use = {x: i for i, box in enumerate(chain) for x in box.inputs}
     first_use = {x: i for i, box in reversed(list(enumerate(chain))) for x in box.inputs}
     made = first_use | {box: i for i, box in enumerate(chain)}
-    costs = [0.0] * len(chain)
+    costs = [0.0] * (len(chain) + 1)
     for source, last in last_use.items():
         for position in range(made[source] + 1, last + 1):
             costs[position] += 0.5 if source.is_leaf else 1
     for position, (before, box) in enumerate(zip(chain, chain[1:], strict=False), 1):
-        costs[position] += sum(6 if g.repeated else 1 for g in common(before.groups, box.groups))
+        costs[position] += 0.1 + sum(
+            6 if g.repeated else 1 for g in common(before.groups, box.groups)
+        )
         if box.kind in (Kind.RESULT, Kind.OUTPUT):
-            costs[position] = float("inf")
+            costs[position] = 1e6
         elif box.backward and not before.backward:
-            costs[position] = 0
+            costs[position] = 0  # the backward pass always starts a row
     return costs
 
 
-def _breaks(chain: list[Box], costs: list[float], width: float) -> list[int]:
-    breaks, start, stop = [], 0, 1
-    while stop < len(chain):
-        if costs[stop] == 0 and chain[stop].backward:
-            breaks.append(start := stop)
-        elif _size(chain[start : stop + 1])[0] > width:
-            places = range(stop, (start + stop) // 2, -1)
-            best = min(places, key=lambda place: costs[place] + (stop - place) * 0.6)
-            if costs[best] < float("inf"):
-                breaks.append(start := best)
-                stop = best
-        stop += 1
-    return breaks
+def _spans(sizes: dict[Span, tuple[float, float]], costs: list[float], width: float) -> list[Span]:
+    """The rows that come closest to `width` at the least cost."""
+    best: dict[int, tuple[float, list[Span]]] = {0: (0, [])}
+    for (start, stop), (own_width, _) in sizes.items():
+        misfit = (own_width / width - 1) ** 2 * (400 if own_width > width else 8)
+        cost, spans = best[start]
+        cost += misfit + costs[stop] + 1
+        if stop not in best or cost < best[stop][0]:
+            best[stop] = cost, [*spans, (start, stop)]
+    return best[len(costs) - 1][1]
 
 
 def _size(row: list[Box]) -> tuple[float, float]:
@@ -81,11 +86,15 @@ def _size(row: list[Box]) -> tuple[float, float]:
     heights: dict[int, float] = defaultdict(float)
     for box, place in column.items():
         drawn = box in members or box.is_leaf
-        lines, texts = (box.lines, box.above + box.below) if drawn else (["A"], [])
-        if box.kind is not Kind.RESULT:
-            boxes[place] = max(boxes[place], max(map(width_of, lines)) * 1.1 + 1.6 + _GAP, 4)
-        wires[place] = max(wires[place], max(map(width_of, texts), default=0) + 0.5 + _GAP)
-        heights[place] += max(len(lines) + 0.8, len(texts)) * _LINE + _GAP
+        lines, texts = (box.lines, box.texts) if drawn else (["A"], [])
+        body = max(map(width_of, lines)) * 1.05 + 1.1
+        wire = max(map(width_of, texts), default=0)
+        if box not in members:  # a leaf or a tag stands among the wires
+            wire += body
+        elif box.kind is not Kind.RESULT:
+            boxes[place] = max(boxes[place], max(body, 2.5) + _GAP)
+        wires[place] = max(wires[place], wire + _GAP)
+        heights[place] += max(len(lines) + 0.6, len(texts)) * _LINE + _GAP
     for box in row:  # a wire that passes a column needs a lane in it
         for source in box.inputs:
             for place in range(column[source] + 1, column[box]):

@@ -21,6 +21,7 @@ class Kind(Enum):
     MODULE = "module"
     SUMMARY = "summary"
     RESULT = "result"  # a value that leaves a module or a summary: a wire without a box
+    JOIN = "join"  # where a repeat takes a value from outside at first, and later its own
     OUTPUT = "output"
 
 
@@ -44,7 +45,7 @@ class Step:
     fusion: Any = None  # its entry in what `jit` explains
     closed: Frame | None = None  # what a module or a summary hides
     repeats: Sequence[Step] = ()  # the later steps that this one stands for
-    loops: Sequence[tuple[Step, Frame]] = ()  # inputs from the previous round of a repeated frame
+    loops: Sequence[Step] = ()  # what a join takes from earlier rounds
     merged: Step | None = None  # the step that stands for this one
 
     @property

@@ -113,7 +113,10 @@ def contents(first: Any, last: Any) -> list[str]:
     for word, test in (("NaN", np.isnan), ("∞", np.isinf)):
         if count := max(np.count_nonzero(test(x)) for x in (first, last)):
             return [f"{count:,} of them {word}"]
-    return ["rms " + span([number(rms(x), 2) for x in (first, last)])]
+    if first.min() == first.max() == last.min() == last.max():
+        return [f"all {number(float(first.flat[0]), 2)}"]
+    sizes = rms(first), rms(last)
+    return ["rms " + span([number(x, 1 if x < 1e-2 and first is not last else 2) for x in sizes])]
 
 
 def statistics(value: Any) -> str:
@@ -129,10 +132,15 @@ def statistics(value: Any) -> str:
     return ", ".join([text, *(f"{word} {number(fact)}" for word, fact in facts.items())])
 
 
+def is_wide(character: str) -> bool:
+    """Whether it fills a square, as Hangul and Chinese characters do."""
+    return unicodedata.east_asian_width(character) in ("W", "F")
+
+
 def width_of(text: str) -> float:
     """In ems, in DejaVu Sans, the widest of the usual fonts. It must not depend on the machine."""
     return sum(
-        1.0 if unicodedata.east_asian_width(c) in "WF" or c in "…mwMW@%"
+        1.0 if is_wide(c) or c in "…mwMW@%"
         else 0.84 if c in "×−+=<>^"
         else 0.35 if c in " .,:[]()/fijlrt"
         else 0.63
