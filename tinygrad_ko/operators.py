@@ -239,8 +239,9 @@ class Operators:
         return cast("Tensor", tk.linalg.vector_norm(self, axis=dim, keepdims=keepdim, ord=p))
 
     def contiguous(self) -> Tensor:
-        """The Tensor itself: no op depends on how its elements are laid out."""
-        return cast("Tensor", self)
+        """The Tensor itself if it is laid out in C order, else a copy that is."""
+        tensor = cast("Tensor", self)
+        return tensor if tensor._array.flags.c_contiguous else tensor.copy()
 
     def dim(self) -> int:
         return cast("Tensor", self).ndim

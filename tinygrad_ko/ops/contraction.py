@@ -35,6 +35,7 @@ class _AsMatmul(NamedTuple):
     right_shape: Shape
     out_shape: Shape
     out_axes: Shape
+    flipped: bool  # computed as (right.T @ left.T), so that the result comes out in C order
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,7 +54,8 @@ def _plan(spec: str, left_shape: Shape, right_shape: Shape) -> _AsMatmul:
         groups = [[label] for label in batch] + list(merged)
         return tuple(math.prod(lengths[label] for label in group) for group in groups)
 
-    order = batch + rows + columns
+    flipped = bool(rows and columns) and out.index(columns[0]) < out.index(rows[0])
+    order = batch + columns + rows if flipped else batch + rows + columns
     return _AsMatmul(
         tuple(map(left.index, batch + rows + inner)),
         shape(rows, inner),
@@ -61,18 +63,26 @@ def _plan(spec: str, left_shape: Shape, right_shape: Shape) -> _AsMatmul:
         shape(inner, columns),
         tuple(lengths[label] for label in order),
         tuple(map(order.index, out)),
+        flipped,
     )
+
+
+def _product(left: Array, right: Array, flipped: bool) -> Array:
+    if flipped:
+        left, right = right.mT, left.mT
+    out: Array = left * right if left.shape[-1] == 1 else left @ right
+    return out
 
 
 def _contract(a: Array, b: Array, spec: str, zero_wins: bool = False) -> Array:
     plan = _plan(spec, a.shape, b.shape)
     left = a.transpose(plan.left_axes).reshape(plan.left_shape)
     right = b.transpose(plan.right_axes).reshape(plan.right_shape)
-    out: Array = left * right if plan.left_shape[-1] == 1 else left @ right
+    out = _product(left, right, plan.flipped)
     if zero_wins and has_nan(out):
         finite = np.isfinite(right)
-        spoilt = (left != 0).astype(out.dtype) @ (~finite).astype(out.dtype) > 0
-        out = np.where(spoilt, out, left @ np.where(finite, right, 0))
+        spoilt = _product((left != 0).astype(out.dtype), (~finite).astype(out.dtype), plan.flipped)
+        out = np.where(spoilt, out, _product(left, np.where(finite, right, 0), plan.flipped))
     return out.reshape(plan.out_shape).transpose(plan.out_axes)
 
 
@@ -120,10 +130,18 @@ def _as_contraction(a: Value, b: Value) -> tuple[Value, Value, str]:
     return _shaped(a, a_shape), _shaped(b, b_shape), spec
 
 
+def _matmul(a: Any, b: Any) -> Any:
+    a, b = np.asarray(a), np.asarray(b)
+    spec, _, _ = _matmul_spec(a.shape, b.shape)
+    # NumPy would multiply a stack by one matrix in a loop; as a contraction it is a single product.
+    return _contract(a, b, spec) if a.ndim > 2 and b.ndim <= 2 else a @ b
+
+
 @composite(
     lambda grad, out, a, b: _shaped(_left_rule(grad, out, *_as_contraction(a, b)), a.shape),
     lambda grad, out, a, b: _shaped(_right_rule(grad, out, *_as_contraction(a, b)), b.shape),
     family=Family.BILINEAR,
+    kernel=_matmul,
 )
 def matmul(a: Value, b: Value) -> Value:
     """The matrix product, batched over leading axes as in NumPy."""

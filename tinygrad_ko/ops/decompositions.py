@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko.graph import Array, Family, Op, Rule, Shape, Value
+from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.elementwise import absolute, chain, masked, where
+from tinygrad_ko.ops.functions import isfinite
 from tinygrad_ko.ops.matrices import last_diagonal, on_diagonal, tril
 from tinygrad_ko.ops.reductions import product_of_others
 
@@ -73,9 +75,16 @@ def _over_gaps(x: Value, values: Value) -> Value:
     return chain(x, 1 / where(_eye(x), math.inf, gaps))
 
 
+def _unless_unused(result: Value, grad: Value) -> Value:
+    """`result`, without the NaNs of those matrices whose incoming gradient is all zero."""
+    used = reductions.any(grad, tuple(range(result.ndim - 2, grad.ndim)))
+    return masked(result, isfinite(result) | used[..., None, None])
+
+
 def _solve_rule(needed: Any, grad: Value, out: Value, a: Value, b: Value) -> tuple[Value, Value]:
     grad_b = solved(a.mT, grad)
-    return -grad_b @ out.mT if needed[0] else None, grad_b
+    grad_a = _unless_unused(-grad_b @ out.mT, grad) if needed[0] else None
+    return grad_a, _unless_unused(grad_b, grad)
 
 
 def _pinv_rule(grad: Value, out: Value, a: Value, rcond: float) -> Value:
@@ -151,7 +160,10 @@ def _qr_rule(grad: Value, out: Value, a: Value) -> Value:
 
 
 def _op(name: str, kernel: Callable[..., Any], rule: Rule) -> Op:
-    return Op(name, kernel, Family.GENERAL, (rule,))
+    def guarded(grad: Value, out: Value, a: Value, **params: Any) -> Value:
+        return _unless_unused(rule(grad, out, a, **params), grad)
+
+    return Op(name, kernel, Family.GENERAL, (guarded,))
 
 
 #: Both operands are stacks of matrices, with the same leading axes.

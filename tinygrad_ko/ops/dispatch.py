@@ -88,8 +88,6 @@ def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         )
     name, op, options = function.__name__, _op_for(function), dict(kwargs)
     target = options.pop("out", None)
-    if op is not None and name in writing.__all__ and args and not isinstance(args[0], Tensor):
-        op, target = None, args[0]
     if op is not None:
         positional, keywords = _parameters(op)
         if len(args) > positional or not keywords.issuperset(options):
@@ -116,10 +114,7 @@ def _deliver(result: Value, out: Value, mask: Value = True) -> Value:
     """Honour `out=`."""
     if out is None:
         return result
-    if isinstance(out, Tensor):
-        writing.copyto(out, result, where=mask)
-    else:
-        np.copyto(out, np.asarray(result), where=np.asarray(mask))
+    writing.copyto(out, result, where=mask)
     return out
 
 

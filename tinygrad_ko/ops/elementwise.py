@@ -163,6 +163,11 @@ def _same(x: Any) -> Any:
     return np.asarray(x).view()
 
 
+def _in_c_order(x: Any) -> Any:
+    """Arrays never change, so a copy may share memory. Its order decides which reshapes are views."""
+    return np.asarray(x, order="C").view()
+
+
 def _cast(x: Any, dtype: np.dtype[Any]) -> Any:
     return np.asarray(x).astype(dtype)
 
@@ -177,7 +182,7 @@ def _require(x: Any, holds: Any, message: str, error: type[Exception]) -> Any:
 # The reverse sweep casts each gradient to its input's dtype, so a cast's rule has nothing to do.
 cast = elementwise(_cast, passes, name="astype")
 cast_to_integer = elementwise(_cast, name="astype")
-identity = elementwise(_same, passes, name="identity")
+identity = elementwise(_in_c_order, passes, name="identity")
 stop_gradient = elementwise(_same, name="detach")
 untracked_view = Op("data", _same, Family.ELEMENTWISE, write_back=lambda base, value: value)
 requirement = elementwise(_require, passes, None, name="require")

@@ -264,7 +264,8 @@ def rad2deg(x: Value) -> Value:
 
 def heaviside(x1: Value, x2: Value) -> Value:
     """0 where x1 < 0, 1 where x1 > 0, and `x2` at 0."""
-    return as_float(where(equal(x1, 0), x2, maximum(sign(as_array(x1)), 0)))
+    step = maximum(sign(x1), 0)
+    return as_float(where(equal(x1, 0), x2, float(step) if type(x1) in (int, float) else step))
 
 
 def fmax(x1: Value, x2: Value) -> Value:

@@ -121,7 +121,9 @@ def einsum(*operands: Any, optimize: Any = True) -> Value:
             b, right = contract(a, b, spec=f"{left},{right}->{kept}"), kept
         pending.append((b, right))
     x, term = pending[0]
-    return x if term == result else transpose(x, [term.index(label) for label in result])
+    if term != result:
+        return transpose(x, [term.index(label) for label in result])
+    return x[()] if x is arrays[0] else x  # a view or a scalar, as in NumPy
 
 
 def tensordot(a: Value, b: Value, axes: Any = 2) -> Value:

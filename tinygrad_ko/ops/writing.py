@@ -1,4 +1,4 @@
-"""NumPy's functions that write into their first argument, here a Tensor."""
+"""NumPy's functions that write into their first argument."""
 
 from __future__ import annotations
 
@@ -18,18 +18,20 @@ from tinygrad_ko.tensor import Tensor, as_tensor
 __all__ = ["copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"]
 
 
-def _overwrite(target: Tensor, value: Value) -> None:
+def _overwrite(target: Value, value: Value) -> None:
     """Write `value`, which has the size and the dtype of `target`."""
-    if not isinstance(target, Tensor):
-        raise TypeError(f"The target of this write must be a Tensor, not {type(target).__name__}.")
-    views.write(target, as_tensor(reshape(value, target.shape)))
+    value = value if value.shape == target.shape else reshape(value, target.shape)
+    if isinstance(target, Tensor):
+        views.write(target, as_tensor(value))
+    else:
+        target[...] = np.asarray(value)
 
 
 def _cycled(values: Value, shape: Shape) -> Value:
     return take(values, np.arange(np.prod(shape, dtype=int)).reshape(shape), mode="wrap")
 
 
-def copyto(dst: Tensor, src: Value, casting: Any = "same_kind", where: Value = True) -> None:
+def copyto(dst: Value, src: Value, casting: Any = "same_kind", where: Value = True) -> None:
     """Write `src`, broadcast, into `dst` where `where` holds."""
     src = as_operand(src)
     dtype = np.result_type(dst.dtype, src) if isinstance(src, int | float) else src.dtype
@@ -43,30 +45,30 @@ def _chosen(mask: Value, new: Value, old: Value) -> Value:
     return where(broadcast_to(mask, old.shape), new, old)
 
 
-def put(a: Tensor, ind: Value, v: Value, mode: str = "raise") -> None:
+def put(a: Value, ind: Value, v: Value, mode: str = "raise") -> None:
     """Write `v`, repeated as needed, at the flat positions `ind`."""
     positions = in_range(ravel(ind), a.size, mode)
     _overwrite(a, with_item(ravel(a), positions, _cycled(v, positions.shape)))
 
 
-def putmask(a: Tensor, mask: Value, values: Value) -> None:
+def putmask(a: Value, mask: Value, values: Value) -> None:
     """Where `mask` holds, write the element of `values`, repeated as needed, at that position."""
     copyto(a, _cycled(values, a.shape), "unsafe", reshape(mask, a.shape))
 
 
-def place(arr: Tensor, mask: Value, vals: Value) -> None:
+def place(arr: Value, mask: Value, vals: Value) -> None:
     """Write `vals` in turn, repeated as needed, where `mask` holds."""
     mask = astype(reshape(mask, arr.shape), bool)
     copyto(arr, take(vals, reshape(cumsum(mask) - 1, arr.shape), mode="wrap"), "unsafe", mask)
 
 
-def put_along_axis(arr: Tensor, indices: Value, values: Value, axis: int | None) -> None:
+def put_along_axis(arr: Value, indices: Value, values: Value, axis: int | None) -> None:
     """Write `values` where `take_along_axis` would read."""
     target = ravel(arr) if axis is None else arr
     _overwrite(arr, with_item(target, key_along_axis(target.shape, indices, axis or 0), values))
 
 
-def fill_diagonal(a: Tensor, val: Value) -> None:
+def fill_diagonal(a: Value, val: Value) -> None:
     """Write `val`, repeated as needed, on the main diagonal."""
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ValueError(f"An array of shape {a.shape} has no main diagonal.")
@@ -74,7 +76,7 @@ def fill_diagonal(a: Tensor, val: Value) -> None:
     _overwrite(a, with_item(a, (steps,) * a.ndim, _cycled(val, steps.shape)))
 
 
-def add_at(a: Tensor, indices: Any, values: Value) -> None:
+def add_at(a: Value, indices: Any, values: Value) -> None:
     """`np.add.at`: like `a[indices] += values`, but a repeated index adds each time."""
     positions = as_array(getitem(np.arange(a.size).reshape(a.shape), indices))
     sums = scatter_add(broadcast_to(values, positions.shape), positions, shape=(a.size,))

@@ -1,0 +1,73 @@
+"""The rows of the elementwise functions."""
+
+import numpy as np
+from hypothesis import strategies as st
+from scipy import special
+
+from tests.ops.rows import Row, array, booleans, calls, integers, one_of, together
+from tinygrad_ko.testing.strategies import NONZERO, POSITIVE, REALS, UNIT, Domain, arrays
+
+DIVISORS = Domain(avoid=(0.0,), margin=0.3)
+
+
+def rows(names, *domains, **options):
+    """A row for each name; a binary op also meets Python numbers, on either side."""
+    arguments = together(*domains)
+    if len(domains) == 2 and not any(map(callable, domains)):
+        first, second = domains
+        numbers = calls(array(domain=first), second.numbers().map(lambda y: round(y, 1) + 0.027))
+        reflected = calls(first.numbers().map(lambda x: round(x, 1) + 0.027), array(domain=second))
+        arguments = st.one_of(arguments, arguments.map(tuple), numbers, reflected)
+    return [Row(name, arguments, **options) for name in names.split()]
+
+
+ROWS = [
+    *rows("negative positive exp exp2 expm1 sin cos sinh cosh tanh arctan arcsinh", REALS),
+    *rows("square deg2rad rad2deg sinc copy isnan isinf isfinite signbit logical_not", REALS),
+    *rows("absolute fabs sign floor ceil trunc rint nan_to_num", REALS, kinks=True),
+    *rows("log log2 log10 log1p sqrt", POSITIVE),
+    *rows("arcsin arccos arctanh tan", UNIT),
+    *rows("arccosh", Domain(1.1, 4)),
+    *rows("cbrt", NONZERO),
+    *rows("reciprocal", NONZERO, integers=False),
+    *rows("rsqrt", POSITIVE, reference=lambda x: 1 / np.sqrt(x)),
+    *rows("relu", REALS, reference=lambda x: np.maximum(x, 0), kinks=True),
+    *rows("sigmoid", REALS, reference=special.expit),
+    *rows("erf", REALS, reference=special.erf),
+    *rows("add subtract multiply logaddexp logaddexp2", REALS, REALS),
+    *rows("chain chain_either", REALS, REALS, reference=np.multiply),
+    *rows("masked", REALS, booleans, reference=lambda x, keep: np.where(keep, x, 0)),
+    *rows("divide", REALS, DIVISORS),
+    *rows("floor_divide remainder fmod divmod", REALS, DIVISORS, kinks=True),
+    *rows("power float_power", Domain(0.3, 3), REALS, integers=False),
+    Row("power", calls(array(), one_of(0, 1, 2, 3, 2.0))),
+    Row("power", together(DIVISORS, lambda shape: integers(shape, -2, 3)), integers=False),
+    *rows("hypot", NONZERO, REALS),
+    *rows("arctan2", NONZERO, REALS),
+    *rows("maximum minimum fmax fmin copysign heaviside", REALS, REALS, kinks=True),
+    *rows("equal not_equal less less_equal greater greater_equal isclose", REALS, REALS),
+    *rows("logical_and logical_or logical_xor", REALS, booleans),
+    *rows("bitwise_and bitwise_or bitwise_xor left_shift right_shift", integers, integers),
+    *rows("invert", integers),
+    *rows("where", booleans, REALS, REALS),
+    *rows("clip", REALS, REALS, REALS, kinks=True),
+    Row("clip", calls(array(), one_of(None, -1, 0.5), one_of(None, 1, 2.5)), kinks=True),
+    Row("round", calls(array(), st.integers(-1, 1)), kinks=True),
+    Row("astype", calls(array(), one_of(np.float64, np.int32, bool)), kinks=True),
+    Row(
+        "masked_fill",
+        calls(array(), lambda x: booleans(x.shape[1:]), st.just(-2.0) | arrays(())),
+        lambda x, mask, value: np.where(mask, value, x).astype(x.dtype),
+    ),
+    Row(
+        "select",
+        together(booleans, booleans, REALS, REALS),
+        via=lambda select, first, second, x, y: select([first, second], [x, y], 1),
+    ),
+    Row(
+        "require",
+        calls(array()),
+        lambda x, holds, message: x.copy(),
+        via=lambda require, x: require(x, x != 99, "{} is refused"),
+    ),
+]
