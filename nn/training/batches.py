@@ -52,6 +52,8 @@ class Arrays:
         self._dtypes = [dtype if array.dtype.kind == "f" else array.dtype for array in arrays]
         rows = len(arrays[0])
         self._used = rows - rows % batch_size if drop_last else rows
+        if not self._used:
+            raise ValueError(f"drop_last leaves none of {rows} rows in batches of {batch_size}.")
         self._ahead = np.arange(0)
         self.length: int | None = -(-self._used // batch_size)
         self.summary = f"{rows} rows in batches of {batch_size}"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from nn import init, layers
@@ -26,13 +28,11 @@ def initializer(text: str) -> init.Initializer:
     """The initializer of that name or, for a number, the Gaussian of that standard deviation."""
     if text in init.NAMES:
         return init.resolve(text)
-    try:
-        return init.normal(float(text))
-    except ValueError:
-        raise ValueError(
-            f"An initializer is a standard deviation or one of {', '.join(init.NAMES)}; "
-            f"not {text!r}."
-        ) from None
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return init.normal(float(text))
+    names = ", ".join(init.NAMES)
+    raise ValueError(f"An initializer is a standard deviation or one of {names}; not {text!r}.")
 
 
 def build_model(layout: Mapping[str, Any]) -> layers.Sequential:

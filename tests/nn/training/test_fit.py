@@ -1,0 +1,219 @@
+import io
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import nn
+import tinygrad_ko as tk
+from nn import functional as F
+from tests.nn.training.problems import blobs, network, weights
+
+X, T = blobs()
+both_modes = pytest.mark.parametrize("compile", [False, True])
+
+
+def fit(model, data=(X, T), **options):
+    return nn.fit(model, data, **{"progress": False, "compile": False, "batch_size": 16, **options})
+
+
+def in_order():
+    return [(X[start : start + 16], T[start : start + 16]) for start in range(0, len(X), 16)]
+
+
+@both_modes
+def test_fit_is_the_plain_loop(compile):
+    def setup():
+        model = network().double()
+        optimizer = nn.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+        return model, optimizer, nn.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    model, optimizer, scheduler = setup()
+    losses, hits = [], []
+    for _ in range(2):
+        for x, t in in_order():
+            optimizer.zero_grad()
+            loss = F.cross_entropy(scores := model(x), t)
+            loss.backward()
+            nn.optim.clip_grad_norm_(model.parameters(), 0.3)
+            optimizer.step()
+            losses.append(loss.item())
+            hits += list(scores.numpy().argmax(1) == t)
+        scheduler.step()
+    fitted, optimizer, scheduler = setup()
+    options = {"optimizer": optimizer, "scheduler": scheduler, "clip_norm": 0.3, "epochs": 2}
+    history = fit(fitted, shuffle=False, validation=(X, T), compile=compile, **options)
+    np.testing.assert_allclose(weights(fitted), weights(model), rtol=1e-10)
+    np.testing.assert_allclose(history.step_loss, losses, rtol=1e-10)
+    assert history.last == pytest.approx(
+        {
+            "loss": np.average(losses[4:], weights=[16, 16, 16, 2]),
+            "accuracy": np.mean(hits[50:]),
+            "val_loss": F.cross_entropy(model(X), T).item(),
+            "val_accuracy": np.mean(model(X).numpy().argmax(1) == T),
+        }
+    )
+
+
+def reusing_one_buffer(epoch):
+    buffer = np.empty((16, 4))
+    for x, t in in_order():
+        buffer[: len(x)] = x
+        yield buffer[: len(x)], t
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [X, T],
+        (X.tolist(), T.tolist()),
+        (tk.Tensor(X), tk.Tensor(T)),
+        (np.asfortranarray(X), T.astype(np.uint8)),
+        (X, np.eye(3)[T]),
+        in_order(),
+        tuple(in_order()),
+        reusing_one_buffer,
+    ],
+)
+def test_every_form_of_data_trains_alike(data):
+    expected, model = network(), network()
+    fit(expected, shuffle=False, epochs=2)
+    assert list(fit(model, data, shuffle=False, epochs=2)) == ["loss", "accuracy"]
+    np.testing.assert_allclose(weights(model), weights(expected), atol=1e-6)
+
+
+def test_a_generator_is_one_epoch_and_none_of_it_is_lost():
+    assert len(fit(network(), iter(in_order())).step_loss) == 4
+    endless = iter(lambda: (X, T), None)
+    assert len(fit(network(), endless, steps=9).step_loss) == 9
+
+
+def test_each_epoch_sees_every_row_once_in_a_new_order_that_the_seed_decides():
+    def orders(**options):
+        seen = []
+
+        def loss(output, target):
+            assert output.dtype == target.dtype == np.float32
+            seen.extend(target.tolist())
+            return output.mean()
+
+        fit(network(), (X, np.arange(50.0)), loss=loss, epochs=2, **options)
+        return seen
+
+    first = orders(seed=1)
+    assert sorted(first[:50]) == sorted(first[50:]) == list(range(50))
+    assert first[:50] != first[50:]
+    assert first == orders(seed=1) != orders(seed=2)
+    assert len(orders(drop_last=True)) == 96
+
+
+def test_a_memory_map_is_never_read_whole(tmp_path):
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float64, (20_000, 1000))
+    model = nn.Linear(999, 2)
+    tracemalloc.start()
+    history = fit(model, (x[:, 1:], np.zeros(20_000, int)), steps=20)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(history.step_loss) == 20 and peak < x.nbytes / 50
+
+
+@pytest.mark.parametrize("targets", [X[:, 0], X[:, :1], X[:, :2]])
+def test_float_targets_are_a_regression(targets):
+    model = network(outputs=targets[0].size)
+    history = fit(model, (X, targets), optimizer=nn.optim.Adam(model.parameters(), 0.05))
+    assert list(history) == ["loss"] and history["loss"][-1] < history["loss"][0] / 5
+
+
+@both_modes
+def test_several_inputs_named_sets_and_own_metrics(compile):
+    class Sum(nn.Module):
+        def __init__(self):
+            self.inner = network(nn.Dropout(0.5))
+
+        def forward(self, a, b):
+            return self.inner(a + b)
+
+    model, data = Sum(), (X, X / 2, T)
+    metrics = {"errors": lambda scores, t: np.mean(np.argmax(scores, 1) != t)}
+    history = fit(model, data, validation={"test": data}, metrics=metrics, compile=compile)
+    assert list(history) == ["loss", "errors", "test_loss", "test_errors"] and model.training
+    measured = nn.evaluate(model, data)
+    assert history.last["test_errors"] == pytest.approx(1 - measured["accuracy"])
+    assert history.last["test_loss"] == pytest.approx(measured["loss"], rel=1e-5)
+
+
+def test_a_part_left_in_evaluation_mode_stays_so():
+    model = network(frozen := nn.BatchNorm1d(8).eval())
+    fit(model, validation=(X, T), epochs=2)
+    assert not frozen.training and not frozen.running_mean.numpy().any()
+    fit(model.eval(), epochs=1)
+    assert not model.training and frozen.running_mean.numpy().any()
+
+
+def test_early_stopping_keeps_the_best_weights_and_a_plateau_lowers_the_rate():
+    model, seen = network(), []
+    optimizer = nn.optim.Adam(model.parameters(), 0.05)
+    history = fit(
+        model,
+        optimizer=optimizer,
+        scheduler=nn.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1),
+        validation=(X, np.where(np.arange(50) % 5, T, (T + 1) % 3)),
+        epochs=200,
+        patience=3,
+        on_epoch=lambda history: seen.append(weights(model)),
+    )
+    assert 0 < history.best_epoch == np.argmin(history["val_loss"]) == len(seen) - 4
+    np.testing.assert_array_equal(weights(model), seen[history.best_epoch])
+    assert optimizer.param_groups[0]["lr"] == 0.025
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"data": X}, "tuple of inputs and then targets"),
+        ({"data": (X, T[1:])}, r"\(50, 4\) and \(49,\)"),
+        ({"data": (X[:0], T[:0])}, "at least one"),
+        ({"data": (X, T.astype(str))}, "must hold numbers"),
+        ({"data": (X, T + 1)}, "Label 3"),
+        ({"data": []}, "no batch"),
+        ({"data": iter(in_order()), "epochs": 2}, "generator"),
+        ({"validation": iter(in_order())}, "generator"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"batch_size": 51, "drop_last": True}, "drop_last"),
+        ({"epochs": 0}, "epochs"),
+        ({"resume": True}, "pass checkpoint="),
+        ({"optimizer": nn.optim.SGD(network().parameters())}, "none of this model's"),
+        ({"loss": nn.CrossEntropyLoss(reduction="none")}, "one number"),
+        ({"patience": 2, "monitor": "val_loss"}, "one of loss, accuracy"),
+        ({"patience": 2, "metrics": {"m": nn.accuracy}, "monitor": "m"}, "mode="),
+        ({"model": network(outputs=1), "data": (X, T % 2)}, "two classes or a quantity"),
+        ({"model": nn.TwoLayerNet(4, 2, 3)}, "must be an nn.Module"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(**{"model": network(), **options})
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_goes_to_standard_error(monkeypatch, capsys, terminal):
+    class Screen(io.StringIO):
+        def isatty(self):
+            return terminal
+
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setattr(sys, "stderr", screen := Screen())
+    history = fit(network(), epochs=3, progress=True)
+    assert "12/12" in screen.getvalue() and ("━" in screen.getvalue()) == terminal
+    assert f"accuracy {history.last['accuracy']:.4g}" in screen.getvalue()
+    assert capsys.readouterr().out == ""
+
+
+def test_the_plot_has_each_curve(tmp_path):
+    history = fit(network(), validation=(X, T), epochs=3)
+    loss_axes, accuracy_axes = history.plot(tmp_path / "curves.png").axes
+    assert list(loss_axes.lines[1].get_xdata()) == [4, 8, 12]
+    drawn = [list(line.get_ydata()) for line in accuracy_axes.lines]
+    assert drawn == [history["accuracy"], history["val_accuracy"]]
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")

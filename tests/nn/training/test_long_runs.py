@@ -1,0 +1,115 @@
+"""Runs that are interrupted, killed and resumed, or that go on and on."""
+
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nn
+from tests.nn.training.problems import blobs, network, stateful_run, weights
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.safetensors"
+
+
+def assert_same_run(first, second):
+    np.testing.assert_array_equal(weights(first[0]), weights(second[0]))
+    assert first[1].step_loss.tobytes() == second[1].step_loss.tobytes()
+    assert dict(first[1]) == dict(second[1])
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_run_in_pieces_has_the_bits_of_a_whole_one(path, compile):
+    options = {"compile": compile, "validation": blobs(20, 1), "patience": 50}
+    for seed, steps in enumerate([3, 10, 23, 23]):  # only the first seed may matter
+        pieces = stateful_run(seed, steps=steps, checkpoint=path, resume=True, **options)
+    assert_same_run(pieces, stateful_run(steps=23, **options))
+
+
+def test_ctrl_c_leaves_a_checkpoint_of_whole_steps(path):
+    calls = []
+
+    def interrupting(output, target):
+        calls.append(None)
+        if len(calls) == 8:
+            signal.raise_signal(signal.SIGINT)
+        return nn.accuracy(output, target)
+
+    with pytest.raises(KeyboardInterrupt):
+        stateful_run(checkpoint=path, compile=False, metrics={"accuracy": interrupting})
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert len(nn.read_checkpoint(path).arrays["step_loss"]) == len(calls) <= 10
+    resumed = stateful_run(checkpoint=path, resume=True, compile=False)
+    assert_same_run(resumed, stateful_run(compile=False))
+
+
+def test_a_stream_resumes_at_its_next_batch(path):
+    def run(**options):
+        model, batches = network(), lambda epoch: (blobs(5, 3 * epoch + i) for i in range(3))
+        return model, nn.fit(model, batches, compile=False, progress=False, **options)
+
+    run(steps=4, checkpoint=path)
+    assert_same_run(run(steps=8, checkpoint=path, resume=True), run(steps=8))
+
+
+def test_an_earlier_run_is_neither_replaced_nor_misread_by_accident(path):
+    options = {"checkpoint": path, "compile": False}
+    stateful_run(steps=2, **options)
+    before = path.read_bytes()
+    with pytest.raises(FileExistsError, match="resume=True"):
+        stateful_run(**options)
+    with pytest.raises(ValueError, match="batches of 10, not 50 rows in batches of 25"):
+        stateful_run(resume=True, batch_size=25, **options)
+    assert path.read_bytes() == before
+    assert len(stateful_run(resume=False, steps=1, **options)[1].step_loss) == 1
+
+
+@pytest.mark.slow
+def test_fifty_kills_leave_checkpoints_that_end_in_the_same_bits(path):
+    script = (
+        "import sys; from tests.nn.training.problems import stateful_run;"
+        "stateful_run(steps=10**9, checkpoint=sys.argv[1], checkpoint_every=1, resume=True)"
+    )
+    stateful_run(steps=1, checkpoint=path)
+    moments, steps = random.Random(0), 1
+    for _ in range(50):
+        written = path.stat().st_mtime_ns
+        with subprocess.Popen([sys.executable, "-c", script, path], cwd=ROOT) as process:
+            while path.stat().st_mtime_ns == written and process.poll() is None:
+                time.sleep(0.002)
+            time.sleep(moments.uniform(0, 0.03))
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+        saved = nn.load(path, network(nn.BatchNorm1d(8), nn.Dropout()))
+        assert len(saved.arrays["step_loss"]) > steps
+        steps = len(saved.arrays["step_loss"])
+    resumed = stateful_run(steps=steps + 9, checkpoint=path, resume=True)
+    assert_same_run(resumed, stateful_run(steps=steps + 9))
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("compile", [False, True])
+def test_memory_stays_flat_over_100_000_steps(compile):
+    pages, blocks = [], []
+
+    def note(history):
+        pages.append(int(Path("/proc/self/statm").read_text().split()[1]))
+        blocks.append(sys.getallocatedblocks())
+
+    model = network()
+    optimizer = nn.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    options = {"batch_size": 2, "metrics": {}, "compile": compile, "progress": False}
+    nn.fit(model, blobs(10_000), optimizer=optimizer, epochs=20, on_epoch=note, **options)
+    assert (pages[-1] - pages[1]) * 4096 < 2 * 2**20  # of which the step losses take 0.7 MB
+    assert blocks[-1] - blocks[1] < 1000
