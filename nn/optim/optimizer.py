@@ -115,7 +115,9 @@ class Optimizer:
         if differences := self.differences(state_dict):
             raise ValueError("The optimizer's state does not fit: " + "; ".join(differences) + ".")
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            group.update(copy.deepcopy({k: v for k, v in saved.items() if k != "params"}))
+            for name, value in copy.deepcopy(saved).items():
+                if name != "params":  # JSON has turned tuples into lists
+                    group[name] = tuple(value) if isinstance(group.get(name), tuple) else value
         for number, param in enumerate(parameters_of(self)):
             self.state[param] = {
                 name: Tensor(value, dtype=np.float64 if name == "step" else param.dtype)

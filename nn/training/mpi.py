@@ -6,6 +6,7 @@ import atexit
 import functools
 import os
 import sys
+import time
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,7 +41,7 @@ class World:
 class _MpiWorld(World):
     """No rank waits for one that is gone: an exception aborts the job, and an exit is announced."""
 
-    def __init__(self, mpi: Any) -> None:
+    def __init__(self, mpi: Any, limit_blas: Any) -> None:
         self._mpi, self._ranks = mpi, mpi.COMM_WORLD.Dup()
         self.rank, self.size = self._ranks.rank, self._ranks.size
         self._joined = 0  # collectives so far
@@ -48,14 +49,16 @@ class _MpiWorld(World):
         self._farewell = self._ranks.Irecv(self._joined_by_leaver, (self.rank - 1) % self.size)
         self._report, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._leave)
-        self._share_cores()
+        self._share_cores(limit_blas)
 
-    def _share_cores(self) -> None:
+    def _share_cores(self, limit_blas: Any) -> None:
         affinity = getattr(os, "sched_getaffinity", lambda _: set(range(os.cpu_count() or 1)))
         cores, local = affinity(0), self._ranks.Split_type(self._mpi.COMM_TYPE_SHARED)
         sharing = sum(not cores.isdisjoint(others) for others in local.allgather(cores))
         local.Free()
-        tk.set_num_threads(min(max(len(cores) // sharing, 1), tk.get_num_threads()))
+        threads = min(max(len(cores) // sharing, 1), tk.get_num_threads())
+        tk.set_num_threads(threads)
+        limit_blas(threads)
 
     def _on_exception(self, *exception: Any) -> None:
         print(f"Rank {self.rank} of {self.size} failed, which ends the job:", file=sys.stderr)
@@ -63,8 +66,6 @@ class _MpiWorld(World):
         self.abort(1)
 
     def abort(self, status: int) -> None:
-        import time
-
         sys.stdout.flush()
         sys.stderr.flush()
         time.sleep(0.1)  # mpiexec drops the output that it has not yet passed on
@@ -113,9 +114,10 @@ def world() -> World:
         return World()
     try:
         from mpi4py import MPI
+        from threadpoolctl import threadpool_limits
     except ImportError as error:
-        message = 'Training under mpiexec needs mpi4py. In the checkout: pip install ".[mpi]"'
+        message = 'Training under mpiexec needs an extra. In the checkout: pip install ".[mpi]"'
         raise ImportError(message) from error
     if size is not None and MPI.COMM_WORLD.size != int(size):
         raise RuntimeError("This mpiexec belongs to another MPI than the one that mpi4py loaded.")
-    return _MpiWorld(MPI) if MPI.COMM_WORLD.size > 1 else World()
+    return _MpiWorld(MPI, threadpool_limits) if MPI.COMM_WORLD.size > 1 else World()
