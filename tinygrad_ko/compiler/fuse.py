@@ -71,7 +71,7 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
         is_loop = statement.kind not in ("contract", "numpy")
         is_open = is_loop and (statement.op != "copy" or _is_plain_copy(statement))
         group = None
-        if is_open and statement.kind == "map" and writers[buffer] == 1:
+        if is_open and statement.kind == "map" and writers[buffer] == 1 and statement.target.is_whole():
             group = _earliest_reader(statement, readers[buffer])
         elif is_open and groups and groups[-1].position == position + len(groups[-1].statements):
             group = groups[-1] if _is_sibling(statement, groups[-1]) else None
@@ -193,7 +193,7 @@ class _LoopMaker:
                 else self._emit(Instruction(statement.op, dtype, inputs))
             )
         buffer = target.buffer
-        is_last = statement is self.group.statements[0] or statement.detail == "disjoint"
+        is_last = statement is self.group.statements[0] or not target.is_whole()
         if not is_last:
             self.values[buffer] = value
         if (

@@ -87,6 +87,12 @@ class View(NamedTuple):
         constant = self.buffer.constant
         return constant[self.offset] if constant is not None and self.distinct == 1 else None
 
+    def bounds(self) -> tuple[int, int]:
+        """The first place in the buffer that this touches, and the one after the last."""
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        low = self.offset + sum([reach for reach in reaches if reach < 0])
+        return low, low + sum(map(abs, reaches)) + 1
+
     def is_whole(self) -> bool:
         """Whether this walks through all of its buffer, in order."""
         flat = self.flattened()

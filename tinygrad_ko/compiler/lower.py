@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_ko.compiler.assemble import Assembler
 from tinygrad_ko.compiler.build import Builder
 from tinygrad_ko.compiler.emit.elementwise import supports
 from tinygrad_ko.compiler.ir import BOOL, INDEX, Buffer, DType, Statement, View
@@ -29,8 +30,6 @@ _COMBINERS = {
 class Lowered(NamedTuple):
     statements: list[Statement]
     alarm: Buffer
-    #: For each of the tape's calls, the buffer in which its result lies, if it has made one.
-    results: dict[int, Buffer]
 
 
 class _Unsupported(Exception):
@@ -42,12 +41,9 @@ def lower(tape: Tape, target: Target) -> Lowered:
     checks = [entry.result for entry in tape.primitives if entry.op is requirement]
     entries = tape.needed_for([*tape.outputs, *checks], tape.primitives)
     lowering = _Lowering(tape, entries, target)
-    results = {}
     for entry in entries:
         lowering.call = entry.call
-        view = lowering.views[entry.result] = lowering.lower(entry)
-        if all(view.buffer is not x.buffer for x in lowering.operands(entry) if type(x) is View):
-            results[entry.call] = view.buffer
+        lowering.views[entry.result] = lowering.lower(entry)
     for position, slot in enumerate(tape.outputs, len(tape.inputs)):
         view = lowering.view_of(slot)
         buffer = view.buffer
@@ -56,7 +52,7 @@ def lower(tape: Tape, target: Target) -> Lowered:
             lowering.write(copy, view)
             buffer = copy.buffer
         buffer.external = position
-    return Lowered(_without_dead(lowering.statements, lowering.alarm), lowering.alarm, results)
+    return Lowered(_without_dead(lowering.statements, lowering.alarm), lowering.alarm)
 
 
 def _without_dead(statements: list[Statement], alarm: Buffer) -> list[Statement]:
@@ -85,6 +81,7 @@ class _Lowering(Builder):
         }
         self.uses = Counter([x for entry in entries for x in entry.operands] + tape.outputs)
         self.assigned: set[Slot] = set()
+        self.assembler = Assembler(self)
 
     def view_of(self, slot: Slot) -> View:
         slot = self.tape.resolve(slot)
@@ -153,6 +150,8 @@ class _Lowering(Builder):
             return first
         if name == "multiply" and first.literal == 1:
             return last
+        if name == "add" and (self.assembler.is_gap(first) or self.assembler.is_gap(last)):
+            return last if self.assembler.is_gap(first) else first
         if name == "power" and last.literal is not None:
             return self._constant_power(first, last.literal, dtype)
         return None
@@ -228,28 +227,14 @@ class _Lowering(Builder):
         return x.broadcast(shape)
 
     def _lower_index(self, entry: Entry, x: View, key: Any) -> View:
-        return x.sliced(key)
+        return self.assembler.narrowed(x.sliced(key))
 
     def _lower_windows(self, entry: Entry, x: View, **params: Any) -> View:
         return x.through(lambda array: entry.op.kernel(array, **params))
 
     def _lower_embed(self, entry: Entry, *pieces: View, keys: Any, shape: Shape) -> View:
-        memo = ("embed", pieces, repr(keys), shape)
-        if memo in self.made:
-            return self.made[memo]  # type: ignore[no-any-return]
-        largest, dtype = max(pieces, key=lambda x: x.distinct), entry.result.dtype
-        order = largest.order() if len(largest.shape) == len(shape) else None
-        result = self.made[memo] = self.empty(shape, dtype, order)
-        covered, overlaps = np.zeros(shape, bool), []
-        for key in keys:
-            overlaps.append(bool(covered[key].any()))
-            covered[key] = True
-        pieces = tuple([self.cast(piece, dtype) for piece in pieces])
-        if any(overlaps) or not covered.all():
-            self.write(result, self.constant(0, dtype))
-        for piece, key, overlap in zip(pieces, keys, overlaps, strict=True):
-            self.write(result.sliced(key), piece, adding=overlap, disjoint=not overlap)
-        return result
+        typed = [self.cast(piece, entry.result.dtype) for piece in pieces]
+        return self.assembler.embed(typed, keys, shape)
 
     def _lower_concatenate(self, entry: Entry, *parts: View, axis: int) -> View:
         ends = np.cumsum([0] + [part.shape[axis] for part in parts]).tolist()
