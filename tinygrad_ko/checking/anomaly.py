@@ -1,0 +1,167 @@
+"""`detect_anomaly`: find the op that first made a NaN or an infinity that matters.
+
+When `sqrt` makes a NaN, nobody knows yet whether `where` will discard it. So values that are not
+finite are only noted. The error comes once one of them is differentiated, read, stored, or left
+over at the end; a single bad element is then followed back to its source.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from tinygrad_ko.autodiff.reverse import pull, raw
+from tinygrad_ko.checking.blame import Suspect, is_finite, source_of_element
+from tinygrad_ko.checking.report import Details, laid_out
+from tinygrad_ko.graph import Array, Node, Op, Value
+from tinygrad_ko.modes import Observer, observing, using
+from tinygrad_ko.origin import current_scope, user_frame
+from tinygrad_ko.tensor import Tensor, wrap
+
+
+class AnomalyError(FloatingPointError, RuntimeError):
+    """A NaN or an unintended infinity. `tk.draw(error)` shows the op that made it in red."""
+
+    def __init__(self, headline: str, details: Details, node: Node, output: Tensor) -> None:
+        super().__init__(laid_out(headline, details))
+        self.headline, self.details = headline, details
+        self.node = node
+        self.output = output  #: the furthest Tensor that was computed from `node`
+        self.op = None if node.op is None else node.op.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FloatingPointError, self.args  # the graph does not travel between processes
+
+
+@contextmanager
+def detect_anomaly() -> Iterator[None]:
+    """Raise `AnomalyError` for the op that first made a NaN or an infinity, forward or backward.
+
+    A mask of -inf and a branch that `where` does not choose are no anomalies. Inside the block,
+    `jit` functions run eagerly.
+    """
+    detector = _Detector()
+    with observing(detector):
+        yield
+    detector.finish()
+
+
+class _Detector(Observer):
+    traces = False
+
+    def __init__(self) -> None:
+        self._suspects: dict[int, Suspect] = {}  # by the identity of their living arrays
+        self._unused: dict[Suspect, None] = {}  # no op has taken these further
+
+    def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
+        with np.errstate(all="ignore"):
+            result = super().apply(op, operands, params)
+        parents = [self._suspects.get(id(raw(x))) for x in operands]
+        finite = is_finite(result._array)
+        # A comparison or an argmax does not dispose of a NaN: it turns it into a wrong answer.
+        if result.dtype.kind == "f":
+            for parent in filter(None, parents):
+                self._unused.pop(parent, None)
+        if not finite:
+            self._note(op, operands, params, result, parents)
+        return result
+
+    def _note(
+        self,
+        op: Op,
+        operands: Sequence[Value],
+        params: dict[str, Any],
+        result: Tensor,
+        parents: list[Suspect | None],
+    ) -> None:
+        # A node of our own: the real one may not exist, or may be released before it is needed.
+        inputs = [
+            parent.node if parent else getattr(x, "_node", None)
+            for parent, x in zip(parents, operands, strict=True)
+        ]
+        args = [x.copy() if isinstance(x, np.ndarray) else raw(x) for x in operands]
+        frame = user_frame(sys._getframe())
+        value, scope = result._array.copy(), current_scope.get()
+        node = Node(op, inputs, args, params, value, scope, frame.f_code, frame.f_lasti)
+        node.requires_grad = result.requires_grad
+        suspect = Suspect(node, parents, _node_being_pulled())
+        self._remember(result._array, suspect)
+        if suspect.rule_of is None:
+            self._unused[suspect] = None
+
+    def _remember(self, array: Array, suspect: Suspect) -> None:
+        self._suspects[id(array)] = suspect
+        weakref.finalize(array, self._suspects.pop, id(array), None)
+
+    def pulled(self, node: Node, grad: Tensor, input_grads: Sequence[Tensor | None]) -> None:
+        super().pulled(node, grad, input_grads)
+        if not is_finite(node.value):
+            used = ~np.isfinite(node.value) & (grad._array != 0)
+            self._judge(self._suspects.get(id(node.value)), used, strict=node.value.size == 1)
+        self._unused.pop(self._suspects.get(id(grad._array)), None)  # type: ignore[arg-type]
+        for array in map(raw, input_grads):
+            if array is not None and not is_finite(array):
+                if id(array) not in self._suspects:  # from a rule that works on ndarrays
+                    made = Node(None, [], [], {}, np.array(array))
+                    self._remember(np.asarray(array), Suspect(made, [], node))
+                if id(array) in self._suspects:
+                    self._unused[self._suspects[id(array)]] = None
+
+    def read(self, tensor: Tensor, how: str) -> None:
+        super().read(tensor, how)
+        if not how.startswith(("printing", "formatting")):  # that is how one looks for a NaN
+            self._judge(self._suspects.get(id(tensor._array)))
+
+    def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
+        if tensor.requires_grad and tensor.is_leaf:
+            self._judge(self._suspects.get(id(value._array)), strict=True)
+        super().write(tensor, value, in_place)
+
+    def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
+        if grad is not None and tensor.is_leaf:
+            self._judge(self._suspects.get(id(grad._array)), strict=True)
+        super().write_grad(tensor, grad)
+
+    def finish(self) -> None:
+        """Raise for whatever bad value was left over."""
+        for suspect in list(self._unused):
+            self._judge(suspect)
+
+    def _judge(
+        self, suspect: Suspect | None, among: Array | None = None, strict: bool = False
+    ) -> None:
+        """Raise unless `suspect` is bad only by intent. If `strict`, no intent is an excuse."""
+        if suspect is None:
+            return
+        value = suspect.node.value
+        bad = ~np.isfinite(value) if among is None else among
+        nans = np.flatnonzero(bad & np.isnan(value))
+        elements = nans if nans.size else np.flatnonzero(bad)
+        sample = elements[:: elements.size // 8 + 1].tolist()
+        with using(observer=None), np.errstate(all="ignore"):
+            sources = [source_of_element(suspect, element, strict) for element in sample]
+        first = min(filter(None, sources), key=lambda x: x.suspect.node.serial, default=None)
+        if first is None:
+            self._unused.pop(suspect, None)
+            return
+        self._unused.clear()
+        node = first.suspect.rule_of or first.suspect.node
+        end = node if suspect.rule_of else suspect.node
+        output = wrap(
+            end.value if type(end.value) is np.ndarray else np.zeros(end.value.shape), end
+        )
+        raise AnomalyError(*first.explain(), node, output)
+
+
+def _node_being_pulled() -> Node | None:
+    """The node whose rule is running, if one is."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not pull.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["node"]

@@ -1,0 +1,329 @@
+"""Claimed gradients against measured slopes, for any function of arrays.
+
+One direction moves every element of an input at once, so a right gradient costs about ten
+evaluations however large it is. Only a discrepancy is followed, by halving, down to one element.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tinygrad_ko.checking.slopes import EPSILON, TIGHT, Line, Slope
+from tinygrad_ko.graph import Array
+
+Status = Literal["pass", "fail", "inconclusive"]
+#: Up to this many elements are measured one by one, once something is known to be wrong.
+FEW = 64
+
+
+class Claim(NamedTuple):
+    """The gradients of `sum(weights * output)`, and how much rounding went into that sum."""
+
+    gradients: Sequence[Array]
+    rounding: float = 0.0
+
+
+@dataclass
+class Subject:
+    """A function from float64 arrays to one array, with the gradients that are claimed for it."""
+
+    inputs: list[Array]
+    forward: Callable[[list[Array]], Array]
+    backward: Callable[[list[Array], Array], Claim]
+    rtol: float
+    weights: Array | None = None  # the incoming gradient; random by default
+    movable: bool = True  # whether `backward` works at other inputs too
+    thorough: bool = True  # whether to look again at elements that larger ones could hide
+    rescalable: bool = False  # whether inputs of quite another size are fair game
+    epsilon: float = EPSILON  # of the arithmetic that made the gradients
+    input_epsilon: float = EPSILON  # of the inputs, as `forward` sees them
+
+
+@dataclass
+class Finding:
+    """The verdict on the gradient of one input, and the element on which it rests."""
+
+    status: Status
+    point: Point
+    input: int
+    element: int = 0  # a flat index
+    slope: Slope | None = None
+    reason: str = ""
+    moved: bool = False  # whether `point` is near the given one, and not that one itself
+
+
+def examine(subject: Subject) -> list[Finding]:
+    """One finding for each input."""
+    with np.errstate(all="ignore"):
+        point = Point(subject, subject.inputs)
+        return [_examine_input(point, index) for index in range(len(subject.inputs))]
+
+
+def _examine_input(point: Point, index: int) -> Finding:
+    subject, x, gradient = point.subject, point.inputs[index], point.gradients[index]
+    found = point.check(index)
+    # A gradient of zero may be right by luck, as the wrong sign is at the bottom of a bowl.
+    lucky = found.status == "pass" and x.size > 0 and not gradient.any()
+    if subject.movable and (lucky or found.status == "inconclusive") and point.weights.any():
+        trials = [x, x / (_largest(x) or 1)] if subject.rescalable else [x]
+        for trial in trials:
+            nearby = point.moved(index, shaken(trial, 1e-3, point.rng))
+            there = None if nearby is None else nearby.check(index)
+            if there is None or there.status == "inconclusive":
+                continue
+            if there.status == "fail":
+                return replace(there, moved=True)
+            return found if lucky or not _is_finite(gradient, x) else replace(there, moved=True)
+    if found.status == "inconclusive" and subject.thorough:
+        return point.check(index, splits=16)
+    return found
+
+
+def shaken(x: Array, amount: float, rng: np.random.Generator) -> Array:
+    """`x` moved off any kink or tie, and away from the usual edges of a domain, 0 and 1."""
+    typical = typical_size(x)
+    outward = np.where(x < 0, -typical, typical)
+    shift = np.where(abs(x) < 0.1 * typical, outward, -x) * amount * rng.uniform(0.1, 1, x.shape)
+    return np.where(np.isfinite(x), x + shift, x)
+
+
+def typical_size(x: Array) -> float:
+    """The median of the sizes that are neither zero nor infinite, or else 1."""
+    sizes = abs(x.ravel()[:: x.size // 1000 + 1])
+    sizes = np.sort(sizes[(sizes > 0) & (sizes < np.inf)])
+    return float(sizes[sizes.size // 2]) if sizes.size else _largest(x) or 1.0
+
+
+def _largest(x: Array) -> float:
+    return float(np.max(abs(x), where=np.isfinite(x), initial=0))
+
+
+def norm(x: Array) -> float:
+    """The length of the finite part of `x`, whose squares may overflow or vanish."""
+    length = math.sqrt(np.vdot(x, x))
+    if 1e-100 < length < 1e100 or not (peak := _largest(x)):
+        return length if math.isfinite(length) else 0.0
+    return peak * float(np.linalg.norm(x[np.isfinite(x)] / peak))
+
+
+def _is_finite(gradient: Array, x: Array) -> bool:
+    return bool((np.isfinite(gradient) | ~np.isfinite(x)).all())
+
+
+def random_weights(shape: tuple[int, ...]) -> Array:
+    """An incoming gradient of mixed signs, with no element near 0 or 1."""
+    rng = np.random.default_rng(1)
+    signs = np.where(rng.random(shape) < 0.5, -1.0, 1.0)
+    signs.flat[:2] = [-1, 1]
+    return np.asarray(signs * rng.uniform(1.25, 2.5, shape))
+
+
+class Point:
+    """A subject at fixed inputs, where the sum `weights * output` is probed."""
+
+    def __init__(self, subject: Subject, inputs: list[Array]) -> None:
+        self.subject, self.inputs = subject, inputs
+        self.rng = np.random.default_rng(0)  # a verdict never changes from run to run
+        output = subject.forward(inputs)
+        self.output, self.finite = output.astype(float), np.isfinite(output)
+        self.all_finite = bool(self.finite.all())
+        weights = random_weights(output.shape) if subject.weights is None else subject.weights
+        self.weights = np.where(self.finite, weights, 0.0)
+        self.gradients, rounding = subject.backward(inputs, self.weights)
+        self.size = norm(self.weights * self.output)
+        precision = float(np.finfo(output.dtype).eps) if output.dtype.kind == "f" else EPSILON
+        self.rounding = rounding + precision * self.size + 1e-320
+        pairs = zip(self.gradients, inputs, strict=True)
+        self.swing = max(_largest(g) * min(typical_size(x), 1) for g, x in pairs)
+
+    def with_input(self, index: int, x: Array) -> list[Array]:
+        return [*self.inputs[:index], x, *self.inputs[index + 1 :]]
+
+    def moved(self, index: int, x: Array) -> Point | None:
+        """The subject with one input replaced, unless that leaves its domain."""
+        try:
+            point = Point(self.subject, self.with_input(index, x))
+        except Exception:
+            return None
+        return point if point.finite.sum() >= self.finite.sum() else None
+
+    def _rise(self, index: int, x: Array) -> float:
+        try:
+            output = self.subject.forward(self.with_input(index, x))
+        except Exception:  # a function may refuse what lies outside its domain
+            return math.nan
+        if output.shape != self.output.shape:
+            return math.nan
+        change = output - self.output  # before the sum, which would round small changes away
+        if not self.all_finite:
+            change = np.where(self.finite, change, 0)
+        return float(np.vdot(self.weights, change))
+
+    def line(self, index: int, direction: Array) -> Line:
+        """The function along `direction`, which is flat and zero for elements that stay put."""
+        x, moving = self.inputs[index], direction != 0
+        values, along = x.ravel()[moving], direction.reshape(x.shape)
+        largest, smallest = _largest(values), np.min(abs(values), where=values != 0, initial=1)
+        usual = min(typical_size(values), 1)
+        return Line(
+            rise=lambda t: self._rise(index, np.asarray(x + t * along)),
+            step=max(1e-4 * usual, 1e-11 * typical_size(values), 1e-300),
+            finest=max(1e-12 * float(smallest), 1e-305),
+            coarsest=min(16 * max(largest, 1), 1e300),
+            rounding=self.rounding
+            + self.subject.input_epsilon * norm(self.gradients[index].ravel()[moving] * values),
+            unseen=64 * EPSILON * max(largest, 1) * norm(self.weights) + 2.0**-22 * self.size,
+        )
+
+    def direction(self, index: int, elements: Array) -> Array:
+        """Uphill by the claim, so that errors of scale add up; of random length, so none cancel."""
+        gradient = self.gradients[index].ravel()
+        direction = np.zeros(gradient.size)
+        lengths = self.rng.uniform(0.3, 1, elements.size) if elements.size > 1 else np.ones(1)
+        direction[elements] = np.where(gradient[elements] < 0, -lengths, lengths)
+        return direction
+
+    def claimed(self, index: int, direction: Array) -> Array:
+        """Each element's claimed share of the slope along `direction`."""
+        return np.where(direction == 0, 0, self.gradients[index].ravel() * direction)
+
+    def measure(self, index: int, direction: Array) -> Slope:
+        shares = self.claimed(index, direction)
+        goal = 1e-8 if self.subject.thorough else 1e-6
+        return self.line(index, direction).measure(float(shares.sum()), norm(shares), goal)
+
+    def unit(self, index: int, element: int) -> Array:
+        direction = np.zeros(self.inputs[index].size)
+        direction[element] = 1
+        return direction
+
+    def check(self, index: int, splits: int = 0) -> Finding:
+        """The verdict here. Elements that cannot be measured together are split `splits` times."""
+        x, gradient = self.inputs[index].ravel(), self.gradients[index].ravel()
+        verdict = Finding("pass", self, index)
+        if self.output.size and not self.finite.any():
+            return replace(verdict, status="inconclusive", reason="the output is not finite")
+        for element in np.flatnonzero(np.isfinite(x) & ~np.isfinite(gradient))[:4].tolist():
+            slope = self.measure(index, self.unit(index, element))
+            if slope.refutes and (self.all_finite or not slope.flat):
+                return Finding("fail", self, index, element, slope)
+            reason = f"its gradient is {gradient[element]} where x = {x[element]:.6g}"
+            verdict = Finding("inconclusive", self, index, element, slope, reason)
+        groups = [np.flatnonzero(np.isfinite(x) & np.isfinite(gradient))]
+        while groups:
+            group = groups.pop(0)
+            found = self._check_group(index, group) if group.size else verdict
+            if found.status == "fail":
+                return found
+            if found.status == "inconclusive" and splits and group.size > 1:
+                splits -= 1
+                groups += np.array_split(group[np.argsort(abs(x[group]))], 2)
+            elif verdict.status == "pass":
+                verdict = found
+        return verdict
+
+    def _check_group(self, index: int, group: Array, looks: int = 3) -> Finding:
+        direction = self.direction(index, group)
+        shares, slope = self.claimed(index, direction), self.measure(index, direction)
+        size, miss = norm(shares), abs(slope.value - shares.sum())
+        found = Finding("pass", self, index, int(group[0]), slope)
+        # A tight measurement is worth following even where it falls short of proof.
+        if slope.refutes or slope.error < miss and slope.error <= TIGHT * size:
+            element = self._locate(index, direction, slope)
+            single = self.measure(index, self.unit(index, element))
+            if single.refutes and self._matters(index, element, single):
+                if self._is_on_a_tie(index, element, single):
+                    return replace(found, status="inconclusive", reason=_KINK)
+                return Finding("fail", self, index, element, single)
+        close = miss <= 4 * slope.error + self.subject.rtol * abs(shares).sum()
+        if not (close and slope.error <= TIGHT * size or self._is_zero(index, slope, size)):
+            noisy = slope.error * slope.step < 100 * self.line(index, direction).rounding
+            return replace(found, status="inconclusive", reason=_NOISE if noisy else _KINK)
+        hidden = group[abs(shares[group]) < 1e3 * max(slope.error, miss)]
+        if self.subject.thorough and looks and 0 < hidden.size < group.size:
+            closer = self._check_group(index, hidden, looks - 1)
+            if closer.status == "fail":
+                return closer
+        return found
+
+    def _is_zero(self, index: int, slope: Slope, size: float) -> bool:
+        """Whether both sides are zero, but for rounding, as for a bias before a normalisation."""
+        if slope.flat and size == 0:
+            return True
+        share = max(1e-9, 1e3 * self.subject.epsilon)
+        floor = share * self.swing / max(typical_size(self.inputs[index]), 1)
+        return abs(slope.value) <= slope.error and max(slope.error, size) <= floor
+
+    def _locate(self, index: int, direction: Array, slope: Slope) -> int:
+        """The element that contributes most to the discrepancy along `direction`."""
+
+        def miss(part: Array) -> float:
+            measured = self.line(index, part).extrapolated(slope.step)
+            return measured - float(self.claimed(index, part).sum())
+
+        return locate(direction, miss)
+
+    def _matters(self, index: int, element: int, slope: Slope) -> bool:
+        """Whether a certain discrepancy is more than rounded constants or a tiny epsilon cause."""
+        gradient, rtol = self.gradients[index].ravel(), self.subject.rtol
+        claimed = float(gradient[element])
+        miss, own = abs(slope.value - claimed), max(abs(claimed), abs(slope.value))
+        if self._is_zero(index, slope, abs(claimed)):
+            return False
+        if miss > rtol * (own + norm(gradient) / math.sqrt(gradient.size)):
+            return True
+        if miss < 100 * rtol * own or miss < 1e-4 * rtol * typical_size(gradient):
+            return False
+        # A small element is far off. That counts unless the large ones are as far off themselves.
+        large = np.flatnonzero(np.isfinite(gradient) & (abs(gradient) > 2 * own))
+        direction = self.direction(index, large)
+        others = self.measure(index, direction)
+        background = abs(others.value - self.claimed(index, direction).sum()) - others.error
+        return bool(miss > 30 * background / math.sqrt(max(large.size, 1)))
+
+    def _is_on_a_tie(self, index: int, element: int, single: Slope) -> bool:
+        """Whether equal elements make a kink that moving one of them hides, as in a median."""
+        x = self.inputs[index]
+        tied = np.flatnonzero(x == x.flat[element])
+        if tied.size == 1:
+            return False
+        direction = self.direction(index, tied)
+        here = self.measure(index, direction)
+        miss = abs(single.value - self.gradients[index].flat[element])
+        for _ in range(6):
+            nearby = copy.copy(self)
+            nearby.inputs = self.with_input(index, shaken(x, 1e-5, self.rng))
+            try:
+                nearby.output = self.subject.forward(nearby.inputs).astype(float)
+            except Exception:
+                continue
+            there = nearby.measure(index, direction)
+            change = abs(there.value - here.value) - there.error - here.error
+            if change > 0.01 * max(miss, abs(here.value)):
+                return True
+        return False
+
+
+_KINK = "it is at a kink, a jump or the edge of its domain, where no derivative can be measured"
+_NOISE = "its gradient is too small beside its value to show through rounding"
+
+
+def locate(direction: Array, miss: Callable[[Array], float]) -> int:
+    """Halve the moving elements down to the one that does most to make `miss(direction)` large."""
+
+    def miss_of(elements: Array, lengths: Array | float) -> float:
+        part = np.zeros_like(direction)
+        part[elements] = lengths
+        return float(np.nan_to_num(abs(miss(part))))
+
+    elements = np.flatnonzero(direction)
+    few = FEW if elements.size <= FEW else 4
+    while elements.size > few:
+        elements = max(np.array_split(elements, 2), key=lambda half: miss_of(half, direction[half]))
+    return int(max(elements, key=lambda element: miss_of(element, 1.0)))

@@ -1,0 +1,188 @@
+"""A function of Tensors, run in float64 at any values of its arguments and parameters."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_ko import trees
+from tinygrad_ko.checking.replay import dry_run, generators_of, named_leaves
+from tinygrad_ko.graph import Array, Node, Op, Value, new_leaf, next_serial
+from tinygrad_ko.modes import Observer, is_grad_enabled, observing, using
+from tinygrad_ko.ops.elementwise import cast, stop_gradient, untracked_view
+from tinygrad_ko.ops.shapes import concatenate
+from tinygrad_ko.origin import Source, current_scope, current_source, user_frame
+from tinygrad_ko.recording import needs_grad
+from tinygrad_ko.tensor import Tensor, as_tensor, is_numeric, wrap
+
+_AS_IS = nullcontext()
+_HARMLESS_READS = ("printing", "formatting", "`if`", "int()")
+
+
+class Cut(NamedTuple):
+    """A place where a value left the graph."""
+
+    how: str
+    source: Source
+    value: Tensor
+
+
+class _Watcher(Observer):
+    """Keeps arithmetic in float64, and notes cuts and Tensors from outside that need a gradient."""
+
+    traces = False
+
+    def __init__(self, known: Sequence[Tensor]) -> None:
+        self.cuts: list[Cut] = []
+        self.strangers: dict[Node, tuple[str, Tensor]] = {}
+        self._known = {tensor._node for tensor in known}
+        self._since = next_serial()
+
+    def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
+        tracked = [x for x in operands if needs_grad(x)]
+        for tensor in tracked:
+            self.meet(tensor)
+        if op is cast:
+            params = {**params, "dtype": np.dtype(float)}
+        # A view must stay tied to its base, and moving elements rounds nothing.
+        result = super().apply(op, operands if op.write_back else [*map(_wide, operands)], params)
+        if op is stop_gradient or op is untracked_view:
+            self._note_cut(tracked, ".data" if op is untracked_view else ".detach()")
+        elif result.dtype.kind == "f" and not is_grad_enabled():
+            self._note_cut(tracked, "no_grad()")
+        return result
+
+    def read(self, tensor: Tensor, how: str) -> None:
+        if tensor.requires_grad and not how.startswith(_HARMLESS_READS):
+            self.meet(tensor)
+            self._note_cut([tensor], f"a trip through NumPy or Python ({how})")
+
+    def _note_cut(self, tensors: list[Tensor], how: str) -> None:
+        self.cuts += [Cut(how, current_source(), wrap(x._array, x._node)) for x in tensors]
+
+    def meet(self, tensor: Tensor) -> None:
+        """Note `tensor` if it is older than the call, and not yet a variable."""
+        node = tensor._node
+        if node is not None and node.serial < self._since and node not in self._known:
+            self._known.add(node)
+            self.strangers[node] = _name_of(tensor), tensor
+
+
+def _wide(x: Value) -> Value:
+    if not hasattr(x, "dtype") or x.dtype.kind != "f" or x.dtype.itemsize >= 8:
+        return x
+    return wrap(x._array.astype(float), x._node) if isinstance(x, Tensor) else x.astype(float)
+
+
+def _parameters(module: Any) -> list[tuple[str, Tensor]]:
+    named = getattr(module, "named_parameters", tuple)()
+    return [(name, x) for name, x in named if needs_grad(x)]
+
+
+def _name_of(tensor: Tensor) -> str:
+    """What the running module, or else the user's code, calls `tensor`."""
+    scope, frame = current_scope.get(), user_frame(sys._getframe())
+    named = [pair for each in (scope.chain() if scope else ()) for pair in _parameters(each.module)]
+    named += [*frame.f_locals.items(), *frame.f_globals.items()]
+    names = (name for name, value in named if value is tensor)
+    return tensor.name or next(names, f"a Tensor of shape {tensor.shape}")
+
+
+def leaves_at(arrays: Sequence[Array]) -> list[Tensor]:
+    """New Tensors that require a gradient."""
+    return [wrap(array, new_leaf()) for array in arrays]
+
+
+class Recorded:
+    """`function(*args)` as a map from its variables to one Tensor that holds all its results.
+
+    The variables are the float arguments, or only those that require a gradient if any does, and
+    every other Tensor that the function uses and that requires one.
+    """
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
+        self._function = function
+        self._names, self._given, self._structure = named_leaves(function, args)
+        self.generators = generators_of(function, args)
+        self.cuts: list[Cut] = []  # of the latest call
+        self._strangers: list[tuple[str, Tensor]] = []
+        if any(map(needs_grad, self._given)):
+            self._choose(needs_grad)
+        elif not self._takes_python_floats():
+            self._choose(lambda x: _kind(x) == "f" and type(x) is not float)
+        if not self.variables:  # then the numbers are the point itself, not settings or labels
+            self._choose(lambda x: _kind(x) == "f")
+        if not self.variables:
+            self._choose(lambda x: _kind(x) in ("i", "u"))
+
+    def _takes_python_floats(self) -> bool:
+        """Try them as variables. A setting, such as a dropout rate, often cannot be a Tensor."""
+        if not any(type(x) is float for x in self._given):
+            return False
+        try:
+            with using(differentiating=True):  # so that float() refuses
+                self._choose(lambda x: _kind(x) == "f")
+        except Exception:
+            return False
+        return True
+
+    def _choose(self, wanted: Callable[[Any], bool]) -> None:
+        """Make variables of the `wanted` arguments, then of all else that a call turns up."""
+        self._leaves = list(self._given)
+        found: dict[Tensor, str] = {}
+        for position, (name, leaf) in enumerate(zip(self._names, self._given, strict=True)):
+            if wanted(leaf):
+                self._leaves[position] = tensor = as_tensor(leaf)
+                found.setdefault(tensor, tensor.name or name)
+            for key, parameter in _parameters(leaf):
+                found.setdefault(parameter, f"{name}.{key}")
+        for key, parameter in _parameters(getattr(self._function, "__self__", self._function)):
+            found.setdefault(parameter, key)
+        self._take(found)
+        try:
+            self(leaves_at(self.values))
+        except Exception:
+            if found or not any(map(_kind, self._given)):
+                raise
+            return  # it may yet work once its numbers are Tensors
+        self._take(found | {tensor: name for name, tensor in self._strangers})
+
+    def _take(self, found: dict[Tensor, str]) -> None:
+        self.variables, self.names = list(found), list(found.values())
+        self.values = [tensor._array.astype(float) for tensor in found]
+
+    def __call__(
+        self, tensors: Sequence[Tensor], within: AbstractContextManager[Any] = _AS_IS
+    ) -> Tensor:
+        """The results when each variable has the numbers and the node of one of `tensors`."""
+        with dry_run(self.generators) as undo:
+            for variable, name, tensor in zip(self.variables, self.names, tensors, strict=True):
+                assert tensor._node is not None
+                undo.remember(variable)
+                tensor._node.name = name
+                tensor._node.owner = variable._node and variable._node.owner
+                variable._array, variable._node = tensor._array, tensor._node
+                variable._grad = variable._view_of = variable._views = None
+            watcher = _Watcher(tensors)
+            with within, observing(watcher), using(records=True), np.errstate(all="ignore"):
+                returned = self._function(*self._structure.build(self._leaves))
+                results = [as_tensor(y) for y in trees.flatten(returned)[0] if _kind(y)]
+                if not results:
+                    raise TypeError(f"gradcheck needs f to return numbers, not {returned!r}.")
+                floats = [y for y in results if y.dtype.kind == "f"] or results
+                result = floats[0] if len(floats) == 1 else concatenate(floats, axis=None)
+                if result.requires_grad:
+                    watcher.meet(result)
+            self.cuts, self._strangers = watcher.cuts, list(watcher.strangers.values())
+            return wrap(result._array, result._node)
+
+
+def _kind(value: Any) -> str:
+    """NumPy's letter for the kind of number in `value`; empty if it holds none."""
+    if not is_numeric(value):
+        return ""
+    return str((value if hasattr(value, "dtype") else np.asarray(value)).dtype.kind)

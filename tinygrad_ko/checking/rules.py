@@ -1,0 +1,216 @@
+"""Checking each recorded op on its own, at the values that it saw."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tinygrad_ko.autodiff.forward import sweep_forward
+from tinygrad_ko.autodiff.reverse import gradients, sweep
+from tinygrad_ko.checking.comparison import (
+    Claim,
+    Finding,
+    Point,
+    Subject,
+    examine,
+    locate,
+    norm,
+    random_weights,
+    typical_size,
+)
+from tinygrad_ko.checking.recorded import leaves_at
+from tinygrad_ko.checking.replay import dry_run
+from tinygrad_ko.checking.report import GradcheckReport, failure, listed, position
+from tinygrad_ko.checking.slopes import EPSILON
+from tinygrad_ko.graph import Array, Node, between
+from tinygrad_ko.modes import using
+from tinygrad_ko.ops.shapes import concatenate
+from tinygrad_ko.tensor import Tensor, wrap
+
+#: A function from leaf Tensors to one Tensor.
+Run = Callable[[Sequence[Tensor]], Tensor]
+
+
+def nodes_of(tensors: Sequence[Tensor]) -> list[Node]:
+    """The nodes of those `tensors` that require a gradient."""
+    return [x._node for x in tensors if x._node is not None and x.requires_grad]
+
+
+def swept(leaves: Sequence[Tensor], output: Tensor, weights: Array) -> dict[Node, Array]:
+    """The gradient at every node from `leaves` to `output`."""
+    path = between(nodes_of(leaves), nodes_of([output]))
+    seeds = {node: weights.copy() for node in nodes_of([output])}
+    return sweep(seeds, set(path), path=path)
+
+
+def subject_of(run: Run, inputs: list[Array], rtol: float) -> Subject:
+    """`run`, with the gradients that reverse mode gives for it."""
+
+    def backward(arrays: list[Array], weights: Array) -> Claim:
+        leaves = leaves_at(arrays)
+        found = swept(leaves, run(leaves), weights)
+        # Each intermediate result is rounded, and its gradient says how much that matters.
+        rounding = [norm(grad * node.value) for node, grad in found.items() if node.op]
+        pairs = zip(nodes_of(leaves), arrays, strict=True)
+        grads = [np.array(found[leaf]) if leaf in found else np.zeros(x.shape) for leaf, x in pairs]
+        return Claim(grads, EPSILON * norm(np.array(rounding)))
+
+    return Subject(inputs, lambda arrays: run(leaves_at(arrays))._array, backward, rtol)
+
+
+def backward_pass_of(run: Run, inputs: list[Array], rtol: float) -> Subject:
+    """The gradients of `run`, as a function of its inputs and then of its incoming gradient."""
+
+    def backward_pass(tensors: Sequence[Tensor]) -> Tensor:
+        *leaves, weights = tensors
+        output = run(leaves)
+        if not output.requires_grad:
+            return wrap(np.zeros(0))
+        grads = gradients(output, leaves, create_graph=True, gradient=weights)
+        return concatenate(grads, axis=None)  # type: ignore[no-any-return]
+
+    output = run(leaves_at(inputs))._array
+    weights = np.where(np.isfinite(output), random_weights(output.shape), 0)
+    return subject_of(backward_pass, [*inputs, weights], rtol)
+
+
+def repeats(run: Run, inputs: list[Array], output: Array) -> bool:
+    """Whether `run` gives `output` again."""
+    return np.array_equal(run(leaves_at(inputs))._array, output, equal_nan=True)
+
+
+class OneOp:
+    """A node as a function of those of its inputs that lie on a path."""
+
+    def __init__(self, node: Node, path: set[Node], generators: list[Any]) -> None:
+        assert node.op is not None
+        self.node, self.op = node, node.op
+        self.positions = [i for i, x in enumerate(node.inputs) if x in path and self.op.has_rule(i)]
+        self.inputs = [np.array(node.args[i], dtype=float, order="C") for i in self.positions]
+        self.names = [f"input {i}" if len(node.args) > 1 else "its input" for i in self.positions]
+        self._generators: list[Any] = []
+        self.repeats = repeats(self, self.inputs, node.value)
+        if not self.repeats:  # replaying costs more than most ops do
+            self._generators = generators
+            self.repeats = repeats(self, self.inputs, self(leaves_at(self.inputs))._array)
+
+    def operands(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """All the op's inputs, with `tensors` for those that vary."""
+        varied = dict(zip(self.positions, tensors, strict=True))
+        return [varied.get(i, arg) for i, arg in enumerate(self.node.args)]
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
+        if not self._generators:
+            return self.op(*self.operands(tensors), **self.node.params)  # type: ignore[no-any-return]
+        with dry_run(self._generators), using(observer=None):
+            return self.op(*self.operands(tensors), **self.node.params)  # type: ignore[no-any-return]
+
+
+@dataclass
+class RuleCheck:
+    """Goes through a graph, and remembers what it could not settle."""
+
+    rtol: float
+    order: int
+    forward: bool
+    generators: list[Any]
+    count: int = 0
+    unsettled: list[tuple[Node, str]] = field(default_factory=list)  # with the reasons
+    moved: list[Node] = field(default_factory=list)  # passed only near their own inputs
+
+    def first_failure(self, leaves: Sequence[Tensor], output: Tensor) -> GradcheckReport | None:
+        """The report of the earliest wrong op from `leaves` to `output`, if there is one."""
+        path = between(nodes_of(leaves), nodes_of([output]))
+        on_path, reports = set(path), dict[str, GradcheckReport]()
+        for node in path:
+            if node.op is None or node.op.name in reports:
+                continue
+            self.count += 1
+            one = OneOp(node, on_path, self.generators)
+            report = self._check(one)
+            if report is not None:
+                reports[node.op.name] = self._inner_failure(one) or report.blaming(node, output)
+        if not reports:
+            return None
+        first, *others = reports.values()
+        return first.adding("also wrong", listed(str(report.op) for report in others))
+
+    def _inner_failure(self, one: OneOp) -> GradcheckReport | None:
+        """Look inside a checkpoint, which is only as right as the ops that it runs again."""
+        if one.op.name != "checkpoint" or one.op.body is None:
+            return None
+        leaves = leaves_at(one.inputs)
+        return self.first_failure(leaves, one.op.body(*one.operands(leaves)))
+
+    def _check(self, one: OneOp) -> GradcheckReport | None:
+        if not one.repeats:
+            self.unsettled.append((one.node, "it gives another result at each call"))
+            return None
+        what = "gradient"
+        try:
+            subject = subject_of(one, one.inputs, self.rtol)
+            report = self._judge(subject, one, what, one.names)
+            if report is None and self.forward:
+                what = "forward-mode derivative"
+                report = _forward_failure(Point(subject, one.inputs), one)
+            if report is None and self.order == 2:
+                what, names = "second derivative", [*one.names, "its incoming gradient"]
+                report = self._judge(backward_pass_of(one, one.inputs, self.rtol), one, what, names)
+        except Exception as error:
+            summary = f"the {what} of {one.op.name} cannot be computed."
+            report = GradcheckReport(
+                "fail", summary, (("error", f"{type(error).__name__}: {error}"),)
+            )
+            shapes = [x.shape for x in one.inputs if x.shape != x.shape[::-1]]
+            if any(f"gradient of shape {shape[::-1]}" in str(error) for shape in shapes):
+                report = replace(report, pattern="transposed").adding("pattern", "transposed")
+        return report
+
+    def _judge(
+        self, subject: Subject, one: OneOp, what: str, names: list[str]
+    ) -> GradcheckReport | None:
+        for finding in examine(replace(subject, rescalable=True)):
+            if finding.status == "fail":
+                return wrong_rule(finding, one, what, names[finding.input])
+            if finding.status == "inconclusive":
+                self.unsettled.append((one.node, finding.reason))
+            elif finding.moved:
+                self.moved.append(one.node)
+        return None
+
+
+def wrong_rule(finding: Finding, one: OneOp, what: str, name: str) -> GradcheckReport:
+    """The report of a failure of one op."""
+    return failure(finding, f"the {what} of {one.op.name} is wrong.", name)
+
+
+def _forward_failure(point: Point, one: OneOp) -> GradcheckReport | None:
+    """Forward mode must give what reverse mode, already checked, gives along any direction."""
+    leaves = leaves_at(one.inputs)
+    (end,) = nodes_of([one(leaves)])
+    for index, (leaf, x) in enumerate(zip(nodes_of(leaves), one.inputs, strict=True)):
+        gradient = point.gradients[index].ravel()
+
+        def pushed(direction: Array, leaf: Node = leaf, x: Array = x) -> float:
+            tangent = sweep_forward({leaf: direction.reshape(x.shape)}, [end], False).get(end, 0)
+            return float(np.where(point.finite, point.weights * tangent, 0).sum())
+
+        def miss(part: Array, index: int = index) -> float:
+            return pushed(part) - float(point.claimed(index, part).sum())
+
+        direction = point.direction(index, np.flatnonzero(np.isfinite(gradient)))
+        allowed = point.subject.rtol * norm(gradient) + 100 * point.rounding / typical_size(x)
+        if abs(miss(direction)) > allowed:
+            element = locate(direction, miss)
+            value, place = pushed(point.unit(index, element)), position(element, x.shape)
+            details = (
+                ("element", f"{list(place)} of {one.names[index]}"),
+                ("forward", f"{value:.8g}"),
+                ("backward", f"{gradient[element]:.8g}, which central differences confirm"),
+            )
+            summary = f"the forward-mode derivative of {one.op.name} is wrong."
+            return GradcheckReport("fail", summary, details, index=place, analytic=value)
+    return None

@@ -1,0 +1,135 @@
+"""The slope of a function along one line, with an error bar that the measurement itself supplies.
+
+No single step suits every function: `log` at 1e-7 needs a tiny one, a value near 1e8 a large one.
+So central differences are taken on a ladder of steps. Neighbouring rungs give Richardson's
+extrapolation, and how far two extrapolations differ gives the error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+#: Between neighbouring steps. With a round ratio, a staircase could pass for a straight line.
+RATIO = 3.1416
+EPSILON = 2.0**-52
+#: An error bar below this share of the gradient would expose a scale that is off by 0.05%.
+TIGHT = 1e-4
+
+
+class Slope(NamedTuple):
+    """A measured derivative. `flat` means that the function did not change at all."""
+
+    value: float
+    error: float
+    step: float
+    flat: bool = False
+    refutes: bool = False  # whether the claimed slope is certainly wrong
+
+
+UNKNOWN = Slope(math.nan, math.inf, math.nan)
+
+
+class _Rung(NamedTuple):
+    slope: Slope
+    level: int  # 0 is the usual step; negative levels are finer
+    margin: float  # what a discrepancy must exceed to count as proof
+
+
+@dataclass
+class Line:
+    """A function of one number, and what is known about its rounding."""
+
+    rise: Callable[[float], float]  # f(t) - f(0); NaN outside the domain
+    step: float  # the usual one, where the search starts
+    finest: float
+    coarsest: float
+    rounding: float  # a lower bound on the error in one value of `rise`
+    unseen: float  # a change that intermediate results may have swallowed whole
+
+    def extrapolated(self, step: float) -> float:
+        """The slope at a step that is known to suit, without an error bar."""
+        fine, coarse = ((self.rise(h) - self.rise(-h)) / (2 * h) for h in (step, step * RATIO))
+        return _to_zero(fine, coarse, order=2)
+
+    def measure(self, claimed: float, size: float, goal: float) -> Slope:
+        """The slope, to within `goal * size` where `claimed` is right and rounding allows.
+
+        Agreement ends the search early; a disagreement must survive the whole ladder.
+        """
+        lowest = min(0, max(-150, int(math.log(self.finest / self.step, RATIO))))
+        highest = max(3, math.ceil(math.log(self.coarsest / self.step, RATIO)))
+        rises: dict[int, tuple[float, float]] = {}
+        low, high = 0, 3
+        while True:
+            for level in set(range(low, high + 1)) - set(rises):
+                step = self.step * RATIO**level
+                rises[level] = self.rise(step), self.rise(-step)
+            rungs = self._rungs(rises, low, high)
+            best, level, _ = _choose(rungs, claimed)
+            agrees = abs(best.value - claimed) <= best.error
+            if agrees and (best.error <= goal * size or (best.flat and claimed == 0)):
+                return best
+            # Below a step that changes nothing, or that rounding swamps, there is no more to see.
+            swamped = 0 < size * self.step * RATIO**low < self.rounding and not best.refutes
+            finer = low > lowest and not rungs[0].slope.flat and not (swamped and agrees)
+            coarser = high < highest
+            if agrees and best.error <= TIGHT * size:
+                finer, coarser = finer and level == low, coarser and level == high - 2
+            if not (finer or coarser):
+                return best
+            low, high = low - 2 * finer, high + 2 * coarser
+
+    def _rungs(self, rises: dict[int, tuple[float, float]], low: int, high: int) -> list[_Rung]:
+        rungs, noise = [], self.rounding
+        for level in range(low, high - 1):
+            steps = [self.step * RATIO ** (level + i) for i in range(3)]
+            pairs = [rises[level + i] for i in range(3)]
+            central = [(up - down) / (2 * h) for (up, down), h in zip(pairs, steps, strict=True)]
+            bend = [(up + down) / (2 * h) for (up, down), h in zip(pairs, steps, strict=True)]
+            value, rough = _to_zero(*central[:2], order=2), _to_zero(*central[1:], order=2)
+            # Half the gap between the slopes to the left and to the right: zero where f is smooth.
+            kink, rough_kink = _to_zero(*bend[:2], order=1), _to_zero(*bend[1:], order=1)
+            residual = (abs(value - rough) + abs(kink)) * steps[0]
+            if not math.isfinite(residual):
+                rungs.append(_Rung(UNKNOWN, level, math.inf))
+                continue
+            noise = max(noise, residual)  # noise that shows at a fine step is there at all others
+            error, flat = 4 * noise / steps[0], not any(map(any, pairs))
+            margin = 4 * error + (self.unseen / steps[0] if flat else 0)
+            if abs(kink) > 8 * abs(kink - rough_kink):
+                margin += 1000 * abs(kink)  # several kinks at once may nearly cancel
+            if level > 3 and not flat and error > 0.1 * abs(value):
+                margin = math.inf  # seen from afar, any bounded function looks level
+            rungs.append(_Rung(Slope(value, error, steps[0], flat), level, margin))
+        return rungs
+
+
+def _to_zero(fine: float, coarse: float, order: int) -> float:
+    """Richardson's extrapolation of a quantity whose error grows as step ** order."""
+    return fine + (fine - coarse) / (RATIO**order - 1)
+
+
+def _choose(rungs: list[_Rung], claimed: float) -> _Rung:
+    """The rung to believe: the sharpest that refutes `claimed` and is not overruled, if any."""
+    rungs = sorted(rungs, key=lambda rung: rung.slope.error)
+    if not math.isfinite(claimed):
+        sound = [r for r in rungs if r.margin < 0.1 * abs(r.slope.value) or r.slope.flat]
+        return sound[0]._replace(slope=sound[0].slope._replace(refutes=True)) if sound else rungs[0]
+    backing = [rung for rung in rungs if abs(rung.slope.value - claimed) <= rung.slope.error]
+    against = [rung for rung in rungs if abs(rung.slope.value - claimed) > rung.margin]
+    for rung in against:
+        if not any(_overrules(other, rung, claimed) for other in backing):
+            return rung._replace(slope=rung.slope._replace(refutes=True))
+    return (backing or [rung for rung in rungs if rung not in against] or rungs)[0]
+
+
+def _overrules(backing: _Rung, against: _Rung, claimed: float) -> bool:
+    """Whether two rungs see different slopes, and the one that backs the claim deserves belief."""
+    ours, theirs = backing.slope, against.slope
+    if abs(ours.value - theirs.value) <= ours.error + theirs.error:
+        return False
+    # A derivative is a limit, so the finer wins; but very fine steps may see only rounding.
+    return backing.level < against.level or (against.level < 0 and ours.error < 0.1 * abs(claimed))

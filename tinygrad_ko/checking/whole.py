@@ -1,0 +1,206 @@
+"""Checking a function of Tensors: each op, then the whole, then why the two disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tinygrad_ko.autodiff.reverse import pull
+from tinygrad_ko.checking.anomaly import AnomalyError, detect_anomaly
+from tinygrad_ko.checking.comparison import Claim, Finding, Point, examine, shaken
+from tinygrad_ko.checking.recorded import Cut, Recorded, leaves_at
+from tinygrad_ko.checking.report import GradcheckReport, failure, listed, undecided, whereabouts
+from tinygrad_ko.checking.rules import (
+    OneOp,
+    RuleCheck,
+    backward_pass_of,
+    nodes_of,
+    repeats,
+    subject_of,
+    swept,
+    wrong_rule,
+)
+from tinygrad_ko.graph import Node, ancestors, between
+
+
+class WholeCheck:
+    """One call of `gradcheck` on a function that records a graph."""
+
+    def __init__(
+        self, f: Callable[..., Any], args: Sequence[Any], rtol: float, order: int, forward: bool
+    ) -> None:
+        self.function = Recorded(f, args)
+        self.names, self.values = self.function.names, self.function.values
+        self.leaves = leaves_at(self.values)
+        self.output = self.function(self.leaves)
+        self.cuts = self.function.cuts
+        self.path = between(nodes_of(self.leaves), nodes_of([self.output]))
+        self.rules = RuleCheck(rtol, order, forward, self.function.generators)
+
+    def report(self) -> GradcheckReport:
+        """The verdict."""
+        if not any(x.size for x in self.values) or not self.output.size:
+            reason = "its result is empty" if self.values else "it has no float argument"
+            return GradcheckReport("inconclusive", f"there is nothing to check in f: {reason}.")
+        report = self.rules.first_failure(self.leaves, self.output)
+        if report is not None:
+            assert report.node is not None
+            upstream = set(ancestors([report.node]))
+            names = (leaf.name or "" for leaf in nodes_of(self.leaves) if leaf in upstream)
+            return report.adding("affects", listed(names))
+        if not repeats(self.function, self.values, self.output._array):
+            summary = "f gives another result at each call, though each op is right on its own."
+            advice = "seed its random generator, and keep counters out of it"
+            return GradcheckReport("inconclusive", summary, (("advice", advice),))
+        subject = subject_of(self.function, self.values, self.rules.rtol)
+        weights = np.ones(self.output.shape) if self.output.size == 1 else None
+        findings = examine(replace(subject, weights=weights, thorough=False))
+        for finding in findings:
+            if finding.status == "fail":
+                return self._explain(finding)
+        if self.rules.order == 2:
+            subject = backward_pass_of(self.function, self.values, self.rules.rtol)
+            for finding in examine(replace(subject, thorough=False)):
+                if finding.status == "fail" and not self.rules.moved:
+                    name = [*self.names, "the incoming gradient"][finding.input]
+                    return failure(finding, "the second derivative of f is wrong.", name)
+        return self._short_of_failure(findings)
+
+    def _short_of_failure(self, findings: list[Finding]) -> GradcheckReport:
+        values = self.output._array
+        anomaly = None if np.isfinite(values).all() else self._anomaly()
+        if anomaly is not None or not np.isfinite(values).any():
+            summary = "the result of f is not finite: the point lies outside its domain."
+            return _with_anomaly(GradcheckReport("inconclusive", summary), anomaly)
+        if not self.path:
+            if self.cuts and values.dtype.kind == "f":
+                summary = f"no gradient reaches {listed(self.names)}: the graph is cut."
+                return self._with_cuts(GradcheckReport("fail", summary), self.cuts)
+            summary = f"the result of f has no gradient with respect to {listed(self.names)}."
+            return GradcheckReport("inconclusive", summary)
+        doubt = undecided(findings, self.names)
+        finite = all(np.isfinite(gradient).all() for gradient in findings[0].point.gradients)
+        if doubt is not None and not finite:
+            return _with_anomaly(doubt, self._anomaly(findings[0].point))
+        # Where the whole cannot be measured, right ops in an uncut graph still prove it right.
+        doubted = [x for x in findings if x.status == "inconclusive"]
+        cuts = [cut for finding in doubted for cut in self._cuts_after(finding.input)]
+        if doubt is not None and (cuts or self.rules.unsettled):
+            for node, reason in self.rules.unsettled[:1]:
+                doubt = doubt.adding("op", f"{_name(node)}: {reason}")
+                doubt = replace(doubt, details=doubt.details + whereabouts(node))
+            return doubt.adding("cut", listed(f"{cut.how} at {cut.source}" for cut in cuts[:1]))
+        used = [
+            name for name, x in zip(self.names, self.leaves, strict=True) if x._node in self.path
+        ]
+        count = self.rules.count
+        summary = (
+            f"the gradients of {listed(used)} and of {count} op{'s' * (count != 1)} are right."
+        )
+        moved = listed(map(_name, self.rules.moved))
+        return (
+            GradcheckReport("pass", summary)
+            .adding("unused", listed(name for name in self.names if name not in used))
+            .adding("nearby", moved and f"{moved}: at a kink or saturated, so checked close by")
+            .adding("unmeasured", listed(_name(node) for node, _ in self.rules.unsettled))
+        )
+
+    def _anomaly(self, point: Point | None = None) -> AnomalyError | None:
+        """What first goes wrong in the forward pass or, at a `point`, in the backward pass."""
+        leaves = leaves_at(self.values if point is None else point.inputs)
+        try:
+            if point is None:
+                self.function(leaves, within=detect_anomaly())
+            else:
+                output = self.function(leaves)
+                with detect_anomaly():
+                    swept(leaves, output, point.weights)
+        except AnomalyError as error:
+            return error
+        return None
+
+    def _cuts_after(self, index: int) -> list[Cut]:
+        ends = nodes_of([cut.value for cut in self.cuts])
+        reached = set(between(nodes_of(self.leaves)[index : index + 1], ends))
+        return [cut for cut in self.cuts if cut.value._node in reached]
+
+    def _with_cuts(self, report: GradcheckReport, cuts: list[Cut]) -> GradcheckReport:
+        places = list(dict.fromkeys(f"{cut.how} at {cut.source}" for cut in cuts))
+        node = cuts[0].value._node
+        details = (*(("cut by", place) for place in places[:3]), *report.details)
+        output = self.output if node in self.path else cuts[0].value
+        return replace(report, details=details, node=node, output=output)
+
+    def _explain(self, finding: Finding) -> GradcheckReport:
+        """Each op is right on its own, and yet the gradient of one variable is wrong."""
+        point, index, name = finding.point, finding.input, self.names[finding.input]
+        report = failure(finding, f"the gradient of {name} is wrong.", name)
+        if not np.isfinite(point.gradients[index]).all():
+            anomaly = self._anomaly(point)
+            if anomaly is not None:
+                report = report.adding("cause", anomaly.headline)
+                return report.blaming(anomaly.node, anomaly.output)
+        nearby = point.moved(index, shaken(point.inputs[index], 1e-3, point.rng))
+        there = "fail" if nearby is None else nearby.check(index).status
+        if there != "fail" and self.rules.moved:
+            kinks = listed(map(_name, self.rules.moved))
+            summary = f"{name} puts {kinks} on a kink, where the chain rule need not hold."
+            return replace(report, status="inconclusive", summary=summary, pattern=None)
+        if there == "pass":
+            return report.adding("cause", "a branch that is taken only at exactly this point")
+        if cuts := self._cuts_after(index):
+            summary = f"the gradient of {name} is wrong, because the graph is cut."
+            return self._with_cuts(replace(report, summary=summary), cuts)
+        in_context = self._failure_in_context(point)
+        if in_context is not None:
+            return in_context
+        hooked = [node for node in self.path if node.hooks]
+        cause = "a value that depends on it reaches the result outside the graph"
+        if hooked:
+            cause = f"a hook on the result of {_name(hooked[0])} may change the gradient"
+        node = hooked[0] if hooked else self.leaves[index]._node
+        output = self.output if node in self.path else self.leaves[index]
+        return replace(report, node=node, output=output).adding("cause", cause)
+
+    def _failure_in_context(self, point: Point) -> GradcheckReport | None:
+        """Check what each rule gave in the real backward pass, with the gradient that it got."""
+        leaves = leaves_at(point.inputs)
+        output = self.function(leaves)
+        incoming = swept(leaves, output, point.weights)
+        path = set(incoming)
+        results = {  # all of them first, before any op runs again and changes what it has kept
+            node: pull(node, grad, [x in path for x in node.inputs], False)
+            for node, grad in incoming.items()
+            if node.op is not None
+        }
+        for node, grads in results.items():
+            one = OneOp(node, path, self.function.generators)
+            given = [grads[i] for i in one.positions]
+            pairs = zip(given, one.inputs, strict=True)
+            claim = Claim([np.zeros(x.shape) if g is None else np.array(g) for g, x in pairs])
+            subject = replace(
+                subject_of(one, one.inputs, self.rules.rtol),
+                backward=lambda *_, claim=claim: claim,
+                weights=np.asarray(incoming[node]),
+                movable=False,
+            )
+            for finding in examine(subject):
+                if finding.status == "fail":
+                    cause = "its rule keeps state between calls, or is not linear in the gradient"
+                    report = wrong_rule(finding, one, "gradient", one.names[finding.input])
+                    return report.blaming(node, output).adding("cause", cause)
+        return None
+
+
+def _name(node: Node) -> str:
+    return str(node.name) if node.op is None else node.op.name
+
+
+def _with_anomaly(report: GradcheckReport, anomaly: AnomalyError | None) -> GradcheckReport:
+    if anomaly is None:
+        return report
+    details = (*report.details, ("cause", anomaly.headline), *anomaly.details)
+    return replace(report, details=details, node=anomaly.node, output=anomaly.output)
