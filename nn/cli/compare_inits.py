@@ -46,9 +46,10 @@ def compare_inits(
     for name, kind in cases:
         tk.manual_seed(seed)
         model = nn.Sequential()
-        for _ in range(depth):
-            model.append(nn.Linear(width, width, bias=False, weight_init=initializers[name]))
-            model.append(ACTIVATIONS[kind]())
+        for number in range(1, depth + 1):
+            linear = nn.Linear(width, width, bias=False, weight_init=initializers[name])
+            model.add_module(str(number), linear)
+            model.add_module(f"{kind}{number}", ACTIVATIONS[kind]())
         name = name if name in nn.init.NAMES else f"normal, std {name}"
         found = results[f"{name}; {kind}"] = nn.diagnose(model, x)
         first, last = found.layers[0].std, found.layers[-1].std
@@ -65,16 +66,15 @@ def _plot(results: dict[str, Diagnosis], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(15, 1.9 * len(results)), layout="constrained")
-    strips = figure.subfigures(len(results), squeeze=False)[:, 0]
-    for strip, (title, found) in zip(strips, results.items(), strict=True):
-        strip.suptitle(f"{title}: {found.verdict}", x=0.005, ha="left", fontweight="bold")
-        shown = found.histogram_layers()
-        row = strip.subplots(
-            1, 2 + len(shown), width_ratios=[2, 2] + [10 / len(shown)] * len(shown)
-        )
+    count = next(iter(results.values())).histogram_count
+    grid = figure.subplots(
+        len(results), 2 + count, squeeze=False, width_ratios=[2, 2] + [10 / count] * count
+    )
+    for row, (title, found) in zip(grid, results.items(), strict=True):
+        row[0].set_ylabel(f"{title}\n{found.verdict}", fontweight="bold", fontsize=9)
         found.draw_trend(row[0], "mean")
         found.draw_trend(row[1], "std")
-        for axes, (number, layer) in zip(row[2:], shown, strict=True):
-            layer.draw_histogram(axes)
+        for axes, number in zip(row[2:], found.draw_histograms(row[2:]), strict=True):
             axes.set_title(f"layer {number}", fontsize=9)
+    figure.align_ylabels()
     figure.savefig(path, dpi=100)

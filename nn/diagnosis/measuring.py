@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,12 +14,15 @@ import tinygrad_ko as tk
 from nn import functional
 from nn.diagnosis.report import Diagnosis, LayerStatistics
 from nn.diagnosis.verdict import Measured, judge
-from nn.diagnosis.watching import Use, Watcher
+from nn.diagnosis.watching import RECURRENT, Use, Watcher
 from nn.module import Module
 from tinygrad_ko import Array, Tensor
 
-_RANGES = {"tanh": (-1.0, 1.0), "softsign": (-1.0, 1.0), "sigmoid": (0.0, 1.0)}
-_SWITCHING_OFF = ("relu", "relu6", "maximum", "gelu", "silu", "mish", "softplus")
+_RANGES = {
+    "sigmoid": (0.0, 1.0),
+    **dict.fromkeys(("tanh", "softsign", "rnn_tanh", "lstm", "gru"), (-1.0, 1.0)),
+}
+_SWITCHING_OFF = ("relu", "relu6", "rnn_relu", "maximum", "gelu", "silu", "mish", "softplus")
 
 
 def diagnose(
@@ -46,22 +50,35 @@ def diagnose(
                 "so there are no layers to diagnose."
             )
         path = watcher.source_of(output).path()  # type: ignore[union-attr]
-        last_uses = {(id(use.weight), use.product.shape): use for use in watcher.uses}
-        hidden = [use for use in path if use.activation] or path[:-1] or path
-        uses = list(dict.fromkeys([*last_uses.values(), hidden[0], hidden[-1]]))
+        last_uses = {(use.name, use.product.shape[-1:]): use for use in watcher.uses}
+        ends = _ends_of_trend(path, watcher.uses)
+        uses = list(dict.fromkeys([*last_uses.values(), *ends]))
         if t is not None and loss is not None:
             objective = loss(result, t)
         else:
             objective = _objective(watcher.logits.get(id(output), output), output, t)
-        wanted = [
-            t for use in uses for t in (use.product, use.output, use.weight) if t.requires_grad
-        ]
+        parts = (part for use in uses for part in (use.product, use.output, use.weight))
+        wanted = [part for part in parts if part.requires_grad]
         found = tk.gradients(objective, wanted)
         grads = {id(tensor): grad.numpy() for tensor, grad in zip(wanted, found, strict=True)}
         measured = {use: _measure(use, grads, use is path[-1]) for use in uses}
     layers = [measured[use] for use in last_uses.values()]
-    verdict = judge(layers, [measured[hidden[0]], measured[hidden[-1]]], input_size)
+    verdict = judge(layers, measured[ends[0]], measured[ends[1]], input_size)
     return Diagnosis([each.layer for each in layers], *verdict)
+
+
+def _ends_of_trend(path: list[Use], uses: list[Use]) -> tuple[Use, Use]:
+    """The first and the last hidden layer. Gated recurrent layers start out half closed, which
+    does no harm, so the trend is taken after them."""
+    counts = Counter(use.name for use in uses)
+    for place, use in reversed(list(enumerate(path[:-1]))):
+        if use.activation in ("lstm", "gru") or (
+            use.activation == "sigmoid" and counts[use.name] > 1
+        ):
+            path = path[place + 1 :]
+            break
+    hidden = [use for use in path if use.activation] or path[:-1] or path
+    return hidden[0], hidden[-1]
 
 
 def _as_input(value: Any) -> Any:
@@ -112,6 +129,7 @@ def _rms(values: Array) -> float:
 
 def _by_unit(values: Array, use: Use) -> Array:
     """(everything else, units). Convolutions have their channels first, other layers last."""
+    values = values[-1] if use.activation in RECURRENT else values
     axis = 1 if use.weight.ndim > 2 and values.ndim == use.weight.ndim else -1
     values = np.moveaxis(np.atleast_1d(values), axis, -1)
     return values.reshape(-1, values.shape[-1])
@@ -123,7 +141,10 @@ def _are_alike(by_unit: Array) -> bool:
 
 def _measure(use: Use, grads: dict[int, Array], is_last: bool) -> Measured:
     output, weight = _by_unit(use.output.numpy(), use), use.weight.numpy()
-    product, gradient = _by_unit(use.product.numpy(), use), _rms(grads[id(use.output)])
+    product, gradient = (
+        _by_unit(use.product.numpy(), use),
+        _rms(_by_unit(grads[id(use.output)], use)),
+    )
     saturated = dead = 0.0
     span = _RANGES.get(use.activation or "")
     if span is not None:
@@ -133,8 +154,9 @@ def _measure(use: Use, grads: dict[int, Array], is_last: bool) -> Measured:
         tolerance = 0 if "relu" in use.activation else 1e-3 * min(_rms(product), 1)
         dead = float(np.mean(peak <= tolerance)) if product.any() else 0.0
     finite = output[np.isfinite(output)].astype(float)
-    if span is not None and finite.size and np.ptp(finite) < 0.05:
-        span = None  # the shape of a faint signal says more than a single bar
+    if span is None and finite.size:  # NumPy cannot divide a range that is all but a point
+        margin = 1e-6 * abs(finite).max()
+        span = finite.min() - margin * bool(finite.min()), finite.max() + margin
     layer = LayerStatistics(
         name=use.name,
         activation=use.activation,
@@ -155,5 +177,6 @@ def _measure(use: Use, grads: dict[int, Array], is_last: bool) -> Measured:
         and _are_alike(_by_unit(grads[id(use.product)], use))
         and any(not np.ptp(weight, axis=axis).any() for axis in (0, 1) if weight.shape[axis] > 1)
     )
-    gain = _rms(weight) ** 2 * weight.size / product.shape[1]
+    fan_in = weight.shape[1] if use.activation in RECURRENT else weight.size / product.shape[1]
+    gain = _rms(weight) ** 2 * fan_in
     return Measured(layer, is_symmetric, _rms(output) * gradient * output.size, gain)

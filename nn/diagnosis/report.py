@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -39,16 +40,6 @@ class LayerStatistics:
     #: Counts and edges, as from `np.histogram`.
     histogram: tuple[Array, Array] = field(repr=False)
 
-    def draw_histogram(self, axes: Axes) -> None:
-        counts, edges = self.histogram
-        axes.stairs(counts, edges, fill=True)
-        axes.set_yticks([])
-        axes.set_xticks([edges[0], edges[-1]], [f"{edge:.2g}" for edge in edges[[0, -1]]])
-        axes.tick_params(labelsize=7)
-        left, right = axes.get_xticklabels()
-        left.set_horizontalalignment("left")
-        right.set_horizontalalignment("right")
-
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
@@ -82,7 +73,6 @@ class Diagnosis:
         """Means, deviations and gradients by layer, above histograms. `to` also writes a file."""
         from matplotlib.figure import Figure
 
-        shown = self.histogram_layers()
         figure = Figure(figsize=(12, 5.5), layout="constrained")
         figure.suptitle(f"{self.verdict}: {self.cause}", fontsize=11, parse_math=False)
         upper, lower = figure.subfigures(2, height_ratios=[3, 2])
@@ -93,28 +83,51 @@ class Diagnosis:
         self.draw_trend(gradients, "weight_gradient", "of the weights")
         gradients.set_title("gradient (root mean square)", fontsize=10)
         gradients.legend(fontsize=8)
-        row = lower.subplots(1, len(shown), squeeze=False)[0]
-        for axes, (number, layer) in zip(row, shown, strict=True):
-            layer.draw_histogram(axes)
-            name = layer.name if len(layer.name) < 15 else "…" + layer.name[-13:]
+        row = lower.subplots(1, self.histogram_count, squeeze=False)[0]
+        for axes, number in zip(row, self.draw_histograms(row), strict=True):
+            name = self.layers[number - 1].name
+            name = name if len(name) < 15 else "…" + name[-13:]
             axes.set_title(f"layer {number}\n{name}", fontsize=8, parse_math=False)
         if to is not None:
             figure.savefig(to, dpi=110)
         return figure
 
-    def histogram_layers(self) -> list[tuple[int, LayerStatistics]]:
-        """As many layers as fit in a row, evenly spread from first to last, with their numbers."""
-        count = len(self.layers)
-        places = np.linspace(0, count - 1, min(count, _MOST_HISTOGRAMS)).round().astype(int)
-        return [(place + 1, self.layers[place]) for place in places]
+    @property
+    def histogram_count(self) -> int:
+        """How many fit in a row."""
+        return min(len(self.layers), _MOST_HISTOGRAMS)
+
+    def draw_histograms(self, row: Sequence[Axes]) -> list[int]:
+        """Of layers spread evenly from the first to the last, whose numbers it returns."""
+        numbers: list[int] = np.linspace(1, len(self.layers), len(row)).round().astype(int).tolist()
+        histograms = [self.layers[number - 1].histogram for number in numbers]
+        ends = np.array([edges[[0, -1]] for _, edges in histograms])
+        # One scale for all shows the trend, unless it would leave most of them invisible.
+        if np.ptp(ends) < 100 * np.ptp(ends, axis=1).min():
+            ends[:] = ends.min(), ends.max()
+        for axes, (counts, edges), (low, high) in zip(row, histograms, ends, strict=True):
+            axes.stairs(counts, edges, fill=True, edgecolor="C0", linewidth=0.6)
+            second, tallest = np.sort(counts)[-2:]
+            if tallest > 3 * second > 0:  # ReLU's bar at zero runs off the top
+                axes.set_ylim(0, 1.5 * second)
+            axes.set_yticks([])
+            axes.set_xlim(low - (high - low) / 20, high + (high - low) / 20)
+            axes.set_xticks([low, high], [f"{low:.2g}", f"{high:.2g}"], fontsize=7)
+            for label, side in zip(axes.get_xticklabels(), ("left", "right"), strict=True):
+                label.set(horizontalalignment=side)
+        return numbers
 
     def draw_trend(self, axes: Axes, statistic: str, label: str | None = None) -> None:
         """One field of `LayerStatistics` against the layer's number."""
         values = [getattr(layer, statistic) for layer in self.layers]
         axes.plot(range(1, len(values) + 1), values, marker="o", markersize=3, label=label)
         sizes = [value for value in values if value and math.isfinite(value)]
-        if statistic != "mean" and sizes and (label or max(sizes) > 20 * min(sizes)):
+        if statistic == "mean":
+            axes.update_datalim([(1, -0.1), (1, 0.1)])  # or noise around 0 would fill the plot
+        elif sizes and (label or max(sizes) > 100 * min(sizes)):
             axes.set_yscale("log", nonpositive="mask")
+        else:
+            axes.update_datalim([(1, 0)])
         axes.set_title(statistic, fontsize=10)
         axes.set_xlabel("layer")
         axes.locator_params("x", integer=True)

@@ -13,6 +13,7 @@ _SATURATED, _DEAD = 0.5, 0.8  # deep ReLU networks with He's weights have up to 
 _SMALL_STD, _LARGE_STD = 1e-3, 50.0
 _STD_FACTOR = 10.0  # ten sound tanh layers lose a factor of 3
 _INFLUENCE_LOSS, _INFLUENCE_GAIN = 100.0, 1000.0
+_RECTIFIERS = ("relu", "relu6", "leaky_relu", "maximum", "gelu", "silu", "mish", "softplus", "elu")
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,10 @@ class Measured:
 
 
 def judge(
-    layers: list[Measured], path: list[Measured], input_size: float
+    layers: list[Measured], first: Measured, last: Measured, input_size: float
 ) -> tuple[Verdict, str, str]:
-    """Faults of single layers, earliest first; then trends along `path`, the hidden layers that
-    carry the signal. `input_size` is the root mean square of the input."""
+    """Faults of single layers, earliest first; then the trend from the `first` hidden layer to
+    the `last`. `input_size` is the root mean square of the input."""
     start = layers[0].layer
     for measured in layers:
         layer, name = measured.layer, f"layer {measured.layer.name!r}"
@@ -43,7 +44,7 @@ def judge(
             advice = f"Use {_initializer(layer)[0]} with zero biases, or LeakyReLU; "
             return "dead", cause, advice + "if training caused this, lower the learning rate."
         if layer.saturated > _SATURATED:
-            cause = f"{layer.saturated:.0%} of the outputs of {name} are where {layer.activation} is flat."
+            cause = f"in {name}, {layer.saturated:.0%} of the outputs sit where the curve is flat."
             return "saturated", cause, _advice(measured, input_size)
         if not math.isfinite(layer.std):
             return "exploding", f"{name} gives infinity or NaN.", _advice(measured, input_size)
@@ -51,20 +52,19 @@ def judge(
             finite = (other.layer for other in layers if math.isfinite(other.layer.std))
             cause = _std_trend(start, max(finite, key=lambda other: other.std))
             return "exploding", cause, _advice(measured, input_size)
-    if path:
-        first, last = path[0], path[-1]
-        if last.layer.std < max(_SMALL_STD, min(first.layer.std, 2) / _STD_FACTOR):
-            return "vanishing", _std_trend(first.layer, last.layer), _advice(last, input_size)
-        # A head that starts at zero passes no gradient at all, but only until its first update.
-        if last.influence > 0:
-            ratio = first.influence / last.influence
-            way = f"on its way back from layer {last.layer.name!r} to {first.layer.name!r}."
-            if ratio < 1 / _INFLUENCE_LOSS:
-                cause = f"the gradient shrinks to {ratio:.2g} of its relative size {way}"
-                return "vanishing", cause, _advice(last, input_size)
-            if not ratio < _INFLUENCE_GAIN:
-                cause = f"the gradient grows {ratio:.2g}-fold {way}"
-                return "exploding", cause, _advice(last, input_size)
+    if last.layer.std < max(_SMALL_STD, min(first.layer.std, 2) / _STD_FACTOR):
+        return "vanishing", _std_trend(first.layer, last.layer), _advice(last, input_size)
+    # A head that starts at zero passes no gradient at all, but only until its first update.
+    # And between the time steps of one layer, a fading gradient is no fault of the weights.
+    if last.influence > 0 and first.layer.name != last.layer.name:
+        ratio = first.influence / last.influence
+        way = f"on its way back from layer {last.layer.name!r} to {first.layer.name!r}."
+        if ratio < 1 / _INFLUENCE_LOSS:
+            cause = f"the gradient shrinks to {ratio:.2g} of its relative size {way}"
+            return "vanishing", cause, _advice(last, input_size)
+        if not ratio < _INFLUENCE_GAIN:
+            cause = f"the gradient grows {ratio:.2g}-fold {way}"
+            return "exploding", cause, _advice(last, input_size)
     return "healthy", "the signal and its gradient keep their scale through the layers.", ""
 
 
@@ -77,9 +77,9 @@ def _std_trend(first: LayerStatistics, last: LayerStatistics) -> str:
 
 def _initializer(layer: LayerStatistics) -> tuple[str, float]:
     """What suits the layer's activation, and the variance times fan-in that it gives."""
-    if layer.activation in (None, "tanh", "sigmoid", "softsign", "selu", "sin"):
-        return "weight_init=nn.init.lecun_normal() or nn.init.xavier_normal()", 1.0
-    return "weight_init=nn.init.he_normal()", 2.0
+    if layer.activation in _RECTIFIERS:
+        return "weight_init=nn.init.he_normal()", 2.0
+    return "weight_init=nn.init.lecun_normal() or nn.init.xavier_normal()", 1.0
 
 
 def _advice(measured: Measured, input_size: float) -> str:
@@ -89,9 +89,9 @@ def _advice(measured: Measured, input_size: float) -> str:
         advice.append(f"Standardise the input, whose values are around {input_size:.2g} in size.")
     if not np.isclose(measured.weight_gain, gain, rtol=0.3):
         advice.append(
-            f"Use {initializer}: the weights have a variance of {measured.weight_gain:.2g}/fan_in, "
+            f"Use {initializer}: the weights have a variance of {measured.weight_gain:.3g}/fan_in, "
             f"where {measured.layer.activation or 'a linear layer'} needs {gain:g}/fan_in."
         )
     if measured.layer.activation == "sigmoid" and not advice:
         return "Sigmoid passes a quarter of the gradient at most: use tanh, or ReLU with he_normal."
-    return " ".join(advice) or "The weights' scale is right: add residual connections or LayerNorm."
+    return " ".join(advice) or "The weights' scale is right: add LayerNorm or BatchNorm layers."

@@ -19,6 +19,8 @@ _ACTIVATIONS = frozenset({
     "tanh", "sigmoid", "relu", "leaky_relu", "gelu", "silu", "elu", "selu", "softplus", "mish",
     "softsign", "hardtanh", "relu6", "clip", "maximum", "sin",
 })  # fmt: skip
+#: Ops that run a whole sequence, activation included. The hidden states are their last part.
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 @dataclass(eq=False)
@@ -69,14 +71,12 @@ class Watcher(tk.Observer):
         if weights and signals and is_float and _is_layer(op, signals):
             name = self._names[id(weights[0])].removesuffix(".weight")
             use = Use(name, weights[0], result.requires_grad_(), result, use)
+            use.activation = op.name if op.name in RECURRENT else None
             self.uses.append(use)
             result = self._stand_in(result)
         elif weights and use is None and result.ndim > 1:
-            if (
-                not signals
-                or op.family is tk.Family.ELEMENTWISE
-                and result.shape == weights[0].shape
-            ):
+            is_masked = op.family is tk.Family.ELEMENTWISE and result.shape == weights[0].shape
+            if not signals or is_masked:
                 self._weights[id(result)] = weights[0]
         elif use and not use.activation and op.name in _ACTIVATIONS and len(arrays) == 1:
             use.activation, use.output = op.name, result.requires_grad_()
