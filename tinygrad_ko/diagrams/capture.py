@@ -96,6 +96,8 @@ def _run(
             leaves[position] = tensor = _as_input(leaf, differentiable=not fused)
             step = recorder.step_for(tensor)
             step.kind, step.name = Kind.INPUT, getattr(leaf, "name", None) or paths[position]
+    # This comes first because it may leave state behind, which changes the ops of later calls.
+    reports = _explained(function, args) if fused else []
     with dry_run(), observing(recorder):
         returned = function(*structure.build(leaves))
         # Copies, because undoing the function's writes would reach the Tensors themselves.
@@ -107,7 +109,7 @@ def _run(
         own += variables(frame.f_locals)
     _name(recorder, own + named + variables(getattr(function, "__globals__", {})))
     if fused:
-        _add_kernels(recorder.ops, function, args)
+        _add_kernels(recorder.ops, reports)
     return results
 
 
@@ -118,10 +120,12 @@ def _as_input(value: Any, differentiable: bool) -> Tensor:
     return tensor
 
 
-def _add_kernels(ops: list[Step], function: Any, args: tuple[Any, ...]) -> None:
-    with dry_run(), using(observer=None):
-        compiled = function if hasattr(function, "explain") else tk.jit(function)
-        entries = compiled.explain(*args).ops
+def _explained(function: Any, args: tuple[Any, ...]) -> list[Any]:
+    compiled = function if hasattr(function, "explain") else tk.jit(function)
+    return list(compiled.explain(*args).ops)
+
+
+def _add_kernels(ops: list[Step], entries: list[Any]) -> None:
     if [entry.name for entry in entries] != [s.node.op.name for s in ops if s.node and s.node.op]:
         raise RuntimeError("The function ran other ops when compiled, so its kernels are unknown.")
     for step, entry in zip(ops, entries, strict=True):
@@ -178,9 +182,9 @@ def _effects(recorder: Recorder) -> list[tuple[str, Step]]:
     return outputs
 
 
-def _seed(tensors: list[Tensor], any_shape: bool) -> dict[Node, Any]:
+def _seed(tensors: list[Tensor], any_shape: bool) -> dict[Node, Tensor]:
     chosen = [x for x in tensors if x.size == 1] or (tensors if any_shape else [])
-    return {x._node: np.ones(x.shape, x.dtype) for x in chosen[:1] if x._node is not None}
+    return {x._node: wrap(np.ones(x.shape, x.dtype)) for x in chosen[:1] if x._node is not None}
 
 
 def _add_gradients(

@@ -46,6 +46,8 @@ class _Writer:
 
     def __init__(self, boxes: list[Box]) -> None:
         self._numbers = {box: number for number, box in enumerate(boxes)}
+        # What is declared first is drawn on top: the main line, with the weights below it.
+        self._order = sorted(boxes, key=lambda box: box.is_leaf and box is not boxes[0])
         self._row_of = {box: n for n, row in enumerate(break_into_rows(boxes)) for box in row}
         self._users: dict[Box, list[Box]] = {box: [] for box in boxes}
         for box in boxes:
@@ -70,12 +72,12 @@ class _Writer:
         rows = []
         for row in range(max(self._row_of.values()) + 1):
             self._nodes, self._edges = [], []
-            for box, number in self._numbers.items():
+            for box in self._order:
                 users = [user for user in self._users[box] if self._row_of[user] == row]
                 if self._row_of[box] == row:
                     self._add_box(box, users)
                 elif users:
-                    twin = f"n{number}_in{row}"
+                    twin = f"{self._id(box)}_in{row}"
                     groups = reduce(common, (user.groups for user in users))
                     self._nodes.append((groups, f"{twin} {looks.tag(self._tags[box], box)}"))
                     self._fan_out(twin, groups, box, users)
@@ -153,7 +155,7 @@ class _Writer:
             look += " minlen=2"  # start to the left of the outline, not above it
         if user.kind is Kind.JOIN:
             look += " arrowhead=none"
-        if letter := user.operand(source):
+        if source is not main and (letter := user.operand(source)):
             look += f' headlabel="{letter}" labeldistance=1.6 labelangle=-40'
         return look
 

@@ -30,7 +30,7 @@ class Closing(NamedTuple):
 
     depth: int | None  # those below this level
     layers: bool  # layers with parameters
-    plain_layers: bool  # layers without, such as dropout
+    plain_layers: bool  # layers without, such as dropout, and library functions
 
     def applies(self, frame: Frame) -> bool:
         if frame.scope is None:
@@ -40,7 +40,9 @@ class Closing(NamedTuple):
             return False
         if self.depth is not None and len(frame.scope.chain()) > self.depth:
             return True
-        if any(inner.scope for inner in frames_in(frame.items)):
+        if frame.function:
+            return self.plain_layers
+        if any(inner.scope and not inner.function for inner in frames_in(frame.items)):
             return False
         weighted = any(leaf.kind is Kind.PARAMETER for leaf in leaves_of(steps))
         if len(steps) == 1 and not weighted:  # an outline around one op would add nothing
@@ -56,7 +58,7 @@ def arrange(trace: Trace, closing: Closing | None, fold_above: float, max_nodes:
     if _count(root.items, closing, leaves=False) > fold_above:
         fold(root)
     if closing.depth is None:
-        deepest = max((len(f.scope.chain()) for f in frames_in(root.items) if f.scope), default=0)
+        deepest = max((len(f.scope.chain()) for f in frames_in(root.items) if f.scope), default=1)
         for depth in range(deepest, 0, -1):
             closing = closing._replace(depth=depth)
             if _count(root.items, closing, leaves=True) <= min(SLIDE_BOXES, max_nodes):
@@ -85,8 +87,12 @@ def _nest(ops: list[Step]) -> Frame:
             frame_for(scope.parent).items.append(frames[scope])
         return frames[scope]
 
+    sizes = Counter(step.scope for step in ops)
     for step in ops:
-        frame_for(step.node.scope if step.node else None).items.append(step)
+        scope = step.scope
+        if scope and type(scope.module) is str and sizes[scope] == 1:
+            scope = scope.parent
+        frame_for(scope).items.append(step)
     return root
 
 
@@ -122,7 +128,9 @@ def _hide(frame: Frame, kind: Kind, uses: Counter[Step]) -> list[Step]:
     steps = steps_in(frame.items)
     inside = set(steps)
     used = _uses(frame, [])
-    if kind is Kind.MODULE:
+    if frame.function:
+        inside.update(x for x in used if x.kind is Kind.CONSTANT and not x.name)
+    elif kind is Kind.MODULE:
         inside.update(x for x in used if x.kind in (Kind.PARAMETER, Kind.CONSTANT))
     else:
         inside.update(x for x in used if x.index == LEAF and used[x] >= uses[x])

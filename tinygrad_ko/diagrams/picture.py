@@ -75,7 +75,12 @@ def compose(trace: Trace, root: Frame, values: bool, heat: bool) -> Picture:
     sampled = (x for step in steps + leaves for x in _sample(step) if x.grad is not None)
     scale = palette.Heat(wording.rms(x.grad) for x in sampled) if heat else None
     notes = list(trace.notes)
-    if len(root.items) == 1 and isinstance(whole := root.items[0], Frame) and whole.scope:
+    if (
+        len(root.items) == 1
+        and isinstance(whole := root.items[0], Frame)
+        and whole.scope
+        and not whole.function
+    ):
         notes.insert(0, ", ".join(_about_module(whole)) + "." * bool(notes))
         root = Frame(whole.items)
     places = dict(_places(root, (), scale))
@@ -91,6 +96,9 @@ def compose(trace: Trace, root: Frame, values: bool, heat: bool) -> Picture:
         box.loops = list(dict.fromkeys(boxes[source.shown] for source in step.loops))
         if step.kind is Kind.RESULT and step.grad is not None and scale:
             box.inputs[0].fill = box.fill
+    if trace.ops and trace.ops[0].fusion:
+        _colour_kernels(boxes)
+        notes.append("Ops of one kernel share a colour. (+n): earlier kernels do part of the work.")
     names: dict[Step, list[str]] = {}
     for (name, _), step in zip(trace.outputs, ends, strict=True):
         names.setdefault(step, []).append(name)
@@ -142,6 +150,8 @@ def _places(
 def _about_module(frame: Frame) -> list[str]:
     """Its attribute name, its class and its number of parameters."""
     assert frame.scope is not None
+    if frame.function:
+        return [frame.function]
     module, name = frame.scope.module, span(frame.names)
     count = sum(parameter.size for _, parameter in getattr(module, "named_parameters", list)())
     kind = type(module).__name__
@@ -157,7 +167,8 @@ def _box(step: Step, groups: tuple[Group, ...], values: bool, scale: palette.Hea
     rounds = _sample(step)
     title, *details = (printable(line) for line in _lines(step, rounds, groups))
     fill = palette.BACKWARD_FILL if step.backward else palette.FILLS[step.kind]
-    box = Box(step.kind, title, fill, groups, details, tooltip=_tooltip(step))
+    kind = Kind.OP if step.closed and step.closed.function else step.kind
+    box = Box(kind, title, fill, groups, details, tooltip=_tooltip(step))
     box.is_leaf, box.blamed, box.backward = step.index == LEAF, step.blamed, step.backward
     box.name = title if box.is_leaf else printable(rounds[-1].name or step.name or "")
     last = rounds[-1]
@@ -175,7 +186,7 @@ def _box(step: Step, groups: tuple[Group, ...], values: bool, scale: palette.Hea
     if scale and step.grad is not None:
         box.fill = scale.colour(wording.rms(step.grad))
     if step.fusion is not None and step.kind is Kind.OP:
-        _mark_kernel(box, rounds)
+        box.details = [_kernels(rounds)]
     if step.blamed:
         box.fill, box.details = palette.BLAME, [*box.details, "blamed"]
     return box
@@ -213,14 +224,21 @@ def _hidden_ops(frame: Frame) -> Counter[str]:
     return Counter(dict(sorted(ops.items())))
 
 
-def _mark_kernel(box: Box, rounds: list[Step]) -> None:
+def _kernels(rounds: list[Step]) -> str:
     entry = rounds[0].fusion
     if entry.through_numpy or not entry.kernels:
-        box.details = ["NumPy" if entry.through_numpy else "free"]
-        return
-    numbers = [", ".join(map(str, step.fusion.kernels)) for step in rounds]
-    box.details = [f"kernel {span(numbers)}"]
-    box.fill = palette.KERNELS[entry.kernels[-1] % len(palette.KERNELS)]
+        return "NumPy" if entry.through_numpy else "free"
+    last = span([str(step.fusion.kernels[-1]) for step in rounds if step.fusion.kernels])
+    return f"kernel {last}" + (f" (+{len(entry.kernels) - 1})" if entry.kernels[1:] else "")
+
+
+def _colour_kernels(boxes: dict[Step, Box]) -> None:
+    """Colours go round in the order of the picture, so that neighbours differ."""
+    colours: dict[int, str] = {}
+    for step, box in boxes.items():
+        if box.kind is Kind.OP and step.fusion.kernels and not step.fusion.through_numpy:
+            spare = palette.KERNELS[len(colours) % len(palette.KERNELS)]
+            box.fill = colours.setdefault(step.fusion.kernels[-1], spare)
 
 
 def _tooltip(step: Step) -> str:
@@ -230,6 +248,8 @@ def _tooltip(step: Step) -> str:
             params = ", ".join(f"{key}={value}" for key, value in node.params.items())
             lines.append(printable(f"{node.op.name}({params})" if params else node.op.name))
         lines.append(str(source_of(node)))
+        if step.fusion:
+            lines.append(f"kernels: {list(step.fusion.kernels)}")
     for word, array in (("value", step.value), ("gradient", step.grad)):
         if array is not None:
             lines.append(f"{word}: {wording.statistics(array)}")

@@ -8,24 +8,33 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from tinygrad_ko.diagrams.steps import LEAF, Kind, Step
 from tinygrad_ko.graph import Node, Op, Released, Value, ancestors
 from tinygrad_ko.modes import Observer, using
-from tinygrad_ko.origin import current_scope, user_frame
+from tinygrad_ko.origin import Scope, current_scope, user_frame
 from tinygrad_ko.tensor import Tensor
 
+_PLUMBING = (".recording", ".operators", ".dispatch", ".modes", ".origin", ".recorder")
 _STATE = ("_array", "_node", "_grad", "_view_of", "_views")
 
 
 class _Undo(Observer):
     def __init__(self) -> None:
         self.before: dict[int, tuple[Tensor, list[Any]]] = {}
+        self._new: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    def create(self, tensor: Tensor) -> None:
+        self._new[id(tensor)] = tensor
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
-        self._remember(tensor)
+        # A table or a weight that is made and filled on the first call must stay filled. An
+        # optimizer's new state, which takes its values through `.data`, goes back to its start.
+        if not (id(tensor) in self._new and (in_place or tensor.requires_grad)):
+            self._remember(tensor)
 
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
         self._remember(tensor)
@@ -61,6 +70,7 @@ class Recorder(Observer):
         self.effects: list[tuple[Tensor, bool, Step]] = []  # target, whether its `.grad`, value
         self.frames: dict[FrameType, None] = {}  # the user's, for the names of their variables
         self.backward = False
+        self._call: tuple[FrameType | None, Scope | None] = None, None
 
     def find(self, value: Any) -> Step | None:
         """The step that holds a Tensor's or an array's present value."""
@@ -104,7 +114,9 @@ class Recorder(Observer):
                     inputs.append(self.by_node.get(parent) or self._leaf(arg, parent))
                 elif isinstance(arg, np.ndarray | Released):
                     inputs.append(self.step_for(arg))
-            self._register(Step(Kind.OP, node.value, node, len(self.ops), inputs, node.name), node)
+            self._register(
+                Step(Kind.OP, node.value, node, len(self.ops), inputs, node.name, node.scope), node
+            )
 
     def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
         result = super().apply(op, operands, params)
@@ -118,8 +130,21 @@ class Recorder(Observer):
                 op, [], args, params, None, current_scope.get(), frame.f_code, frame.f_lasti
             )
         step = Step(Kind.OP, result._array, node, len(self.ops), inputs, backward=self.backward)
+        step.scope = self._scope(sys._getframe(1), frame)
         self._register(step, result._node)
         return result
+
+    def _scope(self, frame: FrameType, user: FrameType) -> Scope | None:
+        """One scope for all the ops of a call such as `tk.std(x)`, so that it can be one box."""
+        call = None
+        while frame is not user and frame.f_back and frame.f_code.co_name != "forward":
+            module, name = frame.f_globals["__name__"], frame.f_code.co_name
+            if name[0].isalpha() and not module.endswith(_PLUMBING):
+                call = frame
+            frame = frame.f_back
+        if call is not self._call[0]:
+            self._call = call, call and Scope(call.f_code.co_name, current_scope.get())
+        return self._call[1] or current_scope.get()
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         self.step_for(tensor)  # so that it can be named

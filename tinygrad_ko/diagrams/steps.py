@@ -35,10 +35,11 @@ class Step:
 
     kind: Kind
     value: Any  # an array, `Released`, or None if unknown
-    node: Node | None = None  # has the op, its parameters, its scope and its source line
+    node: Node | None = None  # has the op, its parameters and its source line
     index: int = LEAF
     inputs: Sequence[Step] = ()
     name: str | None = None
+    scope: Scope | None = None  # of a module, or of a library function, whose name is its `module`
     grad: Any = None
     backward: bool = False  # computed by a gradient rule
     blamed: bool = False
@@ -72,12 +73,17 @@ class Step:
 
 @dataclass(slots=True, eq=False)
 class Frame:
-    """Consecutive steps: a call of a module, the body of a repeat, or the whole."""
+    """Consecutive steps: a call of a module or a library function, the body of a repeat, or the whole."""
 
     items: list[Step | Frame]
     scope: Scope | None = None
     names: list[str] = field(default_factory=list)  # of the module, and of those it stands for
     times: int = 1
+
+    @property
+    def function(self) -> str | None:
+        """The name of the library function, if this is a call of one."""
+        return self.scope.module if self.scope and type(self.scope.module) is str else None
 
 
 def steps_in(items: Iterable[Step | Frame]) -> list[Step]:

@@ -17,8 +17,15 @@ _SYMBOLS = {
     "subtract": "−", "divide": "/", "power": "^", "less": "<", "less_equal": "≤", "greater": ">",
     "greater_equal": "≥", "equal": "=", "not_equal": "≠",
 }  # fmt: skip
-_ORDERED = "−/^<≤>≥"
-_SHORT = {"negative": "−x", "absolute": "abs", "concatenate": "concat", "broadcast_to": "broadcast"}
+_ORDERED = "−/^<≤>≥=≠"
+_SHORT = {
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+    "negative": "−x",
+    "absolute": "abs",
+    "concatenate": "concat",
+    "broadcast_to": "broadcast",
+}
 
 
 def printable(text: str, limit: int = MAX_NAME) -> str:
