@@ -15,6 +15,7 @@ from tinygrad_ko import Array
 
 #: The model's inputs and then the targets.
 Batch: TypeAlias = tuple[Any, ...]
+Order: TypeAlias = Array | range
 #: Gives the same batches each time it is called.
 Stretch: TypeAlias = Callable[[], Iterator[Batch]]
 Data: TypeAlias = Sequence[Any] | Iterable[Sequence[Any]] | Callable[[int], Iterable[Sequence[Any]]]
@@ -26,7 +27,7 @@ _KEPT_BYTES = 2**24  # of a stream's batches, for going through them again
 class Rows:
     """`array[indices]`, not yet read, so that a rank reads only its own slice."""
 
-    def __init__(self, array: Array, indices: Array, dtype: np.dtype[Any]) -> None:
+    def __init__(self, array: Array, indices: Order, dtype: np.dtype[Any]) -> None:
         self._array, self._indices, self._dtype = array, indices, dtype
 
     def __len__(self) -> int:
@@ -34,8 +35,10 @@ class Rows:
 
     def __getitem__(self, part: slice) -> Array:
         array, indices = self._array, self._indices[part]
-        # `take` is the quicker, but would first copy the whole of a strided array.
-        rows = array.take(indices, 0) if array.flags.c_contiguous else array[indices]
+        if isinstance(indices, range):
+            rows = array[indices.start : indices.stop]
+        else:  # `take` is the quicker, but would first copy the whole of a strided array
+            rows = array.take(indices, 0) if array.flags.c_contiguous else array[indices]
         return np.ascontiguousarray(rows, self._dtype)
 
 
@@ -54,20 +57,19 @@ class Arrays:
         self._used = rows - rows % batch_size if drop_last else rows
         if not self._used:
             raise ValueError(f"drop_last leaves none of {rows} rows in batches of {batch_size}.")
-        self._ahead = np.arange(0)
+        self._ahead: Order = range(0)
         self.length: int | None = -(-self._used // batch_size)
         self.summary = f"{rows} rows in batches of {batch_size}"
 
     def sample(self) -> Batch:
         """The first rows."""
-        indices = np.arange(min(self._size, len(self._arrays[0])))
-        return tuple(rows[:] for rows in self._rows(indices))
+        return tuple(rows[:] for rows in self._rows(range(self._size)))
 
     def begin(self, epoch: int, skip: int) -> None:
         """Go to batch `skip` of `epoch`."""
-        order = np.arange(len(self._arrays[0]))
+        order: Order = range(len(self._arrays[0]))
         if self.seed is not None:
-            np.random.default_rng([self.seed, epoch]).shuffle(order)
+            order = np.random.default_rng([self.seed, epoch]).permutation(len(order))
         self._ahead = order[skip * self._size : self._used]
 
     def take(self, count: int) -> Stretch | None:
@@ -75,17 +77,17 @@ class Arrays:
         indices, self._ahead = self._ahead[: count * self._size], self._ahead[count * self._size :]
         return functools.partial(self._batches, indices) if len(indices) else None
 
-    def _rows(self, indices: Array) -> Batch:
+    def _rows(self, indices: Order) -> Batch:
         return tuple(map(Rows, self._arrays, itertools.repeat(indices), self._dtypes))
 
-    def _batches(self, indices: Array) -> Iterator[Batch]:
+    def _batches(self, indices: Order) -> Iterator[Batch]:
         size = self._size
         batch_bytes = size * sum(array[:1].nbytes for array in self._arrays)
         block = size if self._lazy else size * max(_GATHERED_BYTES // max(batch_bytes, 1), 1)
         for start in range(0, len(indices), block):
             chosen = self._rows(indices[start : start + block])
-            if self._lazy:
-                yield chosen
+            if block == size:
+                yield chosen if self._lazy else tuple([rows[:] for rows in chosen])
                 continue
             parts = [rows[:] for rows in chosen]
             count, rest = divmod(len(parts[0]), size)

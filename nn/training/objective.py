@@ -93,7 +93,8 @@ class Objective:
         self.totals = Tensor(np.zeros(2 + len(metrics)))  # rows, loss, metrics
 
     def __call__(self, *batch: Value) -> Tensor:
-        *inputs, target = map(tk.as_tensor, batch)
+        # Detached, so that a model that writes to its input does not reach the caller's data.
+        *inputs, target = [tk.as_tensor(part).detach() for part in batch]
         output = self.model(*inputs)
         loss = tk.as_tensor(self.loss(output, target))
         with tk.no_grad():

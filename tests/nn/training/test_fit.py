@@ -217,3 +217,15 @@ def test_the_plot_has_each_curve(tmp_path):
     drawn = [list(line.get_ydata()) for line in accuracy_axes.lines]
     assert drawn == [history["accuracy"], history["val_accuracy"]]
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@both_modes
+def test_a_model_that_writes_to_its_input_leaves_the_data_alone(compile):
+    class Centring(nn.Linear):
+        def forward(self, x):
+            x -= 1
+            return super().forward(x)
+
+    x = X.astype(np.float32)
+    fit(Centring(4, 3), (x, T), shuffle=False, batch_size=50, compile=compile)
+    np.testing.assert_array_equal(x, X.astype(np.float32))
