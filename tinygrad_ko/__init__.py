@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tinygrad_ko import autodiff as autodiff
 from tinygrad_ko import ops as ops
 from tinygrad_ko import recording as recording
+from tinygrad_ko import shortcuts as _shortcuts
 from tinygrad_ko import trees as trees
 from tinygrad_ko.autodiff import *
 from tinygrad_ko.checking import *
@@ -31,6 +32,8 @@ from tinygrad_ko.recording import as_array as as_array
 from tinygrad_ko.tensor import HookHandle as HookHandle
 from tinygrad_ko.tensor import Tensor as Tensor
 from tinygrad_ko.tensor import as_tensor as as_tensor
+
+_shortcuts.install()
 
 if TYPE_CHECKING:
     from tinygrad_ko import testing as testing

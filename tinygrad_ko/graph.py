@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, overload
 from weakref import ReferenceType
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
@@ -138,7 +139,7 @@ class Node:
         else:
             self.grad = grad
         for arg in self.args:
-            if type(arg) is np.ndarray and arg.size > KEPT_SIZE:
+            if type(arg) is ndarray and arg.size > KEPT_SIZE:
                 self.args = [_unless_large(arg) for arg in self.args]
                 break
 
@@ -149,7 +150,7 @@ def new_leaf() -> Node:
 
 
 def _unless_large(arg: Any) -> Any:
-    large = type(arg) is np.ndarray and arg.size > KEPT_SIZE
+    large = type(arg) is ndarray and arg.size > KEPT_SIZE
     return Released(arg.shape, arg.dtype) if large else arg
 
 

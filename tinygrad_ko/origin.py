@@ -33,10 +33,19 @@ class Source(NamedTuple):
         return f"{self.file}:{self.line}" + (f": {self.text}" if self.text else "")
 
 
+class _IsLibrary(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        return self.setdefault(file, file.startswith(LIBRARY_FOLDERS))
+
+
+#: Whether a source file is this library's. Every op asks, and a dict answers quickest.
+is_library = _IsLibrary()
+
+
 def user_frame(frame: FrameType) -> FrameType:
     """The innermost frame, from `frame` outwards, that is not this library's."""
-    while frame.f_code.co_filename.startswith(LIBRARY_FOLDERS) and frame.f_back is not None:
-        frame = frame.f_back
+    while is_library[frame.f_code.co_filename] and (caller := frame.f_back) is not None:
+        frame = caller
     return frame
 
 

@@ -2,60 +2,83 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
+from sys import _getframe
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
+from numpy import asarray, ndarray, ufunc
 
 import tinygrad_ko as tk
 from tinygrad_ko import views
 from tinygrad_ko.graph import Array, Node, Op, Value
 from tinygrad_ko.modes import current_mode
-from tinygrad_ko.origin import current_scope, user_frame
-from tinygrad_ko.tensor import Tensor, check_dtype, wrap
+from tinygrad_ko.origin import current_scope, is_library, user_frame
+from tinygrad_ko.tensor import Tensor, check_dtype
 
-_PLAIN_TYPES = (float, int, bool)
+_NUMBERS = frozenset({float, int, bool})
+_RAW = _NUMBERS | {ndarray, *np.sctypeDict.values()}
+_new_object = object.__new__
 
 
 def apply(op: Op, /, *operands: Value, **params: Any) -> Value:
     """`op(*operands, **params)`: a Tensor if any operand is one, else what NumPy gives."""
+    for operand in operands:
+        if type(operand) not in _RAW:
+            return record(op, operands, params)
+    return op.kernel(*operands, **params) if params else op.kernel(*operands)
+
+
+def record(op: Op, operands: Sequence[Value], params: dict[str, Any], value: Any = None) -> Any:
+    """`apply`, where not all operands are raw. Every op comes by here, so it makes few calls."""
     args: list[Any] = []
     inputs: list[Node | None] = []
-    any_tensor = tracked = foreign = False
+    tracked = foreign = False
     for operand in operands:
         if isinstance(operand, Tensor):
-            any_tensor = True
             node = operand._node
             if node is not None and node.requires_grad:
                 tracked = True
             args.append(operand._array)
             inputs.append(node)
             continue
-        kind = type(operand)
-        if kind is ndarray or isinstance(operand, np.generic):
+        if type(operand) not in _NUMBERS:
+            if type(operand) not in _RAW:
+                return apply(op, *map(as_operand, operands), **params)
+            check_dtype(operand.dtype)
             foreign = True
-        elif kind not in _PLAIN_TYPES:
-            return apply(op, *map(as_operand, operands), **params)
         args.append(operand)
         inputs.append(None)
-    if not any_tensor:
-        return op.kernel(*args, **params)
 
     mode = current_mode.get()
-    if mode.observer is not None:
-        return mode.observer.apply(op, operands, params)
-    if foreign:
-        _check_foreign(args)
-    try:
-        value = op.kernel(*args, **params)
-    except (ValueError, IndexError, TypeError) as error:
-        _name_the_op(error, op, args)
-        raise
-    result = wrap(value)
+    if value is None:
+        if mode.observer is not None:
+            return mode.observer.apply(op, operands, params)
+        kernel = op.kernel
+        try:
+            if type(kernel) is ufunc and (params or len(args) != kernel.nin):
+                raise TypeError(f"it takes {kernel.nin} input(s), and no `out` or other option")
+            value = kernel(*args, **params) if params else kernel(*args)
+        except (ValueError, IndexError, TypeError) as error:
+            _name_the_op(error, op, args)
+            raise
+    result = _new_object(Tensor)
+    result._array = array = value if type(value) is ndarray else asarray(value)
+    result._node = result._grad = result._view_of = result._views = None
+
     if tracked and mode.records and (op.rules or op.joint_rule):
-        result._node = _new_node(op, inputs, args, params, result._array, operands, foreign)
+        if foreign:  # the caller may overwrite its own arrays before the rules run
+            for index, operand in enumerate(operands):
+                if type(operand) is ndarray:
+                    args[index] = operand.copy("K")
+        frame = _getframe(2)
+        code = frame.f_code
+        if is_library[code.co_filename]:
+            frame = user_frame(frame)
+            code = frame.f_code
+        result._node = Node(
+            op, inputs, args, params, array, current_scope.get(), code, frame.f_lasti
+        )
     if op.write_back is not None:
         views.link(result, value, op, operands[0], params)
     return result
@@ -63,36 +86,11 @@ def apply(op: Op, /, *operands: Value, **params: Any) -> Value:
 
 def attach(op: Op, operands: Sequence[Value], params: dict[str, Any], value: Array) -> Tensor:
     """Record `value`, computed some other way, as the result of `op`."""
-    result = wrap(value)
-    if (
-        current_mode.get().records
-        and (op.rules or op.joint_rule)
-        and any(map(needs_grad, operands))
-    ):
-        inputs = [x._node if isinstance(x, Tensor) else None for x in operands]
-        args = [x._array if isinstance(x, Tensor) else x for x in operands]
-        result._node = _new_node(op, inputs, args, params, result._array, operands, True)
+    result: Tensor = record(op, operands, params, value)
     observer = current_mode.get().observer
     if observer is not None:
         observer.attached(op, operands, params, result)
     return result
-
-
-def _new_node(
-    op: Op,
-    inputs: list[Node | None],
-    args: list[Any],
-    params: dict[str, Any],
-    value: Array,
-    operands: Sequence[Value],
-    foreign: bool,
-) -> Node:
-    if foreign:  # the caller may overwrite its own arrays before the rules run
-        args = [
-            x.copy("K") if type(x) is ndarray else a for x, a in zip(operands, args, strict=True)
-        ]
-    frame = user_frame(sys._getframe(2))
-    return Node(op, inputs, args, params, value, current_scope.get(), frame.f_code, frame.f_lasti)
 
 
 def needs_grad(value: Value) -> bool:
@@ -102,7 +100,7 @@ def needs_grad(value: Value) -> bool:
 
 def as_operand(value: Any) -> Value:
     """A Tensor, an ndarray or a number. A nested list that holds Tensors is stacked."""
-    if isinstance(value, Tensor | np.generic) or type(value) in (ndarray, *_PLAIN_TYPES):
+    if type(value) in _RAW or isinstance(value, Tensor):
         return value
     if isinstance(value, list | tuple) and _holds_tensor(value):
         return tk.ops.stack([as_operand(item) for item in value])
@@ -124,12 +122,6 @@ def _holds_tensor(items: Sequence[Any]) -> bool:
         isinstance(item, Tensor) or (isinstance(item, list | tuple) and _holds_tensor(item))
         for item in items
     )
-
-
-def _check_foreign(args: list[Any]) -> None:
-    for arg in args:
-        if type(arg) not in _PLAIN_TYPES:
-            check_dtype(arg.dtype)
 
 
 def _name_the_op(error: Exception, op: Op, args: list[Any]) -> None:

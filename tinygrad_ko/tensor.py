@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import DTypeLike
 
 import tinygrad_ko as tk
@@ -117,7 +118,7 @@ class Tensor(Operators):
     def _become_leaf(self, requires_grad: bool, name: str | None) -> None:
         if requires_grad and self.dtype.kind != "f":
             raise TypeError(
-                f"Only floating-point Tensors can require a gradient, and this one is {self.dtype}: "
+                f"Only floating-point Tensors can require a gradient, and this is {self.dtype}: "
                 "integers have no derivative. Write 1.0 for 1, or pass dtype=float."
             )
         leaf = new_leaf()
@@ -140,7 +141,7 @@ class Tensor(Operators):
         self._tracked_node("retain_grad").owner = weakref.ref(self)
 
     def register_hook(self, hook: Callable[[Tensor], Value]) -> HookHandle:
-        """Call `hook(grad)` in each backward pass. What it returns, if not None, replaces `grad`."""
+        """Call `hook(grad)` in each backward pass. A result other than None replaces `grad`."""
         node = self._tracked_node("register_hook")
         if node.hooks is None:
             node.hooks = []
@@ -302,7 +303,7 @@ class HookHandle:
 def wrap(array: Any, node: Node | None = None) -> Tensor:
     """A Tensor over `array` itself, which nothing may write to afterwards."""
     tensor = object.__new__(Tensor)
-    tensor._array = array if type(array) is np.ndarray else np.asarray(array)
+    tensor._array = array if type(array) is ndarray else np.asarray(array)
     tensor._node = node
     tensor._grad = tensor._view_of = tensor._views = None
     return tensor

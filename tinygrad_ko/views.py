@@ -9,9 +9,11 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
+from numpy import may_share_memory, ndarray
 
-from tinygrad_ko.graph import Array, Op
+import tinygrad_ko as tk
+from tinygrad_ko import filling
+from tinygrad_ko.graph import Array, Op, Value
 from tinygrad_ko.modes import current_mode, using
 
 if TYPE_CHECKING:
@@ -30,13 +32,17 @@ class ViewOf(NamedTuple):
 def link(view: Tensor, value: Any, op: Op, base: Tensor, params: dict[str, Any]) -> None:
     """Tie `view` to `base`, unless NumPy made `value` a scalar or a copy."""
     array = base._array
-    if type(value) is np.ndarray and (
-        array.flags.c_contiguous or np.may_share_memory(value, array)
-    ):
-        view._view_of = ViewOf(base, array, op, params)
-        if base._views is None:
-            base._views = {}
-        base._views[id(view)] = weakref.ref(view)  # ids are reused, so dead entries do not pile up
+    if type(value) is ndarray and (array.flags.c_contiguous or may_share_memory(value, array)):
+        _tie(view, op, base, params)
+    if type(array.base) is filling.Buffer and op is tk.ops.shapes.sliced:
+        filling.separate(view, array.base)
+
+
+def _tie(view: Tensor, op: Op, base: Tensor, params: dict[str, Any]) -> None:
+    view._view_of = tuple.__new__(ViewOf, (base, base._array, op, params))  # a third of the time
+    if base._views is None:
+        base._views = {}
+    base._views[id(view)] = weakref.ref(view)  # ids are reused, so dead entries do not pile up
 
 
 def rebind(tensor: Tensor, value: Tensor, in_place: bool = False) -> None:
@@ -47,26 +53,38 @@ def rebind(tensor: Tensor, value: Tensor, in_place: bool = False) -> None:
     tensor._array = value._array
 
 
-def write(target: Tensor, value: Tensor) -> None:
-    """Overwrite `target` with `value`, of the same shape and dtype, as NumPy does in place."""
+def write(target: Tensor, value: Value, key: tuple[Any, ...] | None = None) -> None:
+    """Overwrite `target`, or its part at a basic index, as NumPy does in place.
+
+    `value` has the dtype of `target`. Without a `key`, it is a Tensor of the same shape.
+    """
     records = current_mode.get().records
+    if key is not None and target._view_of is not None:
+        value, key = tk.ops.shapes.with_slice(target, value, key=key), None
     while target._view_of is not None:
-        base, base_array, op, params = target._view_of
-        if base._array is not base_array:
+        base, op, params = target._view_of.base, *target._view_of[2:]
+        if base._array is not target._view_of.base_array:
             raise RuntimeError(
                 "This Tensor is a view of one that has been given new data since, so a write "
                 "would not reach it. Take the view again, or write to a .copy()."
             )
         assert op.write_back is not None
-        records = records and bool(op.rules)  # a write through `.data` is never recorded
-        with using(records=records):
-            target, value = base, op.write_back(base, value, **params)
+        target = base
+        if op is tk.ops.shapes.sliced and base._view_of is None:
+            key = params["key"]
+        else:
+            records = records and bool(op.rules)  # a write through `.data` is never recorded
+            with using(records=records):
+                value = op.write_back(base, value, **params)
     node = target._node
     if records and node is not None and node.requires_grad and node.op is None and node.owner:
         raise RuntimeError(
             "A leaf Tensor that requires a gradient cannot be changed in place while recording. "
             "Write inside `with tk.no_grad():`, through `.data`, or to a .copy()."
         )
+    if key is not None:
+        with using(records=records):
+            value = filling.assigned(target, value, key, len(_views_of(target, target._array)))
     previous = target._array
     _install(target, value, records)
     refresh(target, previous, records)
@@ -77,16 +95,22 @@ def refresh(tensor: Tensor, previous: Array, records: bool = False) -> None:
     pending = [(tensor, previous)]
     while pending:
         base, previous = pending.pop()
-        references, base._views = base._views or {}, None
-        for reference in references.values():
-            view = reference()
-            if view is None or view._view_of is None or view._view_of.base_array is not previous:
-                continue
-            _, _, op, params = view._view_of
+        current, base._views = _views_of(base, previous), None
+        for view, op, params in current:
             pending.append((view, view._array))
             with using(records=records):
                 _install(view, op(base, **params), records)
-            link(view, view._array, op, base, params)
+            _tie(view, op, base, params)
+
+
+def _views_of(base: Tensor, array: Array) -> list[tuple[Tensor, Op, dict[str, Any]]]:
+    return [
+        (view, link.op, link.params)
+        for reference in (base._views or {}).values()
+        if (view := reference()) is not None
+        and (link := view._view_of) is not None
+        and link.base_array is array
+    ]
 
 
 def _install(tensor: Tensor, value: Tensor, records: bool) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from tinygrad_ko.graph import Family, Op, Shape, Value
 from tinygrad_ko.ops.contraction import contract, parse
+from tinygrad_ko.ops.decompositions import STACKED
 from tinygrad_ko.ops.elementwise import where
 from tinygrad_ko.ops.indexing import gather, last_writer, scatter_add
 from tinygrad_ko.ops.shapes import (
@@ -37,6 +38,8 @@ def batching_rule(op: Op, count: int, params: dict[str, Any]) -> Callable[..., V
     """The rule for `op` on `count` operands, if its family or this file gives one."""
     if op in _RULES:
         return _RULES[op]
+    if op in STACKED:
+        return lambda size, mapped, /, *xs, **params: op(*_all_mapped(size, mapped, xs), **params)
     if op.family is Family.ELEMENTWISE:
         return lambda size, mapped, /, *xs, **params: op(*_aligned(mapped, xs), **params)
     along_one_axis = type(op) is Op and op.body is None and count == 1 and list(params) == ["axis"]

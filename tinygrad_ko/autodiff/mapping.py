@@ -154,7 +154,7 @@ class _Example(Tape):
             self._written[id(tensor)] = weakref.ref(tensor), state
 
     def undo_writes(self) -> bool:
-        """Restore the Tensors that took one example's values and outlive the call; were there any?"""
+        """Restore the Tensors that outlive the call with one example's values. Were there any?"""
         if any(reference() is not None for reference, _ in self._written.values()):
             gc.collect()
         survivors = [(reference(), state) for reference, state in self._written.values()]
@@ -164,7 +164,7 @@ class _Example(Tape):
         return any(tensor is not None for tensor, _ in survivors)
 
     def total_of(self, slot: int) -> int:
-        """The slot of a sum over the batch, taken inside the product that made it if there is one."""
+        """The slot of a sum over the batch, taken inside the product that made it, if any."""
         step = self.steps.get(slot)
         if step is not None and self.mapped.issuperset(step.operands):
             if step.op is contract:

@@ -3,17 +3,124 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.graph import KEPT_SIZE, Node, Op, Value, between
+from tinygrad_ko.graph import KEPT_SIZE, Node, Op, Shape, Value, between
 from tinygrad_ko.modes import current_mode, using
 from tinygrad_ko.ops.elementwise import astype
 from tinygrad_ko.ops.reductions import summed
-from tinygrad_ko.ops.shapes import embed, reshaped, sliced
+from tinygrad_ko.ops.shapes import Key, embed, reshaped, sliced, with_slice
 from tinygrad_ko.tensor import Tensor, as_tensor, wrap
+
+
+def sweep(
+    seeds: dict[Node, Value],
+    targets: Collection[Node] | None = None,
+    create_graph: bool = False,
+    release: bool = False,
+    path: Iterable[Node] | None = None,
+) -> dict[Node, Value]:
+    """Carry the gradients in `seeds` back to `targets`, by default to all that keep a `.grad`.
+
+    `path` holds the nodes between the two, if the caller knows them already. Rules get raw arrays,
+    which is fastest, unless their ops must be recorded or observed.
+    """
+    observer = current_mode.get().observer
+    as_tensors = create_graph or observer is not None
+    wanted = None
+    if targets is not None:
+        wanted = {*targets, *(between(targets, seeds) if path is None else path)}
+    grads = {node: grad if as_tensors else raw(grad) for node, grad in seeds.items()}
+    queue = sorted([(-node.serial, node) for node in grads if wanted is None or node in wanted])
+    parts = _Parts()
+    found: dict[Node, Value] = {}
+
+    def send(parent: Node, grad: Value) -> None:
+        earlier = grads.get(parent)
+        if earlier is None:
+            heappush(queue, (-parent.serial, parent))
+            grads[parent] = grad
+        elif grad is not _SET_ASIDE:
+            grads[parent] = grad if earlier is _SET_ASIDE else earlier + grad
+
+    with using(records=create_graph), np.errstate(all="ignore"):
+        while queue:
+            node = heappop(queue)[1]
+            grad = grads.pop(node)
+            if node in parts.reads:
+                grad = parts.add_reads(node, grad)
+            if as_tensors:
+                grad = as_tensor(grad)
+            if node.hooks:
+                grad = _run_hooks(node, grad, as_tensors)
+            if node.owner is not None if targets is None else node in targets:
+                found[node] = grad
+            op = node.op
+            if op is None:
+                continue
+            if as_tensors or node.released or op.joint_rule or op is sliced or op is with_slice:
+                needed = [
+                    x in wanted if wanted else x is not None and x.requires_grad
+                    for x in node.inputs
+                ]
+                if True not in needed:
+                    continue
+                results = parts.pull(node, grad, needed, as_tensors, shared=node in found)
+                if observer is not None:
+                    observer.pulled(node, grad, [grad] if op is sliced else results)
+                for parent, result in zip(node.inputs, results, strict=True):
+                    if parent is not None and result is not None:
+                        send(parent, result)
+            else:  # the usual case: `pull` without its lists, which take a quarter of the time
+                out, args, rules, index = node.value, node.args, op.rules, -1
+                count = 0 if node.params else len(args)
+                for parent in node.inputs:
+                    index += 1
+                    if parent is None or not (parent in wanted if wanted else parent.requires_grad):
+                        continue
+                    if index >= len(rules) or (rule := rules[index]) is None:
+                        continue
+                    if count == 1:  # Python calls quickest without stars
+                        result = rule(grad, out, args[0])
+                    elif count == 2:
+                        result = rule(grad, out, args[0], args[1])
+                    else:
+                        result = rule(grad, out, *args, **node.params)
+                    if result is not None:
+                        arg = args[index]
+                        fits = result.shape == arg.shape and result.dtype is arg.dtype
+                        send(parent, result if fits else fitted(result, arg))
+            if release:
+                node.release(raw(grad) if as_tensors else grad)
+    return found
+
+
+def run_rules(
+    op: Op,
+    needed: Sequence[bool],
+    grad: Value,
+    out: Value,
+    args: Sequence[Value],
+    params: dict[str, Any],
+) -> list[Value]:
+    """The gradients of the `needed` inputs of one use of `op`, with their shapes and dtypes."""
+    grads: list[Value] = [None] * len(args)
+    joint = op.joint_rule and list(op.joint_rule(needed, grad, out, *args, **params))
+    for index, arg in enumerate(args):
+        if needed[index] and (joint or op.has_rule(index)):
+            result = joint[index] if joint else op.rules[index](grad, out, *args, **params)  # type: ignore[misc]
+            if result is not None:
+                grads[index] = fitted(result, arg)
+    return grads
+
+
+def pull(node: Node, grad: Value, needed: Sequence[bool], as_tensors: bool) -> list[Value]:
+    """`run_rules` for the op that made `node`."""
+    assert node.op is not None
+    return run_rules(node.op, needed, grad, *saved_values(node, as_tensors), node.params)
 
 
 def saved_values(node: Node, as_tensors: bool) -> tuple[Value, list[Value]]:
@@ -31,108 +138,18 @@ def saved_values(node: Node, as_tensors: bool) -> tuple[Value, list[Value]]:
     return wrap(node.value, node), args
 
 
-def pull(node: Node, grad: Value, needed: Sequence[bool], as_tensors: bool) -> list[Value]:
-    """The gradients of the `needed` inputs of `node`, each with its input's shape and dtype."""
-    assert node.op is not None
-    return run_rules(node.op, needed, grad, *saved_values(node, as_tensors), node.params)
-
-
-def run_rules(
-    op: Op,
-    needed: Sequence[bool],
-    grad: Value,
-    out: Value,
-    args: Sequence[Value],
-    params: dict[str, Any],
-) -> list[Value]:
-    """`pull`, for values that come from elsewhere than a node."""
-    if op.joint_rule is not None:
-        grads = list(op.joint_rule(needed, grad, out, *args, **params))
-    else:
-        grads = [None] * len(args)
-        for index, rule in enumerate(op.rules):
-            if rule is not None and index < len(args) and needed[index]:
-                grads[index] = rule(grad, out, *args, **params)
-    for index, result in enumerate(grads):
-        if result is not None:
-            arg = args[index]
-            if not needed[index]:
-                grads[index] = None
-            elif result.shape != arg.shape or result.dtype != arg.dtype:
-                grads[index] = fitted(result, arg)
-    return grads
-
-
 def fitted(grad: Value, arg: Value) -> Value:
-    """Undo broadcasting and promotion."""
-    if grad.shape != arg.shape:
-        added = grad.ndim - arg.ndim
-        stretched = [added + i for i, n in enumerate(arg.shape) if n != grad.shape[added + i]]
-        grad = summed(grad, axis=(*range(added), *stretched), keepdims=False)
-        if stretched:
-            grad = reshaped(grad, shape=arg.shape)
-    return astype(grad, arg.dtype, copy=False)
-
-
-def sweep(
-    seeds: dict[Node, Value],
-    targets: Collection[Node] | None = None,
-    create_graph: bool = False,
-    release: bool = False,
-    path: Iterable[Node] | None = None,
-) -> dict[Node, Value]:
-    """Carry the gradients in `seeds` back to `targets`, by default to all that keep a `.grad`.
-
-    Rules get raw arrays, which is fastest, unless their ops must be recorded or observed.
-    """
-    observer = current_mode.get().observer
-    as_tensors = create_graph or observer is not None
-    if targets is not None:
-        path = {*targets, *(between(targets, seeds) if path is None else path)}
-    grads = {node: grad if as_tensors else raw(grad) for node, grad in seeds.items()}
-    # The gradients of all slices of an array go into one array of zeros, not one each.
-    slices: dict[Node, list[tuple[Value, Node]]] = {}
-    queue = [(-node.serial, node) for node in grads if path is None or node in path]
-    heapify(queue)
-    found: dict[Node, Value] = {}
-    with using(records=create_graph), np.errstate(all="ignore"):
-        while queue:
-            node = heappop(queue)[1]
-            grad = grads.pop(node)
-            if slices and node in slices:
-                grad = _add_slices(grad, slices.pop(node))
-            if as_tensors:
-                grad = as_tensor(grad)
-            if node.hooks:
-                grad = _run_hooks(node, grad, as_tensors)
-            if node.owner is not None if targets is None else node in targets:
-                found[node] = grad
-            if node.op is None:
-                continue
-            if path is None:
-                needed = [parent is not None and parent.requires_grad for parent in node.inputs]
-            else:
-                needed = [parent in path for parent in node.inputs]
-                if True not in needed:
-                    continue
-            deferred = node.op is sliced and not node.released
-            results = [grad] if deferred else pull(node, grad, needed, as_tensors)
-            if observer is not None:
-                observer.pulled(node, grad, results)
-            for parent, result in zip(node.inputs, results, strict=True):
-                if result is None or parent is None:
-                    continue
-                if parent not in grads:
-                    heappush(queue, (-parent.serial, parent))
-                    grads[parent] = None
-                if deferred:
-                    slices.setdefault(parent, []).append((result, node))
-                else:
-                    earlier = grads[parent]
-                    grads[parent] = result if earlier is None else earlier + result
-            if release:
-                node.release(raw(grad))
-    return found
+    """`grad` with the shape and dtype of `arg`: this undoes broadcasting and promotion."""
+    shape = arg.shape
+    if grad.shape != shape:
+        added = grad.ndim - len(shape)
+        axes = tuple(range(added))
+        if grad.shape[added:] == shape:
+            grad = summed(grad, axis=axes, keepdims=False)
+        else:
+            axes += tuple([i for i, n in enumerate(shape, added) if n != grad.shape[i]])
+            grad = reshaped(summed(grad, axis=axes, keepdims=False), shape=shape)
+    return grad if grad.dtype == arg.dtype else astype(grad, arg.dtype)
 
 
 def raw(value: Value) -> Any:
@@ -140,10 +157,49 @@ def raw(value: Value) -> Any:
     return value._array if isinstance(value, Tensor) else value
 
 
-def _add_slices(grad: Value, parts: list[tuple[Value, Node]]) -> Value:
-    keys = tuple(node.params["key"] for _, node in parts)
-    total = embed(*(piece for piece, _ in parts), keys=keys, shape=parts[0][1].args[0].shape)
-    return total if grad is None else grad + total
+#: In place of a gradient of which, so far, only `_Parts.reads` holds anything.
+_SET_ASIDE: Any = object()
+
+
+class _Parts:
+    """Reads and writes of parts of an array, each at the cost of its part and not of the array."""
+
+    def __init__(self) -> None:
+        self.reads: dict[Node, tuple[Shape, list[Value], list[Key]]] = {}
+        self._private: set[Node] = set()  # whose gradient is an array that nothing else refers to
+
+    def pull(
+        self, node: Node, grad: Value, needed: list[bool], as_tensors: bool, shared: bool
+    ) -> list[Value]:
+        """`pull`, for any op. `shared` says that `grad` is kept elsewhere too."""
+        parent = node.inputs[0]
+        if node.op is sliced and parent is not None and not node.released:
+            _, pieces, keys = self.reads.setdefault(parent, (node.args[0].shape, [], []))
+            pieces.append(grad)
+            keys.append(node.params["key"])
+            return [_SET_ASIDE]
+        if node.op is not with_slice or as_tensors or node.released or grad.size <= KEPT_SIZE:
+            return pull(node, grad, needed, as_tensors)
+        # One array is handed down a whole series of writes, and loses a part to each.
+        key = node.params["key"]
+        written = fitted(np.array(grad[key]), node.args[1]) if needed[1] else None
+        if parent is None or not needed[0]:
+            return [None, written]
+        if shared or node.hooks or node not in self._private:
+            grad = grad.copy()
+        grad[key] = 0
+        self._private.add(parent)
+        return [grad, written]
+
+    def add_reads(self, node: Node, grad: Value) -> Value:
+        """`grad` plus the gradients of the parts of `node`, which were set aside until now."""
+        shape, pieces, keys = self.reads.pop(node)
+        if node in self._private:
+            for piece, key in zip(pieces, keys, strict=True):
+                grad[key] += piece
+            return grad
+        total = embed(*pieces, keys=tuple(keys), shape=shape)
+        return total if grad is _SET_ASIDE else grad + total
 
 
 def _run_hooks(node: Node, grad: Value, as_tensors: bool) -> Value:
