@@ -1,0 +1,71 @@
+"""One engine on one workload, in a process of its own, timed whenever the parent asks."""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+
+def serve(engine, name, cores):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(cores)])
+    from engines import ENGINES
+    from workloads import named
+
+    workload = named(name)
+    step, convert = ENGINES[engine](workload)
+    batches = itertools.cycle([tuple(map(convert, batch)) for batch in workload.batches()])
+    start = time.perf_counter()
+    losses = [step(*next(batches)).item()]
+    first_call = time.perf_counter() - start
+    losses += [step(*next(batches)).item() for _ in range(4)]
+    print(json.dumps({"first_call": first_call, "losses": losses}), flush=True)
+
+    for line in sys.stdin:
+        times, end = [], time.perf_counter() + float(line)
+        while time.perf_counter() < end or len(times) < 4:
+            x, t = next(batches)
+            start = time.perf_counter()
+            step(x, t).item()
+            times.append(time.perf_counter() - start)
+        times = times[len(times) // 4 :]  # the first find cold caches and sleeping threads
+        with open("/proc/self/status") as status:
+            peak = next(int(row.split()[1]) << 10 for row in status if row.startswith("VmHWM"))
+        reply = {"median": statistics.median(times), "mean": statistics.mean(times), "memory": peak}
+        print(json.dumps(reply), flush=True)
+
+
+class Worker:
+    """The parent's end. `started` is None if the engine cannot run the workload."""
+
+    def __init__(self, engine, name, cores, cache):
+        self.engine, self.cores, self.rounds = engine, cores, []
+        pinned = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+        environment = {key: value for key, value in os.environ.items() if key not in pinned}
+        environment |= {"TINYGRAD_KO_CACHE": cache, "OMP_NUM_THREADS": str(cores), "OPENBLAS_NUM_THREADS": str(cores)}
+        self.process = subprocess.Popen(
+            [sys.executable, __file__, engine, name, str(cores)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if engine in ("jit", "eager") else subprocess.DEVNULL,
+            env=environment,
+            text=True,
+        )
+        self.started = json.loads(self.process.stdout.readline() or "null")
+
+    def time(self, seconds):
+        print(seconds, file=self.process.stdin, flush=True)
+        self.rounds.append(json.loads(self.process.stdout.readline()))
+        time.sleep(0.05)  # its idle threads stop spinning
+
+    def seconds(self, kind="median"):
+        return statistics.median(result[kind] for result in self.rounds)
+
+    def close(self):
+        self.process.communicate()
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])
