@@ -9,9 +9,10 @@ import numpy as np
 
 import tinygrad_ko as tk
 from tinygrad_ko import trees
-from tinygrad_ko.autodiff.reverse import sweep
-from tinygrad_ko.diagrams.naming import Named, argument_names, variables
-from tinygrad_ko.diagrams.recorder import Recorder, dry_run
+from tinygrad_ko.autodiff.reverse import raw, sweep
+from tinygrad_ko.checking.replay import dry_run, generators_of, named_leaves
+from tinygrad_ko.diagrams.naming import Named, variables
+from tinygrad_ko.diagrams.recorder import Recorder
 from tinygrad_ko.diagrams.steps import LEAF, Kind, Step, Trace, leaves_of
 from tinygrad_ko.graph import Node, Released
 from tinygrad_ko.modes import observing, using
@@ -32,7 +33,10 @@ def capture(
             results = _run(recorder, target, args, named, overlay == "fusion")
         else:
             if args or overlay == "fusion":
-                raise TypeError("Arguments and overlay='fusion' need a function: draw(f, *args).")
+                raise TypeError(
+                    "Arguments and overlay='fusion' need a function, as in draw(f, *args). "
+                    "To write a file, pass to='graph.svg'."
+                )
             if hasattr(target, "node") and hasattr(target, "output"):
                 blamed, notes, target = target.node, [str(target).partition("\n")[0]], target.output
                 if target is None:
@@ -76,6 +80,8 @@ def _read(recorder: Recorder, target: Any, named: list[Named]) -> list[tuple[str
             "made under no_grad() or jit. tk.draw(f, *args) draws any function."
         )
     recorder.read_graph(nodes)
+    for _, tensor in results:
+        recorder.step_for(tensor)
     _name(recorder, named)
     _name_copies(recorder.ops, named)
     return results
@@ -84,9 +90,7 @@ def _read(recorder: Recorder, target: Any, named: list[Named]) -> list[tuple[str
 def _run(
     recorder: Recorder, function: Any, args: tuple[Any, ...], named: list[Named], fused: bool
 ) -> list[tuple[str, Tensor]]:
-    leaves, structure = trees.flatten(args)
-    names = argument_names(function, len(args))
-    paths = [p for n, tree in zip(names, structure.children, strict=True) for p in tree.paths(n)]
+    paths, leaves, structure = named_leaves(function, args)
     if not fused:
         # Integers are counts and axes, unless there is nothing else to compute with.
         numbers = (int,) if all(type(leaf) is int for leaf in leaves) else (float, np.floating)
@@ -98,7 +102,7 @@ def _run(
             step.kind, step.name = Kind.INPUT, getattr(leaf, "name", None) or paths[position]
     # This comes first because it may leave state behind, which changes the ops of later calls.
     reports = _explained(function, args) if fused else []
-    with dry_run(), observing(recorder):
+    with dry_run(generators_of(function, args)), observing(recorder):
         returned = function(*structure.build(leaves))
         # Copies, because undoing the function's writes would reach the Tensors themselves.
         results = [(path, wrap(x._array, x._node)) for path, x in _tensors(returned)]
@@ -209,7 +213,7 @@ def _add_gradients(
         trace.notes.append(f"No gradients: {error}".partition("\n")[0])
         found = {}
     for node, step in recorder.by_node.items():
-        step.grad = found[node]._array if node in found else None
+        step.grad = raw(found[node]) if node in found else None
     if any(seed.size != 1 for seed in seeds.values()):
         trace.notes.append("Gradients are of the sum of the output.")
 
@@ -219,7 +223,7 @@ def _add_backward(recorder: Recorder, trace: Trace, tracked: list[Tensor]) -> No
     if not seeds:
         raise ValueError("The output does not require a gradient, so it has no backward graph.")
     ((node, seed),) = seeds.items()
-    output = next(name for name, step in trace.outputs if step is recorder.by_node[node])
+    output = next((name for name, step in trace.outputs if step.node is node), "output")
     start = recorder.step_for(seed)
     start.name, start.backward = f"∂{output}/∂{output}", True
     leaves = leaves_of(trace.ops)

@@ -91,7 +91,7 @@ class _Writer:
     def _add_box(self, box: Box, users: list[Box]) -> None:
         name = tail = self._id(box)
         maker = self._id(box.inputs[0]) if box.kind is Kind.RESULT else name
-        groups = _place_of_wire(box, [user for user in users if box in user.inputs])
+        groups = _place_of_wire(box, [x for x in users if box in x.inputs], box in self._tags)
         if box.is_leaf and (len(groups) <= len(box.groups) or not box.texts):
             self._nodes.append((groups := box.groups, f"{name} {looks.leaf(box, wired=True)}"))
             tail = f"{name}:wire:e" if box.texts else name
@@ -156,7 +156,7 @@ class _Writer:
         if user.kind is Kind.JOIN:
             look += " arrowhead=none"
         if source is not main and (letter := user.operand(source)):
-            look += f' headlabel="{letter}" labeldistance=1.6 labelangle=-40'
+            look += f" headlabel={looks.letter(letter)} labeldistance=1.7 labelangle=0"
         return look
 
     def _nested(self, lines: list[Placed], depth: int) -> Iterator[str]:
@@ -173,11 +173,11 @@ class _Writer:
         yield from (line for groups, line in lines if len(groups) == depth)
 
 
-def _place_of_wire(box: Box, users: list[Box]) -> Groups:
+def _place_of_wire(box: Box, users: list[Box], tagged: bool) -> Groups:
     """Between outlines, except that it enters a layer to stand beside that layer's weights."""
     if not users:
         return box.groups
-    if len(users) == 1 and any(x.is_leaf and x.groups for x in users[0].inputs):
+    if len(users) == 1 and not tagged and any(x.is_leaf and x.groups for x in users[0].inputs):
         entered = users[0].groups[len(common(box.groups, users[0].groups)) :]
         if not any(group.repeated for group in entered):
             return users[0].groups

@@ -72,12 +72,12 @@ def _fold_once(frame: Frame) -> bool:
 def _wiring(steps: list[Step]) -> list[int]:
     """For each input, how far back in `steps` it was made; -1 if it comes from outside them."""
     first = steps[0].index
-    return [s.index - x.index if x.index >= first else -1 for s in steps for x in s.inputs]
+    return [s.index - x.shown.index if x.index >= first else -1 for s in steps for x in s.inputs]
 
 
 def _carried(earlier: list[Step], later: list[Step]) -> set[Step]:
     first, last = earlier[0].index, earlier[-1].index
-    return {x for step in later for x in step.inputs if first <= x.index <= last}
+    return {x for step in later for x in step.inputs if first <= x.shown.index <= last}
 
 
 def _alike_rounds(
@@ -108,7 +108,7 @@ def _alike_rounds(
 def _worth_folding(rounds: list[list[Step]]) -> bool:
     """A few branches side by side, such as query, key and value, are clearer left as they are."""
     saved = (len(rounds) - 1) * len(rounds[0])
-    if _carried(rounds[0], rounds[1]):
+    if saved and _carried(rounds[0], rounds[1]):
         return saved >= 4
     return len(rounds) >= 5 or (len(rounds) == 4 and saved >= 12)
 

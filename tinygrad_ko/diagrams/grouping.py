@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tinygrad_ko.diagrams.folding import fold
 from tinygrad_ko.diagrams.steps import (
-    LEAF,
     Frame,
     Kind,
     Step,
@@ -21,6 +21,7 @@ from tinygrad_ko.origin import Scope
 
 #: About as many boxes as a slide holds. Modules are opened for as long as there are no more.
 SLIDE_BOXES = 24
+_BOXES_WITH_VALUES = 14
 _MAX_RESULTS = 3
 _MAX_LEAVES = 6  # that one box alone uses
 
@@ -58,15 +59,19 @@ def arrange(trace: Trace, closing: Closing | None, fold_above: float, max_nodes:
     if _count(root.items, closing, leaves=False) > fold_above:
         fold(root)
     if closing.depth is None:
-        deepest = max((len(f.scope.chain()) for f in frames_in(root.items) if f.scope), default=1)
-        for depth in range(deepest, 0, -1):
-            closing = closing._replace(depth=depth)
-            if _count(root.items, closing, leaves=True) <= min(SLIDE_BOXES, max_nodes):
-                break
+        closing = _opened_to_fit(root, closing, max_nodes)
     _close(root, closing, _uses(root, outputs))
     _stack_leaves(steps_in(root.items))
     _summarise(root, outputs, max_nodes)
     return root
+
+
+def _opened_to_fit(root: Frame, closing: Closing, max_nodes: int) -> Closing:
+    """Close the layers, and then level after level, until the picture suits a slide."""
+    room = min(max_nodes, SLIDE_BOXES if closing.layers else _BOXES_WITH_VALUES)
+    deepest = max((len(f.scope.chain()) for f in frames_in(root.items) if f.scope), default=1)
+    choices = [closing, *(Closing(depth, True, True) for depth in range(deepest, 0, -1))]
+    return next((c for c in choices if _count(root.items, c, leaves=True) <= room), choices[-1])
 
 
 def _nest(ops: list[Step]) -> Frame:
@@ -112,28 +117,31 @@ def _uses(root: Frame, outputs: list[Step]) -> Counter[Step]:
     return uses
 
 
+def _is_input(leaf: Step) -> bool:
+    return leaf.kind is Kind.INPUT
+
+
+def _is_named(leaf: Step) -> bool:
+    return leaf.kind is not Kind.CONSTANT or bool(leaf.name)
+
+
 def _close(frame: Frame, closing: Closing, uses: Counter[Step]) -> None:
     items, frame.items = frame.items, []
     for item in items:
         if isinstance(item, Frame) and closing.applies(item):
-            frame.items += _hide(item, Kind.MODULE, uses)
+            frame.items += _hide(item, Kind.MODULE, uses, _is_named if item.function else _is_input)
             continue
         if isinstance(item, Frame):
             _close(item, closing, uses)
         frame.items.append(item)
 
 
-def _hide(frame: Frame, kind: Kind, uses: Counter[Step]) -> list[Step]:
-    """One box in the place of `frame`, and a wire for each value that leaves it."""
-    steps = steps_in(frame.items)
-    inside = set(steps)
-    used = _uses(frame, [])
-    if frame.function:
-        inside.update(x for x in used if x.kind is Kind.CONSTANT and not x.name)
-    elif kind is Kind.MODULE:
-        inside.update(x for x in used if x.kind in (Kind.PARAMETER, Kind.CONSTANT))
-    else:
-        inside.update(x for x in used if x.index == LEAF and used[x] >= uses[x])
+def _hide(
+    frame: Frame, kind: Kind, uses: Counter[Step], stays: Callable[[Step], bool]
+) -> list[Step]:
+    """One box in the place of `frame` and its leaves, and a wire for each value that comes out."""
+    steps, used = steps_in(frame.items), _uses(frame, [])
+    inside = {*steps, *(leaf for leaf in leaves_of(steps) if not stays(leaf))}
     inputs = [source for step in steps for source in step.sources() if source not in inside]
     box = Step(
         kind,
@@ -168,28 +176,42 @@ def _summarise(root: Frame, outputs: list[Step], max_nodes: int) -> None:
     """Keep the beginning, the end and the surroundings of a blamed op; hide what is between."""
     steps = steps_in(root.items)
     boxes = [step for step in steps if step.kind not in (Kind.RESULT, Kind.JOIN)]
-    room = max_nodes - len({step.shown for step in outputs})
-    if len(boxes) + len(leaves_of(boxes)) <= room:
+    ends = len({step.shown for step in outputs})
+    if len(boxes) + len(leaves_of(steps)) + ends <= max_nodes:
         return
     anchors = [i for i, step in enumerate(boxes) if step.blamed] + [len(boxes) - 1, 0]
-    nearby = [a + side * d for d in range(max_nodes) for a in anchors for side in (-1, 1)]
-    kept: set[Step] = set()
-    for position in nearby:
-        if 0 <= position < len(boxes):
-            more = kept | {boxes[position], *leaves_of([boxes[position]])}
-            if len(more) > min(room, SLIDE_BOXES) - 2 and kept:
+    nearby = (a + side * d for d in range(SLIDE_BOXES) for a in anchors for side in (-1, 1))
+    chosen = list(dict.fromkeys(boxes[i] for i in nearby if 0 <= i < len(boxes)))
+    while True:
+        joins = [x for step in chosen for x in step.sources() if x.kind is Kind.JOIN]
+        kept = {*chosen, *joins, *leaves_of(chosen + joins)}
+        count = len(kept.difference(joins))
+        if len(chosen) <= 1 or count < SLIDE_BOXES:
+            kept.update(s for s in steps if s.kind is Kind.RESULT and s.inputs[0] in kept)
+            gaps = _count_gaps(root, kept)
+            if len(chosen) <= 1 or count + gaps + min(ends, max_nodes // 2) <= max_nodes:
                 break
-            kept = more
-    kept.update(s for s in steps if s.kind is Kind.RESULT and s.inputs[0] in kept)
-    kept.update(x for s in list(kept) for x in s.sources() if x.kind is Kind.JOIN)
+        chosen.pop()
     _hide_gaps(root, kept, _uses(root, outputs))
 
 
+def _runs(frame: Frame, kept: set[Step]) -> list[tuple[bool, list[Step | Frame]]]:
+    """The items of `frame`, in runs that hold something of `kept`, or nothing."""
+    runs = itertools.groupby(frame.items, lambda item: not kept.isdisjoint(steps_in([item])))
+    return [(shown, list(run)) for shown, run in runs]
+
+
+def _count_gaps(frame: Frame, kept: set[Step]) -> int:
+    return sum(
+        sum(_count_gaps(item, kept) for item in run if isinstance(item, Frame)) if shown else 1
+        for shown, run in _runs(frame, kept)
+    )
+
+
 def _hide_gaps(frame: Frame, kept: set[Step], uses: Counter[Step]) -> None:
-    items, frame.items = frame.items, []
-    for shown, group in itertools.groupby(items, lambda x: not kept.isdisjoint(steps_in([x]))):
-        run = list(group)
-        frame.items += run if shown else _hide(Frame(run), Kind.SUMMARY, uses)
+    runs, frame.items = _runs(frame, kept), []
+    for shown, run in runs:
+        frame.items += run if shown else _hide(Frame(run), Kind.SUMMARY, uses, kept.__contains__)
         for item in run:
             if shown and isinstance(item, Frame):
                 _hide_gaps(item, kept, uses)

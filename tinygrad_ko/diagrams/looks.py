@@ -109,6 +109,12 @@ def loop() -> str:
     return _attributes(_table(_lines(["next"], palette.REPEAT), 2), **_BARE)
 
 
+def letter(text: str) -> str:
+    """The mark on a wire that says which operand it is."""
+    cell = _cell(text, INK, look=f' BGCOLOR="{palette.WHITE}"')
+    return f"<{_table([cell])}>"
+
+
 def tag(name: str, box: Box) -> str:
     """The end of a wire that goes on in another row, or its start there."""
     look = {"shape": "cds", "style": "filled", "color": MUTED, "fillcolor": palette.WHITE}

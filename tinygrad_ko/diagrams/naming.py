@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -55,16 +54,3 @@ def _members(name: str, holder: Any, nesting: int) -> Iterator[Named]:
             yield key, item
         elif nesting > 1:
             yield from _members(key, item, nesting - 1)
-
-
-def argument_names(function: Any, count: int) -> list[str]:
-    """What `function` calls its first `count` positional arguments."""
-    try:
-        parameters = list(
-            inspect.signature(getattr(function, "forward", function)).parameters.values()
-        )
-    except (TypeError, ValueError):
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    spare = ["x"] if count == 1 else [f"x{index}" for index in range(len(names), count)]
-    return (names + spare)[:count]

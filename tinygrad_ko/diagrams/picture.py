@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from tinygrad_ko.diagrams import palette, wording
 from tinygrad_ko.diagrams.steps import LEAF, Frame, Kind, Step, Trace, leaves_of, steps_in
 from tinygrad_ko.diagrams.wording import counted, printable, span
+from tinygrad_ko.graph import Node
 from tinygrad_ko.origin import source_of
+from tinygrad_ko.tensor import Tensor
 
 _MAX_CELLS = 16
 _MAX_NOTE = 300
@@ -22,6 +24,7 @@ class Group:
     title: str
     detail: str = ""
     repeated: bool = False
+    parameters: dict[Node | None, str] = field(default_factory=dict)  # as the module names them
     cells: list[str] = field(default_factory=list)  # a colour for the gradient of each round
 
 
@@ -139,6 +142,7 @@ def _places(
         if item.scope:
             title, *details = map(printable, _about_module(item))
             group = Group(title, ", ".join(details))
+            group.parameters = {tensor._node: name for name, tensor in _parameters(item)}
         else:
             group = Group(f"×{item.times:,}", repeated=True)
             grads = [step.grad for step in _sample(steps_in(item.items)[-1])]
@@ -147,13 +151,17 @@ def _places(
         yield from _places(item, (*groups, group), scale)
 
 
+def _parameters(frame: Frame) -> list[tuple[str, Tensor]]:
+    return list(getattr(frame.scope and frame.scope.module, "named_parameters", list)())
+
+
 def _about_module(frame: Frame) -> list[str]:
     """Its attribute name, its class and its number of parameters."""
     assert frame.scope is not None
     if frame.function:
         return [frame.function]
     module, name = frame.scope.module, span(frame.names)
-    count = sum(parameter.size for _, parameter in getattr(module, "named_parameters", list)())
+    count = sum(parameter.size for _, parameter in _parameters(frame))
     kind = type(module).__name__
     if frame.names[0].isdigit():  # a place in a Sequential says less than the class
         name, kind = f"{name}: {kind}", ""
@@ -193,6 +201,8 @@ def _box(step: Step, groups: tuple[Group, ...], values: bool, scale: palette.Hea
 
 
 def _lines(step: Step, rounds: list[Step], groups: tuple[Group, ...]) -> list[str]:
+    if step.kind is Kind.RESULT:
+        return [""]
     if step.closed is not None and step.kind is Kind.MODULE:
         return _about_module(step.closed)
     if step.closed is not None:
@@ -205,13 +215,10 @@ def _lines(step: Step, rounds: list[Step], groups: tuple[Group, ...]) -> list[st
             formula = {"×": "x × x", "+": "x + x", "@": "x @ x"}.get(formula, formula)
         return [formula]
     unnamed = "data" if step.kind is Kind.INPUT else step.kind.value
-    names = [x.name or unnamed for x in rounds]
-    if any(not group.repeated for group in groups):  # the module's outline has the rest of the path
-        names = [
-            name.rpartition(".")[2] if x.node and not x.node.name else name
-            for name, x in zip(names, rounds, strict=True)
-        ]
-    return [span(names)]
+    for group in reversed(groups):  # an outline gives the first part of the path
+        if step.node and not step.node.name and step.node in group.parameters:
+            return [group.parameters[step.node]]
+    return [span([x.name or unnamed for x in rounds])]
 
 
 def _hidden_ops(frame: Frame) -> Counter[str]:

@@ -1,63 +1,22 @@
-"""Turning ops into steps, from a recorded graph or while a function runs without effects."""
+"""Turning ops into steps, from a recorded graph or while a function runs."""
 
 from __future__ import annotations
 
-import random
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
 from tinygrad_ko.diagrams.steps import LEAF, Kind, Step
 from tinygrad_ko.graph import Node, Op, Released, Value, ancestors
-from tinygrad_ko.modes import Observer, using
+from tinygrad_ko.modes import Observer
+from tinygrad_ko.ops.random import _state as random_state
 from tinygrad_ko.origin import Scope, current_scope, user_frame
 from tinygrad_ko.tensor import Tensor
 
-_PLUMBING = (".recording", ".operators", ".dispatch", ".modes", ".origin", ".recorder")
-_STATE = ("_array", "_node", "_grad", "_view_of", "_views")
-
-
-class _Undo(Observer):
-    def __init__(self) -> None:
-        self.before: dict[int, tuple[Tensor, list[Any]]] = {}
-        self._new: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-
-    def create(self, tensor: Tensor) -> None:
-        self._new[id(tensor)] = tensor
-
-    def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
-        # A table or a weight that is made and filled on the first call must stay filled. An
-        # optimizer's new state, which takes its values through `.data`, goes back to its start.
-        if not (id(tensor) in self._new and (in_place or tensor.requires_grad)):
-            self._remember(tensor)
-
-    def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
-        self._remember(tensor)
-
-    def _remember(self, tensor: Tensor) -> None:
-        if id(tensor) not in self.before:
-            self.before[id(tensor)] = tensor, [getattr(tensor, slot) for slot in _STATE]
-
-
-@contextmanager
-def dry_run() -> Iterator[None]:
-    """Run a block, then put back every Tensor's values and `.grad`, and the random state."""
-    undo = _Undo()
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    try:
-        with using(observer=undo):
-            yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
-        for tensor, state in undo.before.values():
-            for slot, value in zip(_STATE, state, strict=True):
-                setattr(tensor, slot, value)
+_PLUMBING = (".recording", ".dispatch", ".modes", ".origin", ".recorder")
 
 
 class Recorder(Observer):
@@ -81,6 +40,8 @@ class Recorder(Observer):
 
     def step_for(self, value: Any) -> Step:
         """Like `find`, but a value from outside becomes a new leaf."""
+        if value is random_state:  # anew for each draw, or a wire would join all dropout layers
+            return Step(Kind.CONSTANT, value._array)
         step = self.find(value)
         if step is None:
             tensor = isinstance(value, Tensor)
@@ -138,8 +99,8 @@ class Recorder(Observer):
         """One scope for all the ops of a call such as `tk.std(x)`, so that it can be one box."""
         call = None
         while frame is not user and frame.f_back and frame.f_code.co_name != "forward":
-            module, name = frame.f_globals["__name__"], frame.f_code.co_name
-            if name[0].isalpha() and not module.endswith(_PLUMBING):
+            module, name = frame.f_globals["__name__"], frame.f_code.co_qualname
+            if name[0].isalpha() and "." not in name and not module.endswith(_PLUMBING):
                 call = frame
             frame = frame.f_back
         if call is not self._call[0]:
