@@ -107,7 +107,9 @@ def ours(workload, compiled):
     model = _load(workload, build_model(nn, workload.layers), np.asarray)
     kind = nn.optim.Adam if workload.optimizer == "adam" else nn.optim.SGD
     optimizer = kind(model.parameters(), lr=LEARNING_RATES[workload.optimizer])
-    objective = _objective(workload, model, nn.functional, lambda y, x: tk.gradients(y, [x], create_graph=True)[0])
+    objective = _objective(
+        workload, model, nn.functional, lambda y, x: tk.gradients(y, [x], create_graph=True)[0]
+    )
     step = _step(workload, objective, optimizer, tk.no_grad)
     return tk.jit(step) if compiled else step, tk.Tensor
 
@@ -121,7 +123,12 @@ def pytorch(workload, compiled):
         optimizer = torch.optim.Adam(model.parameters(), lr=lr, fused=True)
     else:
         optimizer = torch.optim.SGD(model.parameters(), lr=lr)
-    objective = _objective(workload, model, torch.nn.functional, lambda y, x: torch.autograd.grad(y, x, create_graph=True)[0])
+    objective = _objective(
+        workload,
+        model,
+        torch.nn.functional,
+        lambda y, x: torch.autograd.grad(y, x, create_graph=True)[0],
+    )
     objective = torch.compile(objective) if compiled else objective
     return _step(workload, objective, optimizer, torch.no_grad), torch.from_numpy
 

@@ -26,11 +26,22 @@ def _shapes(kind, *sizes):
         case "lstm" | "gru", (width, hidden):
             rows = hidden * (4 if kind == "lstm" else 3)
             parts = {"ih": _shapes("linear", width, rows), "hh": _shapes("linear", hidden, rows)}
-            return {f"cell.{key}_{part}_l0": shape for part in parts for key, shape in parts[part].items()}
+            return {
+                f"cell.{key}_{part}_l0": shape
+                for part in parts
+                for key, shape in parts[part].items()
+            }
         case "block", (width, _, hidden):
             norms = within("norm1", "layernorm", width) | within("norm2", "layernorm", width)
-            attention = within("qkv", "linear", width, 3 * width) | within("out", "linear", width, width)
-            return norms | attention | within("up", "linear", width, hidden) | within("down", "linear", hidden, width)
+            attention = within("qkv", "linear", width, 3 * width) | within(
+                "out", "linear", width, width
+            )
+            return (
+                norms
+                | attention
+                | within("up", "linear", width, hidden)
+                | within("down", "linear", hidden, width)
+            )
     return {}
 
 
@@ -76,8 +87,17 @@ def _apply(p, x, kind, *sizes):
         case "linear":
             return _linear(p, x)
         case "conv":
-            padding, stride, layouts = [(sizes[2] // 2,) * 2] * 2, (sizes[3],) * 2, ("NHWC", "HWIO", "NHWC")
-            return jax.lax.conv_general_dilated(x, p["weight"], stride, padding, dimension_numbers=layouts) + p["bias"]
+            padding, stride, layouts = (
+                [(sizes[2] // 2,) * 2] * 2,
+                (sizes[3],) * 2,
+                ("NHWC", "HWIO", "NHWC"),
+            )
+            return (
+                jax.lax.conv_general_dilated(
+                    x, p["weight"], stride, padding, dimension_numbers=layouts
+                )
+                + p["bias"]
+            )
         case "pool":  # not reduce_window, whose gradient is slow on a CPU
             n, h, w, c = x.shape
             return x[:, : h // 2 * 2, : w // 2 * 2].reshape(n, h // 2, 2, w // 2, 2, c).max((2, 4))
@@ -106,9 +126,14 @@ def build(workload):
     jax.config.update("jax_enable_x64", workload.dtype == "float64")
     layers = workload.layers
     shapes = [_shapes(*layer) for layer in layers]
-    weights = workload.weights({f"{i}.{key}": own[key] for i, own in enumerate(shapes) for key in own})
+    weights = workload.weights(
+        {f"{i}.{key}": own[key] for i, own in enumerate(shapes) for key in own}
+    )
     params = [
-        {key: jax.device_put(_own_layout(layers[i][0], weights[f"{i}.{key}"]).copy()) for key in own}
+        {
+            key: jax.device_put(_own_layout(layers[i][0], weights[f"{i}.{key}"]).copy())
+            for key in own
+        }
         for i, own in enumerate(shapes)
     ]
 

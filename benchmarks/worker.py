@@ -44,7 +44,11 @@ class Worker:
         self.engine, self.cores, self.rounds = engine, cores, []
         pinned = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
         environment = {key: value for key, value in os.environ.items() if key not in pinned}
-        environment |= {"TINYGRAD_KO_CACHE": cache, "OMP_NUM_THREADS": str(cores), "OPENBLAS_NUM_THREADS": str(cores)}
+        environment |= {
+            "TINYGRAD_KO_CACHE": cache,
+            "OMP_NUM_THREADS": str(cores),
+            "OPENBLAS_NUM_THREADS": str(cores),
+        }
         self.process = subprocess.Popen(
             [sys.executable, __file__, engine, name, str(cores)],
             stdin=subprocess.PIPE,

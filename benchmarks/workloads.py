@@ -18,7 +18,11 @@ class Workload(NamedTuple):
 
     def batches(self, count=4):
         """Inputs and targets, the same for every engine."""
-        rng, (first, tokens, *_), classes = np.random.default_rng(0), self.layers[0], self.layers[-1][2]
+        rng, (first, tokens, *_), classes = (
+            np.random.default_rng(0),
+            self.layers[0],
+            self.layers[-1][2],
+        )
         for _ in range(count):
             if first == "embedding":
                 yield rng.integers(tokens, size=self.batch), rng.integers(classes, size=self.batch)
@@ -33,7 +37,9 @@ class Workload(NamedTuple):
             if len(shape) == 1:
                 weights[name] = np.full(shape, name.endswith("weight"), self.dtype)
             else:
-                weights[name] = (rng.standard_normal(shape) / np.prod(shape[1:]) ** 0.5).astype(self.dtype)
+                weights[name] = (rng.standard_normal(shape) / np.prod(shape[1:]) ** 0.5).astype(
+                    self.dtype
+                )
         return weights
 
 
@@ -51,10 +57,22 @@ def convolution(channels_in, channels_out, size=3, stride=1, activation="relu"):
 
 def transformer(tokens, length, width, heads, hidden, blocks):
     start = [("embedding", tokens, width), ("positions", length, width)]
-    return [*start, *[("block", width, heads, hidden)] * blocks, ("layernorm", width), ("linear", width, tokens)]
+    return [
+        *start,
+        *[("block", width, heads, hidden)] * blocks,
+        ("layernorm", width),
+        ("linear", width, tokens),
+    ]
 
 
-_CNN = [*convolution(1, 16), ("pool",), *convolution(16, 32), ("pool",), ("flatten",), ("linear", 1568, 10)]
+_CNN = [
+    *convolution(1, 16),
+    ("pool",),
+    *convolution(16, 32),
+    ("pool",),
+    ("flatten",),
+    ("linear", 1568, 10),
+]
 _LSTM = [("embedding", 65, 32), ("lstm", 32, 128), ("linear", 128, 65)]
 STANDARD = [
     Workload("tiny", dense([2, 16, 16, 2], "tanh"), (32, 2), "sgd", 4),
@@ -71,12 +89,17 @@ _BY_NAME = {workload.name: workload for workload in STANDARD}
 
 def _inference(name, size):
     base = _BY_NAME[name]
-    return base._replace(name=f"{name}-infer-{size}", batch=(size, *base.batch[1:]), trains=False, target=2)
+    return base._replace(
+        name=f"{name}-infer-{size}", batch=(size, *base.batch[1:]), trains=False, target=2
+    )
 
 
 VARIANTS = [
     *(_inference(name, size) for name in ("mlp", "cnn") for size in (1, 1000)),
-    *(_BY_NAME[name]._replace(name=f"{name}-float64", dtype="float64", target=2) for name in ("twolayer", "mlp")),
+    *(
+        _BY_NAME[name]._replace(name=f"{name}-float64", dtype="float64", target=2)
+        for name in ("twolayer", "mlp")
+    ),
 ]
 
 
@@ -112,12 +135,24 @@ def generated(seed):
                 layers, side = [*layers, ("pool",)], side // 2
         layers += [("flatten",), *head(channels * side * side)]
     elif family == "recurrent":
-        batch, tokens, width, hidden = (size(6, 70), size(8, 60)), size(20, 200), size(10, 80), size(24, 220)
+        batch, tokens, width, hidden = (
+            (size(6, 70), size(8, 60)),
+            size(20, 200),
+            size(10, 80),
+            size(24, 220),
+        )
         cell = str(rng.choice(["lstm", "gru"]))
         layers = [("embedding", tokens, width), (cell, width, hidden), ("linear", hidden, tokens)]
     else:
         batch, heads = (size(3, 30), size(12, 100)), int(rng.integers(1, 6))
-        layers = transformer(size(20, 200), batch[1], heads * size(8, 34), heads, size(50, 400), int(rng.integers(1, 4)))
+        layers = transformer(
+            size(20, 200),
+            batch[1],
+            heads * size(8, 34),
+            heads,
+            size(50, 400),
+            int(rng.integers(1, 4)),
+        )
     return Workload(f"generated-{seed}", layers, batch, str(rng.choice(["sgd", "adam"])))
 
 

@@ -44,6 +44,7 @@ class Graph:
         self.dtype = np.float32 if seed % 2 else np.float64
         self.inputs = []
         self.run(None)
+        del self.rng
 
     def run(self, given):
         """Makes the inputs if `given` is None."""
@@ -178,7 +179,6 @@ def check(seed, most_elements=30_000):
     """Compiled results may be off from float64 by a small multiple of eager's own rounding."""
     graph = Graph(seed, most_elements)
     function = graph.function()
-    del graph.rng
     eager = function(graph.inputs)
     exact = function([x.astype(np.float64) for x in graph.inputs])
     compiled = tk.jit(function)

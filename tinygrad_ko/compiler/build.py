@@ -14,9 +14,10 @@ from tinygrad_ko.graph import Array, Shape
 
 #: Below this many elements, gathering a transposed operand beats copying it first.
 _WORTH_TRANSPOSING = 256
-#: The most terms added one after another, along the lanes of a vector and across vectors.
-#: Longer sums are split into partial sums, which keeps them accurate and lets threads share them.
-_RUN_ALONG_LANES, _RUN_ACROSS_VECTORS = 512, 64
+#: Longer sums than this, along the lanes of a vector or across vectors, are split into partial
+#: sums, which keeps them accurate and lets threads share them.
+_LONG_ALONG_LANES, _LONG_ACROSS_VECTORS = 1024, 128
+_VECTORS_PER_PARTIAL_SUM = 8
 
 
 def split_evenly(length: int, wanted: int) -> int:
@@ -127,7 +128,7 @@ class Builder:
 
     # Reductions
 
-    def reduce(self, op: str, view: View, axes: Sequence[int]) -> View:
+    def reduce(self, op: str, view: View, axes: Sequence[int], is_part: bool = False) -> View:
         """`view` combined by `op` along `axes`, which stay, with length 1."""
         order = view.order()
         shape = tuple([1 if axis in axes else n for axis, n in enumerate(view.shape)])
@@ -138,14 +139,17 @@ class Builder:
         dims = merged((view.shape[i], view.strides[i], target_strides[i]) for i in order)
         key = (op, view.buffer, view.offset, tuple(dims))
         if key not in self.made:
-            self.made[key] = self._reduce_dims(op, view, dims)
+            self.made[key] = self._reduce_dims(op, view, dims, is_part)
         return View.of(self.made[key], shape, order)
 
-    def _reduce_dims(self, op: str, view: View, dims: list[tuple[int, ...]]) -> Buffer:
+    def _reduce_dims(
+        self, op: str, view: View, dims: list[tuple[int, ...]], is_part: bool
+    ) -> Buffer:
         reduced = [i for i, dim in enumerate(dims) if not dim[2]]
         terms = math.prod(dims[i][0] for i in reduced)
-        run = _RUN_ACROSS_VECTORS if dims[-1][2] else _RUN_ALONG_LANES
-        if terms <= 2 * run:
+        along_lanes = _VECTORS_PER_PARTIAL_SUM * self.target.lanes(max(view.dtype.itemsize, 4))
+        run = _LONG_ACROSS_VECTORS // 2 if dims[-1][2] else along_lanes
+        if terms <= (2 * run if is_part or dims[-1][2] else _LONG_ALONG_LANES):
             buffer = Buffer(view.dtype, view.size // terms)
             target = View.of(buffer, ()).with_dims([(n, stride) for n, _, stride in dims])
             self.add("reduce", op, target, view.with_dims(dims))
@@ -157,11 +161,13 @@ class Builder:
         step = split_evenly(length, wanted) if wanted > 1 else 1
         parts, left_over = divmod(length, step)
         blocks = view.with_dims([*before, (parts, step * stride), (step, stride), *after])
-        partial = self.reduce(op, blocks, [i + 1 for i in reduced])
-        total = self._flat(self.reduce(op, partial, [first]))
+        partial = self.reduce(op, blocks, [i + 1 for i in reduced], True)
+        total = self._flat(self.reduce(op, partial, [first], True))
         if left_over:
             rest = view.with_dims([*before, (left_over, stride), *after], parts * step * stride)
-            total = self.map(op, view.dtype, total, self._flat(self.reduce(op, rest, reduced)))
+            total = self.map(
+                op, view.dtype, total, self._flat(self.reduce(op, rest, reduced, True))
+            )
         return total.buffer
 
     def _flat(self, view: View) -> View:

@@ -73,6 +73,7 @@ class Explanation:
         self.ops = [
             OpReport(entry.op.name, tuple(kernels[i]), i in fallbacks)
             for i, entry in enumerate(plan.tape.calls)
+            if i not in plan.tape.number_calls
         ]
 
     def __str__(self) -> str:

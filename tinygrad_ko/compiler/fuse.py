@@ -71,7 +71,12 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
         is_loop = statement.kind not in ("contract", "numpy")
         is_open = is_loop and (statement.op != "copy" or _is_plain_copy(statement))
         group = None
-        if is_open and statement.kind == "map" and writers[buffer] == 1 and statement.target.is_whole():
+        if (
+            is_open
+            and statement.kind == "map"
+            and writers[buffer] == 1
+            and statement.target.is_whole()
+        ):
             group = _earliest_reader(statement, readers[buffer])
         elif is_open and groups and groups[-1].position == position + len(groups[-1].statements):
             group = groups[-1] if _is_sibling(statement, groups[-1]) else None

@@ -60,6 +60,8 @@ class Tape:
     constants: dict[Slot, Array]
     aliases: dict[Slot, Slot]
     outputs: list[Slot]
+    #: The positions of the calls that only do arithmetic on what the program takes for numbers.
+    number_calls: set[int]
 
     def replay(self, inputs: Sequence[Value], output: Slot) -> Value:
         """Compute `output` eagerly, recording what the traced function recorded."""

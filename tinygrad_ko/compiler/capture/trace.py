@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_ko import views
 from tinygrad_ko.compiler.capture.undo import Journal
 from tinygrad_ko.compiler.tape import Entry, Slot, is_opaque
 from tinygrad_ko.graph import Array, Family, Op, Value
@@ -66,6 +67,7 @@ class Trace(Journal):
         super().__init__()
         self.calls: list[Entry] = []
         self.primitives: list[Entry] = []
+        self.number_calls: set[int] = set()  # those that eager mode leaves to Python's arithmetic
         self.sources: list[Source] = []
         self.written_in_place: set[Tensor] = set()
         self.grads_read: dict[Tensor, Tensor | None] = {}
@@ -77,6 +79,7 @@ class Trace(Journal):
         self._slots: dict[int, tuple[Slot, Any]] = {}
         self._holders: dict[Slot, Tensor] = {}
         self._swapped: list[tuple[Tensor, Array]] = []
+        self._views: list[weakref.ReferenceType[Tensor]] = []
         self._constants: set[Slot] = set()
         self._count = self._depth = 0
         # The user's own kernels may count calls or draw randoms, so they run in one trial only.
@@ -134,7 +137,11 @@ class Trace(Journal):
             type(x) in (Number, int, float, bool) for x in operands
         )
         if not stays_number and Number in map(type, operands):
+            start = len(self.calls)
             operands = _with_numbers_cast(op, operands)
+            self.number_calls.update(range(start, len(self.calls)))
+        if stays_number and not self._depth:
+            self.number_calls.add(len(self.calls))
         slots = tuple([self._operand(x) for x in operands])
         if op.body is None:
             result = self._run_primitive(op, operands, params)
@@ -151,6 +158,10 @@ class Trace(Journal):
             self.calls.append(entry)
         if stays_number:
             result.__class__ = Number
+        if op.write_back is not None:
+            if op.body is not None:
+                views.link(result, result._array, op, operands[0], params)
+            self._views.append(weakref.ref(result))
         return result
 
     def _run_primitive(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
@@ -229,8 +240,9 @@ class Trace(Journal):
 
     def live(self, mapping: Mapping[Any, Any], key: Any) -> Value:
         value = mapping[key]
-        if not self._follows_live or type(value) not in (int, float) or isinstance(mapping, tuple):
-            return value
+        is_number = isinstance(value, int | float | np.floating | np.integer)
+        if not self._follows_live or not is_number or isinstance(mapping, tuple):
+            return super().live(mapping, key)
         if (id(mapping), key) not in self.numbers:
             self.numbers[id(mapping), key] = self.stand_in(float(value), "live", (mapping, key))
         return self.numbers[id(mapping), key]
@@ -239,6 +251,9 @@ class Trace(Journal):
         super().undo()
         for tensor, array in self._swapped:
             tensor._array = array
+        for reference in self._views:  # or later writes would go on updating them
+            if (view := reference()) is not None:
+                view._view_of = None
 
 
 def _with_numbers_cast(op: Op, operands: Sequence[Value]) -> list[Value]:

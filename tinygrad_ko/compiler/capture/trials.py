@@ -237,7 +237,7 @@ def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Cap
     if any(tensor in earlier or tensor in positions for tensor in second.tracked_state):
         raise MustRunEagerly("it stores a value that is still to be differentiated in a Tensor")
 
-    tape = Tape(trace.calls, trace.primitives, [], {}, {}, [])
+    tape = Tape(trace.calls, trace.primitives, [], {}, {}, [], trace.number_calls)
     sources = []
     for source in trace.sources:
         if source.kind == "array" or (source.kind == "tensor" and source.holder not in earlier):
