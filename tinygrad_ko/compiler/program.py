@@ -70,7 +70,7 @@ class Program:
         heads, calls = [], list[int]()
         for stage in stages:
             starts = []
-            for variant in range(2 if stage.units % stage.units_per_task else 1):
+            for variant in range(1 if stage.is_even else 2):
                 starts.append(4 * len(stages) + len(calls))
                 calls += after(None) if after else []
                 for launch in stage.launches:

@@ -43,6 +43,11 @@ class Stage:
     def cycles(self) -> float:
         return sum(launch.cycles for launch in self.launches)
 
+    @property
+    def is_even(self) -> bool:
+        """Whether the last task is like the others."""
+        return all(self.share(x, 0) == self.share(x, self.tasks - 1) for x in self.launches)
+
     def share(self, launch: Launch, task: int) -> int:
         """The length of the split axis of `launch` in one task."""
         length = launch.units // self.units * self.units_per_task * launch.granule
@@ -83,11 +88,7 @@ class _Scheduler:
         self.arrivals = itertools.count()
 
     def add(self, launch: Launch) -> None:
-        needs: dict[Stage, bool] = {}  # with whether each task needs only its own part
-        for pointer in launch.pointers:
-            for stage, written in self.writes[pointer.buffer]:
-                own_part = written is not None and written == reach(launch, pointer)
-                needs[stage] = needs.get(stage, True) and own_part
+        needs = self._needs(launch)
         if not needs and self._can_wait(launch):
             self.waiting[launch] = next(self.arrivals)
             for pointer in launch.pointers:
@@ -95,42 +96,47 @@ class _Scheduler:
                     self.awaited[pointer.buffer].append(launch)
             return
 
-        latest = max((stage.position for stage in needs), default=-1)
-        host, new = self.stages[latest] if latest >= self.fence else None, _stage_for(launch)
-        joins = host is not None and needs.get(host, True)
-        if (
-            host is None
-            or not joins
-            or not _can_join(host, new, self.threads, host is self.stages[-1])
-        ):
+        woken = self._wake(launch)
+        needs.update((stage, False) for other in woken for stage in self._needs(other))
+        latest, new = max((stage.position for stage in needs), default=-1), _stage_for(launch)
+        host = self.stages[latest] if latest >= self.fence else new
+        if host is not new and needs.get(host, True) and _can_join(host, new, self.threads, host is self.stages[-1]):
+            _narrow(host, new)
+        else:
             host, new.launches, new.position = new, [], len(self.stages)
             self.stages.append(new)
-        else:
-            _narrow(host, new)
-        self._wake(launch, host)
+        self._place_before(woken, launch, host)
         self._record(launch, host)
         if launch.kernel is None:
             self.fence = len(self.stages)
 
-    def _can_wait(self, launch: Launch) -> bool:
-        if not isinstance(launch.kernel, Loop) or any(
-            p.buffer is self.alarm for p in launch.pointers
-        ):
-            return False
-        return launch.cycles < 500 or not any(
-            self.awaited[p.buffer] for p in launch.pointers if not p.writes
-        )
+    def _needs(self, launch: Launch) -> dict[Stage, bool]:
+        """The stages that `launch` depends on, and whether each task needs only its own part."""
+        needs: dict[Stage, bool] = {}
+        for pointer in launch.pointers:
+            for stage, written in self.writes[pointer.buffer]:
+                own_part = written is not None and written == reach(launch, pointer)
+                needs[stage] = needs.get(stage, True) and own_part
+        return needs
 
-    def _wake(self, user: Launch, host: Stage) -> None:
-        """Place what `user` waits for: in `host` if it covers the same rows, else just before."""
+    def _can_wait(self, launch: Launch) -> bool:
+        builds_on_waiting = any(self.awaited[p.buffer] for p in launch.pointers if not p.writes)
+        return isinstance(launch.kernel, Loop) and (launch.cycles < 500 or not builds_on_waiting)
+
+    def _wake(self, user: Launch) -> list[Launch]:
+        """Take all that `user` depends on off the waiting list."""
         woken, pending = [], [user]
         while pending:
-            for pointer in pending.pop().pointers:
-                for launch in self.awaited.pop(pointer.buffer, ()):
+            buffers = [p.buffer for p in pending.pop().pointers if p.buffer is not self.alarm]
+            for buffer in buffers + [self.alarm] * (user.kernel is None):
+                for launch in self.awaited.pop(buffer, ()):
                     if launch in self.waiting:
                         woken.append((self.waiting.pop(launch), launch))
                         pending.append(launch)
-        launches = [launch for _, launch in sorted(woken)]
+        return [launch for _, launch in sorted(woken)]
+
+    def _place_before(self, launches: list[Launch], user: Launch, host: Stage) -> None:
+        """In `host` if they cover the same rows as `user`, else in stages just before it."""
         reaches: dict[Buffer, set[int | None]] = defaultdict(set)
         for launch in (*launches, user):
             for pointer in launch.pointers:
@@ -138,7 +144,7 @@ class _Scheduler:
         before: list[Launch] = []
         chained: list[Launch] = []
         for launch in reversed(launches):
-            written = {p.buffer for p in launch.pointers if p.writes}
+            written = {p.buffer for p in launch.pointers if p.writes} - {self.alarm}
             own_part = all(len(reaches[b]) == 1 and None not in reaches[b] for b in written)
             feeds_earlier = any(p.buffer in written for other in before for p in other.pointers)
             new = _stage_for(launch)
