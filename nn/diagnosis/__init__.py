@@ -2,5 +2,6 @@
 
 from nn.diagnosis.measuring import diagnose
 from nn.diagnosis.report import Diagnosis
+from nn.diagnosis.summary import Summary, summary
 
-__all__ = ["Diagnosis", "diagnose"]
+__all__ = ["Diagnosis", "Summary", "diagnose", "summary"]

@@ -111,7 +111,7 @@ def _left_as_found(model: Module, watcher: Watcher) -> Iterator[None]:
             (container.extend if isinstance(container, list) else container.update)(contents)
 
 
-def _objective(logits: Tensor, output: Tensor, t: Any) -> Tensor:
+def _objective(logits: Tensor, output: Tensor, t: Any) -> tk.Value:
     if t is None:
         direction = np.random.default_rng(0).standard_normal(output.shape) / output.size**0.5
         return (output * direction.astype(output.dtype)).sum()

@@ -75,7 +75,7 @@ class Diagnosis:
 
         figure = Figure(figsize=(12, 5.5), layout="constrained")
         figure.suptitle(f"{self.verdict}: {self.cause}", fontsize=11, parse_math=False)
-        upper, lower = figure.subfigures(2, height_ratios=[3, 2])
+        upper, lower = figure.subfigures(2, squeeze=False, height_ratios=[3, 2])[:, 0]
         means, deviations, gradients = upper.subplots(1, 3)
         self.draw_trend(means, "mean")
         self.draw_trend(deviations, "std")

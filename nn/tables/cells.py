@@ -39,22 +39,16 @@ def name_key(name: Any) -> str:
     return tidy(unicodedata.normalize("NFKC", str(name)).replace("_", " ")).casefold()
 
 
-def find_column(names: Iterable[Any], wanted: str) -> Any:
-    """The one of `names` that is `wanted`, or else the only one that is nearly so; or None."""
-    names = list(names)
-    if wanted in names:
-        return wanted
-    for key in (tidy, name_key):
-        matches = [name for name in names if key(name) == key(wanted)]
-        if len(matches) == 1:
-            return matches[0]
-    return None
-
-
 def require_columns(table: pd.DataFrame, wanted: Sequence[str]) -> list[Any]:
-    """The table's own names for the `wanted` columns."""
-    present = set(table.columns)
-    found = [name if name in present else find_column(present, name) for name in wanted]
+    """The table's own names for the `wanted` columns: the same, or else the only similar one."""
+    exact = {tidy(name): name for name in table.columns}
+    similar: dict[str, Any] = {}
+    for name in table.columns:
+        similar[name_key(name)] = None if name_key(name) in similar else name
+    found = [
+        name if name in table.columns else exact.get(tidy(name), similar.get(name_key(name)))
+        for name in wanted
+    ]
     if absent := [name for name, match in zip(wanted, found, strict=True) if match is None]:
         raise TableError(
             f"{table.attrs.get('source', 'The table')} has no column {listing(absent)}. "
@@ -77,6 +71,10 @@ def cell_error(column: pd.Series, position: int, problem: str) -> TableError:
     return TableError(
         f"{source} {column.index[position]}, column {column.name!r}: {cell} {problem}"
     )
+
+
+def is_blank(cell: Any) -> bool:
+    return not cell.strip() if isinstance(cell, str) else bool(pd.isna(cell))
 
 
 def is_missing_mark(text: str, marks: Collection[str] = ()) -> bool:

@@ -161,5 +161,5 @@ def _as_category(
     if absent := len(column) - present.sum():
         plan.remark += f"; {absent:,} missing, as a category"
     if labels.merged:
-        plan.remark += f"; {listing(labels.merged, 3)} merged with the same word in another case"
+        plan.remark += f"; {listing(labels.merged, 3)} merged with another spelling"
     return plan

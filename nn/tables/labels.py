@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,10 @@ def spelling(cell: Any) -> str:
 
 
 def label_key(label: str) -> str:
-    """The same for `Male` and `MALE`. In codes as short as `Aa` and `aa`, case has a meaning."""
+    """The same for `Male`, `MALE` and `male.`; in codes as short as `Aa`, case has a meaning."""
+    label = unicodedata.normalize("NFKC", label)
+    if label.endswith(".") and label[-2:-1].isalpha():
+        label = label[:-1]
     folded = label.casefold()
     return folded if len(label) > 2 or folded in ("no", "ok") else label
 

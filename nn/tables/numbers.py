@@ -14,6 +14,7 @@ import pandas as pd
 from nn.tables.cells import Reading, cell_error, checked, distinct_cells, is_missing_mark, tidy
 from tinygrad_ko import Array
 
+_FACTORS = ("%", "k", "K", "M", "B", "천", "만", "억")
 _CURRENCY = "[$€£¥₩₹]"
 _QUANTITY = re.compile(
     rf"(?P<sign>[-+(]?) ?(?P<before>{_CURRENCY}?) ?(?P<inner_sign>-?)"
@@ -73,9 +74,11 @@ def read_numbers(
     for number in filter(None, map(_quantity, marks)):  # -999 also stands for -999.0
         reading.values[np.isin(reading.values, list(number.by_mark.values()))] = np.nan
     stray = reading.stray | np.isinf(reading.values)
-    if reading.style == "%" and (large := abs(reading.values) > 1).any():
-        # A workbook stores 15% as 0.15, but a bare 15 may mean 15% as well as 1500%.
-        stray[large] |= ["%" not in str(cell) for cell in column[large]]
+    if reading.style in _FACTORS:
+        # Beside 5k or 15%, a bare 15 may lack its unit or not. But a workbook stores 15% as 0.15.
+        unclear = abs(reading.values) > (reading.style == "%")
+        units = (unicodedata.normalize("NFKC", str(cell)) for cell in column[unclear])
+        stray[unclear] |= np.array([reading.style not in text for text in units], bool)
     return reading._replace(stray=stray)
 
 

@@ -15,7 +15,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
-from nn.tables.cells import Note, TableError, cell_error, listing, require_columns
+from nn.tables.cells import Note, TableError, cell_error, is_blank, listing, require_columns
 from nn.tables.columns import Column, decide
 from tinygrad_ko import Array
 
@@ -178,8 +178,11 @@ class TablePreparer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         indicators = features[:, len(fill) :]
         indicators[:] = -share
         place = start = 0
+        empty = np.ones(len(table), bool)
         for column, name in zip(columns, names, strict=True):
             measures, chosen = column.read(table[name], self.marks_)
+            if note and empty.any():
+                empty[empty] = [is_blank(cell) for cell in table[name][empty]]
             for values in measures:
                 values = np.where(np.isnan(values), fill[place], values)
                 standard = (values - centre[place]) / scale[place]
@@ -198,6 +201,8 @@ class TablePreparer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                     note(
                         f"{name!r} has values that training had not, taken as average: {examples}."
                     )
+        if note and empty.any():
+            note(f"Row {listing(table.index[empty])}: no values at all, so all are imputed.")
         return features
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:

@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nn.tables.cells import Note, TableError, listing, name_key, tidy
+from nn.tables.cells import Note, TableError, is_blank, listing, name_key, tidy
 from nn.tables.numbers import decimal_marks, read_numbers
 
 Rows = Sequence[Sequence[str]]
 
 _HEAD_ROWS = 200  # the layout is judged from these
 _SEPARATORS = "\t;,|"  # of those that fit equally well, the first
+_REMARK = re.compile(r"[#*`(※]|\S+\s+\S")  # and not the first cell of a row that was cut off
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|합 ?계|총 ?계|총합|계):?", re.I)
 
 
@@ -59,7 +60,10 @@ def read_table(
         body, head, header = _read_text(path, encoding, expected, as_text, note)
     if titles := [number + 1 for number in range(header) if _filled(head[number])]:
         note(f"The header is row {header + 1}; skipped what is above it (row {listing(titles)}).")
-    proven = set().union(*map(decimal_marks, _columns_below(head, header)))
+    proven: set[str] = set()
+    for cells in _columns_below(head, header):
+        if any(mark in "".join(cells) for mark in {".", ","} - proven):
+            proven |= decimal_marks(cells)
     mark = decimal or (proven.pop() if len(proven) == 1 else None)
     body.attrs.update(source=str(path), decimal=mark, dates=dates)
     body = _without_footer(_named(body, head[header]), note)
@@ -90,10 +94,9 @@ def _find_header(head: Rows, expected: set[str]) -> int:
         rows = rows[:1] + [n for n in rows[1:] if re.search(r"[^\W\d]", "".join(head[n]))]
     usual = Counter(filter(None, filled)).most_common(1)[0][0] if rows else 0
     for number in rows:
-        lacks_only_the_corner = not head[number][0].strip() and filled[number] == usual - 1
-        if filled[number] >= usual or lacks_only_the_corner:
-            return number
-        if any(matches) and 2 * filled[number] > usual:
+        # pandas leaves the names of its index columns blank.
+        is_credible = any(matches) or _filled(head[number][-filled[number] :]) == filled[number]
+        if filled[number] >= usual or (is_credible and 2 * filled[number] > usual):
             return number
     return rows[0] if rows else 0
 
@@ -179,7 +182,7 @@ def _columns_of_fractions(columns: Rows, mark: str) -> set[int]:
     return {
         place
         for place, cells in enumerate(columns)
-        if all(map(plain.fullmatch, cells)) and decimal_marks(cells) == {mark}
+        if all(map(plain.fullmatch, cells)) and any(decimal_marks([c]) for c in cells if mark in c)
     }
 
 
@@ -190,9 +193,16 @@ def _check_rows(
 
     pandas would pad a short row, and so hide that its cells may have shifted.
     """
+
+    def ragged(place: int, length: int) -> TableError:
+        return TableError(
+            f"{path}, row {header + place + 2}: {length} cells where the header has {width}. "
+            f"Give the row every cell, and put quotes around one that contains {separator!r}."
+        )
+
     records = _records(data, separator, strict=True)
     rows: list[int] = []
-    odd: list[tuple[int, int]] = []
+    remarks: list[int] = []
     place = -1
     try:
         for _ in range(header + 1):
@@ -200,22 +210,20 @@ def _check_rows(
         header_lines = records.line_num
         for place, record in enumerate(records):
             if len(record) == width or (width == 1 and not record):
+                if remarks:
+                    raise ragged(remarks[0], 1)
                 rows.append(place)
+            elif len(record) == 1 and rows and _REMARK.match(record[0]):
+                remarks.append(place)
             elif _filled(record):
-                odd.append((place, len(record)))
+                raise ragged(place, len(record))
     except csv.Error as error:
         raise TableError(
             f"{path}, row {header + place + 3}: the quotes do not pair up ({error}). "
             'A cell with a quote in it is written like "5"" disk".'
         ) from None
-    for place, length in odd:
-        if length > 1 or not rows or place < rows[-1]:
-            raise TableError(
-                f"{path}, row {header + place + 2}: {length} cells where the header has {width}. "
-                f"Give the row every cell, and put quotes around one that contains {separator!r}."
-            )
-    if odd:
-        note(f"Skipped the text below the table (row {listing(header + n + 2 for n, _ in odd)}).")
+    if remarks:
+        note(f"Skipped the text below the table (row {listing(header + n + 2 for n in remarks)}).")
     return header_lines, rows
 
 
@@ -262,16 +270,12 @@ def _read_workbook(
     return body, [*heads[best][: headers[best] + 1], *texts], headers[best]
 
 
-def _is_blank(cell: Any) -> bool:
-    return not cell.strip() if isinstance(cell, str) else bool(pd.isna(cell))
-
-
 def _named(body: pd.DataFrame, header: Sequence[str]) -> pd.DataFrame:
     """With the header's names. A column that has neither a name nor a value is no column."""
     names = {}
     for place in body.columns:
         name = tidy(header[place]) if place < len(header) else ""
-        if name or not all(map(_is_blank, body[place])):
+        if name or not all(map(is_blank, body[place])):
             names[place] = name or f"column {place + 1}"
     if repeated := [name for name, count in Counter(names.values()).items() if count > 1]:
         raise TableError(
@@ -285,7 +289,7 @@ def _without_footer(table: pd.DataFrame, note: Note) -> pd.DataFrame:
     """Less the empty rows, remarks and totals at the end."""
 
     def filled(position: int) -> list[bool]:
-        return [not _is_blank(cell) for cell in table.iloc[position]]
+        return [not is_blank(cell) for cell in table.iloc[position]]
 
     end = len(table)
     occupied = np.zeros(end, bool)
@@ -300,7 +304,7 @@ def _without_footer(table: pd.DataFrame, note: Note) -> pd.DataFrame:
     if 0 < start < end:
         gap = table.index[start] > table.index[start - 1] + 1 or not any(filled(start))
         if gap and any(
-            not _is_blank(cell) and " " in str(cell) for cell in table.iloc[start:end, 0]
+            not is_blank(cell) and " " in str(cell) for cell in table.iloc[start:end, 0]
         ):
             end = start
     if end > 2 and _ends_in_total(table.iloc[:end]):

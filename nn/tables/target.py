@@ -29,10 +29,13 @@ def read_target(
         raise TableError(f"The task is 'classify' or 'regress', not {task!r}.")
     reading = read_numbers(column, marks)
     numeric = is_meant_as_numbers(column, reading) and not np.isnan(reading.values).all()
+    spelled = column
     if task is None and numeric and not labels:
         remedy = ", declare it a mark for missing with --missing, or pass --task classify"
         values = checked_numbers(column, reading, remedy)
         task = "classify" if reading.padded or _are_codes(values[~np.isnan(values)]) else "regress"
+        if task == "classify" and not reading.padded:  # 1, +1 and 1.00 are one class
+            spelled = column.groupby(values).transform("first")
         if (np.nan_to_num(values) % 1 == 0).all():
             kind, other = ("classes", "regress") if task == "classify" else ("amounts", "classify")
             note(f"Took the whole numbers in {column.name!r} for {kind}; --task {other} overrules.")
@@ -43,7 +46,7 @@ def read_target(
         target = pd.Series(values, column.index, name=column.name)
         target.attrs["unit"] = reading.style
     else:
-        target = _read_classes(column, marks, labels, task is None, note)
+        target = _read_classes(spelled, marks, labels, task is None, note)
     absent = target.isna().to_numpy()
     if target.nunique() < 2:
         raise TableError(
@@ -86,7 +89,7 @@ def _read_classes(
             "or pass --task regress to find the cells that are not numbers."
         )
     if labels.merged:
-        note(f"Counted {listing(labels.merged)} with the same label in another letter case.")
+        note(f"Counted {listing(labels.merged)} as another spelling of the same label.")
     places = {name: place for place, name in enumerate(classes)}
     codes = np.array([-1 if name is None else places[name] for name in labels.names])[labels.codes]
     return pd.Series(pd.Categorical.from_codes(codes, classes), column.index, name=column.name)
@@ -123,8 +126,8 @@ class Target:
     def decode(self, outputs: Array) -> Array:
         """The labels or amounts that a network's outputs stand for."""
         if self.classes:
-            return np.array(self.classes, object)[outputs.argmax(axis=1)]
-        return outputs[:, 0].astype(float) * self.scale + self.centre
+            return np.array(self.classes, object).take(outputs.argmax(axis=1))
+        return np.asarray(outputs[:, 0].astype(float) * self.scale + self.centre)
 
     def format(self, amount: float) -> str:
         """With the digits that float32 gives the network's output, and no more."""

@@ -137,6 +137,7 @@ def test_rare_categories_are_pooled():
         [*map(str, range(100, 150)), *["unknown"] * 60],
         [f"{n}.5" for n in range(40)] + [f"<{n}.5" for n in range(20)],
         [f"{n} kg" for n in range(20)] + ["500 g"],
+        ["5k", "7k", "9k", "1200"],
         ["15%", "20%", "25%", "30"],
         [1.0, np.inf, 2.0],
     ],
@@ -191,6 +192,7 @@ def test_unclear_dates_need_an_order_or_the_training_rows():
     ("cells", "classes"),
     [
         (["1", "1.0", "2", "10"], ["1", "2", "10"]),
+        (["0.5", "1.5", "0.50", "+1.5"], ["0.5", "1.5"]),
         (["007", "7", "010"], ["007", "7", "010"]),
         (["NA", "EU", "APAC"], ["APAC", "EU", "NA"]),
         (["NA", "YES", "NO", "yes", ""], ["NO", "YES"]),

@@ -104,6 +104,8 @@ def test_rows_keep_their_numbers_and_an_all_missing_row_is_a_row(read):
         ("a,b\n", "no rows"),
         ("a,b,c\n1,2,3\n4,5\n6,7,8\n", "row 3: 2 cells where the header has 3"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "row 3: 3 cells where the header has 2"),
+        ("a,b\n1,2\n3", "row 3: 1 cells where the header has 2"),
+        ("a,b\n1,2\nsee below\n3,4\n", "row 3: 1 cells where the header has 2"),
         ("a,b\n1,2,3\n4,5,6\n", "row 2: 3 cells where the header has 2"),
         ('a,b\n"x,1\ny,2\n"z,3\n', "row 2: the quotes do not pair up"),
         ("a,b, a \n1,2,3\n", "more than one column named 'a'"),
@@ -112,6 +114,10 @@ def test_rows_keep_their_numbers_and_an_all_missing_row_is_a_row(read):
 def test_a_broken_file_is_refused(read, text, message):
     with pytest.raises(tables.TableError, match=message):
         read(text, expect=["a"])
+
+
+def test_index_columns_need_no_names(read):
+    assert list(read(",,a,b,c\n0,0,x,y,z\n")) == ["column 1", "column 2", "a", "b", "c"]
 
 
 def test_another_encoding_must_be_named(read):
