@@ -14,7 +14,7 @@ import tinygrad_ko as tk
 from nn.cli import images, tables
 from nn.cli.compare_inits import compare_inits
 from nn.cli.network import OPTIMIZERS, Settings, parse_sizes
-from nn.cli.outputs import MODEL_FILE, choose_folder
+from nn.cli.outputs import MODEL_FILE, output_folder
 from nn.data.download import SOURCES, fetch
 from nn.data.mnist import SAMPLE_FOLDER
 from nn.training.layout import ACTIVATIONS
@@ -75,18 +75,21 @@ def train(
         epochs=epochs,
         steps=steps,
     )
-    out, source = choose_folder(out), SAMPLE_FOLDER if data is None else Path(data).expanduser()
-    tk.manual_seed(seed)
-    if data not in SOURCES and not source.exists():
+    if data in SOURCES:  # rank 0 first, so that the others find the files in the cache
+        nn.world().gather(None if nn.world().rank else fetch(data))
+    source = fetch(data) if data in SOURCES else Path(SAMPLE_FOLDER if data is None else data)
+    if not source.exists():
         raise FileNotFoundError(f"--data: {data} is no file or folder, nor {' or '.join(SOURCES)}.")
-    if data not in SOURCES and not source.is_dir():
-        if "-ubyte" in source.name:
-            raise ValueError(f"--data takes the folder of four IDX files, not one of them: {data}")
-        tables.train(source, out, seed, settings, table)
-    elif table != tables.TrainOptions():
+    if source.is_file() and "-ubyte" in source.name:
+        raise ValueError(f"--data takes the folder of four IDX files, not one of them: {data}")
+    if source.is_dir() and table != tables.TrainOptions():
         raise ValueError("--target and the other table options need a table: --data FILE.")
-    else:
-        images.train(fetch(data) if data in SOURCES else source, out, seed, settings)
+    tk.manual_seed(seed)
+    with output_folder(out) as folder:
+        if source.is_dir():
+            images.train(source, folder, seed, settings)
+        else:
+            tables.train(source, folder, seed, settings, table)
 
 
 @app.command()

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +27,34 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
-def choose_folder(out: Path | None) -> Path:
-    """`out`, by default the first unused `runs/N`. Fails now if it could not be written later."""
-    if out is None:
-        out = next(path for n in itertools.count(1) if not (path := Path("runs", str(n))).exists())
-    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
-    if not nearest.is_dir() or (nn.world().rank == 0 and not os.access(nearest, os.W_OK)):
-        raise NotADirectoryError(f"--out: {nearest} is not a folder that can be written to.")
-    return out
+@contextmanager
+def output_folder(out: Path | None) -> Iterator[Path]:
+    """`out`, by default a new `runs/N`. Fails now if it could not be written to later."""
+    if nn.world().rank:
+        yield Path()
+    elif out is not None:
+        nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise NotADirectoryError(f"--out: {nearest} is not a folder that can be written to.")
+        yield out
+    else:
+        out = _claim_new_folder()
+        try:
+            yield out
+        finally:
+            if not any(out.iterdir()):
+                out.rmdir()
+
+
+def _claim_new_folder() -> Path:
+    """Made at once, so that runs side by side get one each."""
+    Path("runs").mkdir(exist_ok=True)
+    number = 0
+    while True:
+        number += 1
+        with suppress(FileExistsError):
+            Path("runs", str(number)).mkdir()
+            return Path("runs", str(number))
 
 
 def write_run(
@@ -63,6 +83,7 @@ def write_run(
     write_atomically({out / name: content for name, content in files.items()})
     say(f"Wrote {', '.join(files)} to {out}")
     if advice:
+        (out / "graph.svg").unlink(missing_ok=True)  # it would show an earlier run's model
         print(advice, file=sys.stderr)
 
 

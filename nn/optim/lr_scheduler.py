@@ -18,7 +18,7 @@ class LRScheduler:
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self.optimizer, self.last_epoch = optimizer, last_epoch
-        self.base_lrs = [g.setdefault("initial_lr", g["lr"]) for g in optimizer.param_groups]
+        self.base_lrs: list[float] = []
         self._advance()
 
     def rate(self, lr: float, base_lr: float) -> float:
@@ -39,7 +39,7 @@ class LRScheduler:
 
     def _advance(self) -> None:
         self.last_epoch += 1
-        for group in self.optimizer.param_groups[len(self.base_lrs) :]:  # added since
+        for group in self.optimizer.param_groups[len(self.base_lrs) :]:  # new to this schedule
             self.base_lrs.append(group.setdefault("initial_lr", group["lr"]))
         self._set(self.get_lr())
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -169,6 +169,11 @@ def _checked(parts: Any, what: str) -> Batch:
     return arrays
 
 
+def _is_batch(item: Any) -> bool:
+    """As opposed to one of the arrays `(x, t)`, which may be a list too."""
+    return isinstance(item, tuple | list) and bool(item) and getattr(item[0], "ndim", 0) > 0
+
+
 def source_of(
     data: Data, model: Module, batch_size: int, lazy: bool, drop_last: bool = False
 ) -> Source:
@@ -178,8 +183,7 @@ def source_of(
     if not isinstance(batch_size, int | np.integer) or batch_size < 1:
         raise ValueError(f"batch_size must be a whole number from 1 up, but is {batch_size}.")
     dtype = next((param.dtype for param in model.parameters()), np.dtype(np.float32))
-    first = data[0] if isinstance(data, tuple | list) and data else None
-    holds_batches = isinstance(first, tuple | list) and first and hasattr(first[0], "shape")
-    if hasattr(data, "shape") or (first is not None and not holds_batches):
+    listed = isinstance(data, tuple | list) and data and not all(map(_is_batch, data))
+    if listed or hasattr(data, "shape") or isinstance(data, Mapping):
         return Arrays(_checked(data, "The data"), dtype, int(batch_size), drop_last, lazy)
     return Stream(data, dtype)

@@ -112,7 +112,7 @@ def read_checkpoint(path: PathLike) -> Checkpoint:
 
     content = Path(path).read_bytes()
     try:
-        views = safetensors.deserialize(content)
+        views = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         if content[:4] == b"PK\x03\x04":
             raise ValueError(
@@ -213,4 +213,4 @@ def restore(
         scheduler.load_state_dict(schedule["state"])
     if optimizer is not None and checkpoint.optimizer is not None:
         optimizer.load_state_dict(checkpoint.optimizer)
-        tk.set_rng_state(np.uint64(checkpoint.random_state))
+        tk.set_rng_state(np.array(checkpoint.random_state, np.uint64))

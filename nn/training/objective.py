@@ -90,24 +90,23 @@ class Objective:
         if not isinstance(metrics, Mapping) or "loss" in metrics:
             raise TypeError('metrics maps names other than "loss" to functions (output, target).')
         self.model, self.loss, self.metrics, self.sharder = model, loss, dict(metrics), sharder
-        self.totals = Tensor(np.zeros(2 + len(metrics)))  # rows, loss, metrics
+        self.totals = Tensor(np.zeros(2 + 2 * len(metrics)))  # for each, a sum and its rows
 
     def __call__(self, *batch: Value) -> Tensor:
         # Detached, so that a model that writes to its input does not reach the caller's data.
         *inputs, target = [tk.as_tensor(part).detach() for part in batch]
         output = self.model(*inputs)
         loss = tk.as_tensor(self.loss(output, target))
+        own_rows = loss_rows = float(len(target))
+        if self.sharder is not None:
+            weights = self.sharder.weights
+            own_rows = tk.live(weights, "own_rows")
+            loss_rows = tk.live(weights, "rows") * tk.live(weights, "share")
         with tk.no_grad():
-            means = {"loss": loss} | {name: f(output, target) for name, f in self.metrics.items()}
-            own_rows = loss_rows = float(len(target))
-            if self.sharder is not None:
-                weights = self.sharder.weights
-                own_rows = tk.live(weights, "own_rows")
-                loss_rows = tk.live(weights, "rows") * tk.live(weights, "share")
-            sums = [
-                _number(name, mean) * (loss_rows if name == "loss" else own_rows)
-                for name, mean in {"": 1.0, **means}.items()
-            ]
+            sums = [_number("loss", loss) * loss_rows, own_rows]
+            for name, metric in self.metrics.items():
+                rows = own_rows * (target >= 0).mean() if metric is accuracy else own_rows
+                sums += [_number(name, metric(output, target)) * rows, rows]
             self.totals.data = self.totals + tk.stack(sums)
         return loss
 
@@ -118,19 +117,18 @@ class Objective:
 
     def take_means(self, ranks: World) -> dict[str, float]:
         """The means over all rows since the last call."""
-        rows, *sums = ranks.sum(self.totals.numpy()).tolist()
+        sums, rows = ranks.sum(self.totals.numpy()).reshape(-1, 2).T
         self.totals.data = np.zeros(self.totals.shape)
-        if not rows:
+        if not rows[0]:
             raise ValueError("The data gave no batch. A generator lasts for one pass only.")
-        names = ["loss", *self.metrics]
-        return {name: total / rows for name, total in zip(names, sums, strict=True)}
+        return dict(zip(["loss", *self.metrics], (sums / rows).tolist(), strict=True))
 
 
 def _number(name: str, value: Value) -> Value:
     value = tk.as_array(value)
     if value.size != 1:
         raise ValueError(f"The {name} must be one number a batch, but has shape {value.shape}.")
-    return value.astype(np.float64).reshape(())
+    return value.astype(np.float64, copy=False).reshape(())
 
 
 class Evaluator:

@@ -78,19 +78,22 @@ def recover(stepper: Stepper, legs: Sequence[Leg], history: History, ranks: Worl
     return error
 
 
+_LOWER_THE_RATE = "If the loss had been rising, lower the learning rate."
 _OVERFLOW = "The update itself overflowed. Lower the learning rate, or clip the gradients."
 
 
 def _explain(stepper: Stepper, batch: Batch) -> str | None:
     sharder = stepper.objective.sharder
     parts: Sequence[Array] = batch if sharder is None else sharder(*batch)
+    advice = _LOWER_THE_RATE
     for index, part in enumerate(parts, 1):
-        if np.isnan(part).any():
+        if not np.isfinite(part).all():
+            what = "NaN" if np.isnan(part).any() else "infinity"
             kind = "targets" if index == len(parts) else "inputs"
-            return f"That batch has NaN among its {kind}. Fill in or drop the missing values."
+            advice = f"That batch has {what} among its {kind}. Fill in or drop such values."
     try:
         with tk.detect_anomaly():
             stepper.objective(*parts).backward()
-    except FloatingPointError as anomaly:
-        return f"{anomaly}\nIf the loss had been rising, lower the learning rate."
-    return None
+    except tk.AnomalyError as anomaly:
+        return f"{anomaly}\n{advice}"
+    return None if advice is _LOWER_THE_RATE else advice

@@ -26,6 +26,8 @@ from tinygrad_ko import Value
 
 #: Snapshots, the progress bar and Ctrl-C are seen to between legs of about this long.
 _LEG_SECONDS = 0.1
+#: Part of the checkpoint format.
+_SAVED_HISTORY = ("by_epoch", "sets", "epoch_ends", "best_epoch")
 
 
 @dataclass
@@ -170,7 +172,7 @@ class Run:
             "settings": self._settings(),
             "seed": getattr(self.source, "seed", None),
             "random_states": self.ranks.gather(tk.get_rng_state().item()),
-            "history": {name: value for name, value in vars(history).items() if name != "losses"},
+            "history": {name: getattr(history, name) for name in _SAVED_HISTORY},
         }
         if self.ranks.rank == 0:
             arrays = {f"best.{name}": value for name, value in self.best_weights.items()}
@@ -195,7 +197,8 @@ class Run:
                 theirs = place["settings"][name]
                 raise ValueError(f"The run in {path} had as its {name} {theirs}, not {ours}.")
         checkpoints.restore(saved, path, objective.model, self.stepper.optimizer, self.scheduler)
-        vars(self.history).update(place["history"])
+        for name in _SAVED_HISTORY:
+            setattr(self.history, name, place["history"][name])
         self.history.losses.frombytes(saved.arrays["step_loss"].tobytes())
         best = (name for name in saved.arrays if name.startswith("best."))
         self.best_weights = {name.removeprefix("best."): saved.arrays[name] for name in best}

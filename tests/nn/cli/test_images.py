@@ -9,6 +9,7 @@ import pytest
 import nn
 import tinygrad_ko as tk
 from nn.cli import main
+from nn.cli.outputs import output_folder
 from nn.data.download import FILE_NAMES
 from tests.nn.data.idx_files import encoded, four_arrays, write_folder
 
@@ -70,6 +71,13 @@ def test_options_shape_the_model_and_predict_gives_the_original_labels(command):
     Path("wide").write_bytes(encoded(np.zeros((2, 3, 4), np.uint8)))
     assert "(3, 4), but the model was trained on" in command("predict out wide")[2]
     assert "should hold images" in command(f"predict out data/{FILE_NAMES[3]}")[2]
+
+
+def test_runs_side_by_side_get_a_folder_each_and_a_failed_one_leaves_none(command):
+    with output_folder(None) as first, output_folder(None) as second:
+        assert first != second
+    assert command("train --data data --optimizer newton")[0] == 1
+    assert names_in("runs") == []
 
 
 def test_a_seed_repeats_a_run_and_dot_stands_in_where_nothing_renders(command, monkeypatch):

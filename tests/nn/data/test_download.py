@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import nn
+from nn.cli import main
 from nn.data import download
 from tests.nn.data.idx_files import encoded, four_arrays, write_folder
 
@@ -65,6 +66,12 @@ def test_a_failed_request_says_what_else_to_do(served):
     (served[0] / download.FILE_NAMES[1]).unlink()
     with pytest.raises(OSError, match="Could not download .*train-labels.*404.*--data"):
         nn.data.load_mnist()
+
+
+def test_the_command_line_downloads_by_name(served, tmp_path):
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", "--data", "mnist", "--steps", "1", "--out", str(tmp_path / "out")])
+    assert len(served[1]) == 4 and (tmp_path / "out/model.safetensors").exists()
 
 
 @pytest.mark.slow

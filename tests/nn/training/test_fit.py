@@ -68,6 +68,7 @@ def reusing_one_buffer(epoch):
     [
         [X, T],
         (X.tolist(), T.tolist()),
+        (list(X), list(T)),
         (tk.Tensor(X), tk.Tensor(T)),
         (np.asfortranarray(X), T.astype(np.uint8)),
         (X, np.eye(3)[T]),
@@ -141,6 +142,14 @@ def test_several_inputs_named_sets_and_own_metrics(compile):
     measured = nn.evaluate(model, data)
     assert history.last["test_errors"] == pytest.approx(1 - measured["accuracy"])
     assert history.last["test_loss"] == pytest.approx(measured["loss"], rel=1e-5)
+
+
+def test_accuracy_counts_only_the_labels_that_are_not_ignored():
+    model, kept = network(), X[:, 3] > 0.5
+    measured = nn.evaluate(model, (X, np.where(kept, T, -100)), batch_size=3)
+    assert measured["accuracy"] == pytest.approx(
+        np.mean(model(X).numpy().argmax(1) == T, where=kept)
+    )
 
 
 def test_a_part_left_in_evaluation_mode_stays_so():

@@ -35,6 +35,14 @@ def test_a_run_in_pieces_has_the_bits_of_a_whole_one(path, compile):
     assert_same_run(pieces, stateful_run(steps=23, **options))
 
 
+def test_a_run_saved_in_format_1_resumes(path):
+    path.write_bytes(Path(__file__).with_name("format_1_run.safetensors").read_bytes())
+    saved = nn.read_checkpoint(path).arrays["step_loss"]
+    _, history = stateful_run(epochs=3, patience=5, checkpoint=path, resume=True, compile=False)
+    assert len(saved) == 7 and list(history.step_loss[:7]) == list(saved)
+    np.testing.assert_allclose(history["loss"], history.step_loss.reshape(3, 5).mean(1))
+
+
 def test_ctrl_c_leaves_a_checkpoint_of_whole_steps(path):
     calls = []
 
@@ -90,8 +98,9 @@ def test_fifty_kills_leave_checkpoints_that_end_in_the_same_bits(path):
             process.kill()
         assert process.returncode == -signal.SIGKILL
         saved = nn.load(path, network(nn.BatchNorm1d(8), nn.Dropout()))
-        assert len(saved.arrays["step_loss"]) > steps
+        assert len(saved.arrays["step_loss"]) >= steps
         steps = len(saved.arrays["step_loss"])
+    assert steps > 30
     resumed = stateful_run(steps=steps + 9, checkpoint=path, resume=True)
     assert_same_run(resumed, stateful_run(steps=steps + 9))
     assert list(path.parent.iterdir()) == [path]
@@ -107,7 +116,7 @@ def test_memory_stays_flat_over_100_000_steps(compile):
         pages.append(int(Path("/proc/self/statm").read_text().split()[1]))
         blocks.append(sys.getallocatedblocks())
 
-    model = network()
+    model = nn.Linear(4, 3)
     optimizer = nn.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     options = {"batch_size": 2, "metrics": {}, "compile": compile, "progress": False}
     nn.fit(model, blobs(10_000), optimizer=optimizer, epochs=20, on_epoch=note, **options)

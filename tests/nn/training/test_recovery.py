@@ -32,7 +32,7 @@ def test_divergence_keeps_weights_whose_loss_is_finite_and_a_good_checkpoint(com
     model, path = nn.Linear(4, 4), tmp_path / "run.safetensors"
     optimizer = nn.optim.SGD(model.parameters(), lr=1000)
     options = {"epochs": 100, "checkpoint": path, "compile": compile, "progress": False}
-    with pytest.raises(nn.NonFiniteLoss, match="mse_loss(.|\n)*learning rate"):
+    with pytest.raises(nn.NonFiniteLoss, match="made inf(.|\n)*learning rate"):
         nn.fit(model, (x, x), optimizer=optimizer, **options)
     assert 1e20 < nn.evaluate(model, (x, x))["loss"] < np.inf
     assert np.isfinite(nn.read_checkpoint(path).weights["weight"]).all()
