@@ -146,3 +146,88 @@ def parameter(spec: Spec, shape: tk.Shape, dtype: DTypeLike | None = None) -> Pa
     if np.shape(values) != shape:
         raise ValueError(f"An initializer asked for shape {shape} gave {np.shape(values)}.")
     return Parameter(values, dtype=np.float32 if dtype is None else dtype)
+
+
+# PyTorch's forms, which fill a Tensor that exists already and return it
+
+
+def fill_(tensor: tk.Tensor, spec: Spec, gain: float = 1.0) -> tk.Tensor:
+    """Overwrite `tensor` with a draw from any initializer, times `gain`."""
+    with tk.no_grad():
+        tensor[...] = parameter(spec, tensor.shape, tensor.dtype) * gain
+    return tensor
+
+
+def constant_(tensor: tk.Tensor, val: float) -> tk.Tensor:
+    """Fill with `val`."""
+    return fill_(tensor, constant(val))
+
+
+def zeros_(tensor: tk.Tensor) -> tk.Tensor:
+    """Fill with zeros."""
+    return constant_(tensor, 0)
+
+
+def ones_(tensor: tk.Tensor) -> tk.Tensor:
+    """Fill with ones."""
+    return constant_(tensor, 1)
+
+
+def normal_(tensor: tk.Tensor, mean: float = 0.0, std: float = 1.0) -> tk.Tensor:
+    """Fill from `normal`."""
+    return fill_(tensor, normal(std, mean))
+
+
+def uniform_(tensor: tk.Tensor, a: float = 0.0, b: float = 1.0) -> tk.Tensor:
+    """Fill from `uniform`."""
+    return fill_(tensor, uniform(a, b))
+
+
+def xavier_normal_(tensor: tk.Tensor, gain: float = 1.0) -> tk.Tensor:
+    """Fill from `xavier_normal`."""
+    return fill_(tensor, xavier_normal(), gain)
+
+
+def xavier_uniform_(tensor: tk.Tensor, gain: float = 1.0) -> tk.Tensor:
+    """Fill from `xavier_uniform`."""
+    return fill_(tensor, xavier_uniform(), gain)
+
+
+def orthogonal_(tensor: tk.Tensor, gain: float = 1.0) -> tk.Tensor:
+    """Fill from `orthogonal`."""
+    return fill_(tensor, orthogonal(), gain)
+
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """The factor on the weights that keeps variances steady through `nonlinearity`."""
+    slope = 0.01 if param is None else param
+    squares = {
+        "linear": 1,
+        "sigmoid": 1,
+        "tanh": 25 / 9,
+        "relu": 2,
+        "leaky_relu": 2 / (1 + slope**2),
+    }
+    if nonlinearity not in squares:
+        raise ValueError(f"nonlinearity is one of {', '.join(squares)}, not {nonlinearity!r}.")
+    return math.sqrt(squares[nonlinearity])
+
+
+def _per_fan(unit: Initializer, mode: str) -> Initializer:
+    if mode not in ("fan_in", "fan_out"):
+        raise ValueError(f'mode is "fan_in" or "fan_out", not {mode!r}.')
+    return _scaled(unit, lambda fan_in, fan_out: 1 / (fan_in if mode == "fan_in" else fan_out))
+
+
+def kaiming_normal_(
+    tensor: tk.Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+) -> tk.Tensor:
+    """Fill from `he_normal`, adjusted for a leaky slope `a` or another nonlinearity."""
+    return fill_(tensor, _per_fan(normal(), mode), calculate_gain(nonlinearity, a))
+
+
+def kaiming_uniform_(
+    tensor: tk.Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+) -> tk.Tensor:
+    """Fill from `he_uniform`, adjusted for a leaky slope `a` or another nonlinearity."""
+    return fill_(tensor, _per_fan(_unit_uniform(), mode), calculate_gain(nonlinearity, a))

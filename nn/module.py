@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -14,6 +15,8 @@ __all__ = ["Module", "Parameter"]
 
 Item = TypeVar("Item")
 Hook = Callable[..., Any]
+
+_callers: ContextVar[tuple[int, ...]] = ContextVar("callers", default=())
 
 
 class Parameter(tk.Tensor):
@@ -218,10 +221,20 @@ class Module:
 
     # Changes to every member
 
+    def _each_child(self, action: Callable[[Module], object]) -> None:
+        """Recurse through a method that subclasses may override, but never back up to a parent."""
+        token = _callers.set((*_callers.get(), id(self)))
+        try:
+            for child in self.children():
+                if id(child) not in _callers.get():
+                    action(child)
+        finally:
+            _callers.reset(token)
+
     def train(self, mode: bool = True) -> Self:
         """Switch dropout and batch normalisation to training, or with False to evaluation."""
-        for module in self.modules():
-            module.training = mode
+        self.training = mode
+        self._each_child(lambda child: child.train(mode))
         return self
 
     def eval(self) -> Self:
@@ -230,8 +243,7 @@ class Module:
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
         """Call `fn` on each module, children before their parent."""
-        for child in self.children():
-            child.apply(fn)
+        self._each_child(lambda child: child.apply(fn))
         fn(self)
         return self
 

@@ -9,7 +9,7 @@ import numpy as np
 import tinygrad_ko as tk
 from tinygrad_ko import Value
 
-BLOCK_SIZE = 2**17
+BLOCK_SIZE = 2**18
 
 
 def floating(x: Value, like: Value = None) -> Value:
@@ -41,9 +41,13 @@ def add_into(fresh: Value, other: Value) -> Value:
     return fresh + other
 
 
-def total(x: Value, axes: tk.Shape) -> Value:
-    """The sum over `axes`, which are kept with length 1."""
-    return x.sum(axes, keepdims=True)
+def laid_out_like(x: Value, model: Value) -> Value:
+    """`x`, in the memory order of `model`. NumPy is several times slower on mixed orders."""
+    if type(x) is not np.ndarray or type(model) is not np.ndarray or x.strides == model.strides:
+        return x
+    out = np.empty_like(model, x.dtype)
+    out[...] = x
+    return out
 
 
 def blocks(x: Value, *others: Value, growth: int = 1) -> list[slice | None]:

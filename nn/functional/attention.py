@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import tinygrad_ko as tk
-from nn.functional._shared import add_into, floating, total, with_shape
+from nn.functional._shared import add_into, floating, with_shape
 from nn.functional.dense import linear
 from nn.functional.losses import in_dtype_of
 from nn.functional.noise import dropout
@@ -40,7 +40,7 @@ def _attention_rule(
     scale: float,
 ) -> list[Value]:
     weights = _weights(query, key, bias, scale)  # recomputed: L x S values are a lot to keep
-    average = total(tk.chain(grad, out), (out.ndim - 1,))
+    average = tk.sum(tk.chain(grad, out), -1, keepdims=True)
     for_scores = tk.chain_either(add_into(_product(grad, value, ".lv,.sv->.ls"), -average), weights)
     return [
         _product(for_scores, key, ".ls,.se->.le") * scale if needed[0] else None,
@@ -143,7 +143,7 @@ def multi_head_attention(
 ) -> tuple[Value, Value]:
     """Project (N, L, E) and (N, S, E), attend in each head, and project back: (N, L, E).
 
-    Also gives the weights (N, heads, L, S), or None. `in_proj_weight` is (3E, E), or one matrix each
+    Also gives the weights (N, heads, L, S), or None. `in_proj_weight` is (3E, E), or a matrix each
     for query, key and value. Unlike in `scaled_dot_product_attention`, but as in PyTorch, boolean
     masks are true where a query may *not* look: `key_padding_mask` is (N, S), and `attn_mask`
     (L, S) or (N * heads, L, S).

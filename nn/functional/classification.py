@@ -8,12 +8,17 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._shared import floating, shaped, with_shape
-from nn.functional.losses import check_reduction, in_dtype_of, reduced, refuse_output_of
+from nn.functional.losses import check_reduction, in_dtype_of, reduced, refuse_output_of, weighed
 from tinygrad_ko import Value
 
 __all__ = ["cross_entropy", "cross_entropy_error", "nll_loss", "one_hot"]
 
 
+class LabelError(IndexError, ValueError):
+    """A label that names no class."""
+
+
+@tk.composite(family=tk.Family.ELEMENTWISE, name="check_labels")
 def _checked(labels: Value, classes: int, ignore_index: int | None = None) -> Value:
     """`labels` as int32, with -1 for those to ignore."""
     message = f"Label {{}} is out of range: with {classes} classes, labels are 0 to {classes - 1}."
@@ -27,8 +32,11 @@ def _checked(labels: Value, classes: int, ignore_index: int | None = None) -> Va
     return tk.where(ignored, -1, tk.astype(labels, np.int32))
 
 
-class LabelError(IndexError, ValueError):
-    """A label that names no class."""
+def _all_count(labels: Value, classes: int, ignore_index: int) -> bool:
+    """Whether one look at an ndarray shows that no label is wrong or to be ignored."""
+    if type(labels) is not np.ndarray or labels.dtype != np.int64 or 0 <= ignore_index < classes:
+        return False
+    return bool(labels.size and labels.view(np.uint64).max() < classes)
 
 
 def _hits(labels: Value, classes: int) -> Value:
@@ -41,7 +49,7 @@ def one_hot(tensor: Value, num_classes: int = -1) -> Value:
     if labels.dtype.kind == "f":
         raise TypeError(f"one_hot takes integer labels, not {labels.dtype}.")
     classes = int(labels.max()) + 1 if num_classes == -1 else num_classes
-    return tk.astype(_hits(_checked(labels, classes), classes), np.int64)
+    return tk.astype(_hits(_checked(labels, classes=classes), classes), np.int64)
 
 
 def _as_rows(loss: str, x: Value, target: Value) -> tuple[Value, Value, tk.Shape]:
@@ -68,31 +76,35 @@ def _as_rows(loss: str, x: Value, target: Value) -> tuple[Value, Value, tk.Shape
 
 
 def _picked(x: Value, labels: Value) -> Value:
-    """Each row's score for its label, and zero for rows to ignore."""
-    return tk.where(labels >= 0, tk.gather(x, np.arange(len(x)), labels), 0)
+    return tk.gather(x, np.arange(len(x)), labels)
 
 
 def _count(labels: Value, dtype: np.dtype[np.floating]) -> Value:
     return tk.maximum(tk.astype(labels >= 0, dtype).sum(), 1)
 
 
-def _labelled_rule(grad: Value, out: Value, x: Value, labels: Value, reduction: str) -> Value:
+def _labelled_rule(
+    grad: Value, out: Value, x: Value, labels: Value, reduction: str, ignoring: bool
+) -> Value:
     if reduction == "mean":
-        grad = grad / _count(labels, x.dtype)
-    row_grads = tk.where(labels >= 0, grad, 0)
-    return tk.chain(row_grads[:, None], tk.softmax(x) - _hits(labels, x.shape[1]))
+        grad = grad / (_count(labels, x.dtype) if ignoring else len(x))
+    if ignoring:
+        grad = tk.where(labels >= 0, grad, 0)
+    return tk.chain(grad[..., None], tk.softmax(x) - _hits(labels, x.shape[1]))
 
 
 @tk.composite(_labelled_rule, name="cross_entropy")
-def _labelled(x: Value, labels: Value, reduction: str) -> Value:
+def _labelled(x: Value, labels: Value, reduction: str, ignoring: bool) -> Value:
     losses = -_picked(tk.log_softmax(x), labels)
-    if reduction == "none":
-        return losses
-    return losses.sum() / _count(labels, x.dtype) if reduction == "mean" else losses.sum()
+    if ignoring:
+        losses = tk.where(labels >= 0, losses, 0)
+    if reduction == "mean":
+        return losses.sum() / (_count(labels, x.dtype) if ignoring else len(x))
+    return losses.sum() if reduction == "sum" else losses
 
 
 def _soft_rule(grad: Value, out: Value, x: Value, target: Value) -> Value:
-    return tk.chain(grad[:, None], tk.softmax(x) * target.sum(1, keepdims=True) - target)
+    return tk.chain(grad[:, None], tk.chain(target.sum(1, keepdims=True), tk.softmax(x)) - target)
 
 
 @tk.composite(
@@ -101,7 +113,7 @@ def _soft_rule(grad: Value, out: Value, x: Value, target: Value) -> Value:
     name="cross_entropy",
 )
 def _soft(x: Value, target: Value) -> Value:
-    return -tk.chain(target, tk.log_softmax(x)).sum(1)
+    return -weighed(target, tk.log_softmax(x)).sum(1)
 
 
 def _class_weights(weight: Value, x: Value) -> Value:
@@ -139,9 +151,12 @@ def cross_entropy(
     x, target, shape = _as_rows("cross_entropy", floating(input), target)
     classes, labels = x.shape[1], None
     if target.ndim == 1:
-        labels = _checked(target, classes, ignore_index)
+        ignoring = not _all_count(target, classes, ignore_index)
+        labels = (
+            _checked(target, classes=classes, ignore_index=ignore_index) if ignoring else target
+        )
         if weight is None and not label_smoothing:
-            losses = _labelled(x, labels, reduction=reduction)
+            losses = _labelled(x, labels, reduction=reduction, ignoring=ignoring)
             return shaped(losses, shape) if reduction == "none" else losses
         target = _hits(labels, classes)
     target = in_dtype_of(x, target)
@@ -166,9 +181,9 @@ def nll_loss(
     x, target, shape = _as_rows("nll_loss", floating(input), target)
     if target.ndim != 1:
         raise ValueError(f"nll_loss takes labels of shape {shape}. For one-hot rows, use argmax.")
-    labels = _checked(target, x.shape[1], ignore_index)
+    labels = _checked(target, classes=x.shape[1], ignore_index=ignore_index)
     row_weights = _row_weights(labels, weight, x)
-    losses = tk.chain(row_weights, -_picked(x, labels))
+    losses = weighed(row_weights, -_picked(x, labels))
     if reduction == "mean":
         return _weighted_mean(losses, row_weights)
     return reduced(shaped(losses, shape), reduction)
@@ -186,5 +201,5 @@ def cross_entropy_error(y: Value, t: Value) -> Value:
     message = "cross_entropy_error takes probabilities, but got {}. For logits, use cross_entropy."
     y = tk.require(y, ~(y < -1e-7), message)
     if t.ndim == 1:
-        return -tk.log(_picked(y, _checked(t, y.shape[1])) + 1e-7).sum() / len(y)
+        return -tk.log(_picked(y, _checked(t, classes=y.shape[1])) + 1e-7).sum() / len(y)
     return -(in_dtype_of(y, t) * tk.log(y + 1e-7)).sum() / len(y)

@@ -23,7 +23,7 @@ from nn.functional._geometry import (
     per_axis,
     spans,
 )
-from nn.functional._shared import add_into, blocks, floating, joined, total, with_shape
+from nn.functional._shared import add_into, blocks, floating, joined, with_shape
 from tinygrad_ko import Shape, Value
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "pad"]
@@ -140,7 +140,7 @@ def _with_bias(out: Value, bias: Sequence[Value]) -> Value:
 
 
 def _bias_gradient(grad: Value) -> Value:
-    return total(grad, (0, *range(2, grad.ndim))).reshape(grad.shape[1:2])
+    return tk.sum(grad, (0, *range(2, grad.ndim)))
 
 
 def _conv_rule(

@@ -26,7 +26,7 @@ def _linear_rule(
     if needed[1]:
         grads[1] = tk.contract(grad, rows(x), spec="no,ni->oi", zero_wins=True)
     if bias and needed[2]:
-        grads[2] = grad.sum(0)
+        grads[2] = grad.sum(0) if grad.size < 8192 else tk.sum(grad, 0)
     return grads
 
 
@@ -52,16 +52,8 @@ def linear(input: Value, weight: Value, bias: Value = None) -> Value:
     return _linear(x, weight, with_shape(bias, shape[:1], "linear: the bias"))
 
 
-def _embedding_rule(
-    grad: Value, out: Value, weight: Value, indices: Value, padding_idx: int | None
-) -> Value:
-    if padding_idx is not None:
-        grad = tk.masked(grad, (indices != padding_idx)[..., None])
-    return tk.scatter_add(grad, indices, shape=weight.shape)
-
-
-@tk.composite(_embedding_rule)
-def _embedding(weight: Value, indices: Value, padding_idx: int | None) -> Value:
+@tk.composite(lambda grad, out, weight, indices: tk.scatter_add(grad, indices, shape=weight.shape))
+def _embedding(weight: Value, indices: Value) -> Value:
     return tk.gather(weight, indices)
 
 
@@ -79,6 +71,8 @@ def embedding(input: Value, weight: Value, padding_idx: int | None = None) -> Va
     count = len(weight)
     message = f"Index {{}} is out of range: an embedding of {count} rows takes 0 to {count - 1}."
     indices = tk.require(indices, (indices >= 0) & (indices < count), message, IndexError)
-    if padding_idx is not None:
-        padding_idx = range(count)[padding_idx]
-    return _embedding(weight, indices, padding_idx=padding_idx)
+    out = _embedding(weight, indices)
+    if padding_idx is None:
+        return out
+    is_padding = indices == range(count)[padding_idx]
+    return tk.where(is_padding[..., None], tk.stop_gradient(out), out)

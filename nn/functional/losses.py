@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 import tinygrad_ko as tk
 from nn.functional._shared import floating
 from nn.functional.activations import softplus
@@ -33,6 +35,12 @@ def in_dtype_of(x: Value, other: Value) -> Value:
     if other.dtype == x.dtype or getattr(other, "requires_grad", False):
         return other
     return tk.astype(other, x.dtype)
+
+
+def weighed(weight: Value, loss: Value) -> Value:
+    """`weight * loss`, where a weight of zero wins over an infinite loss."""
+    with np.errstate(invalid="ignore"):
+        return tk.chain(weight, loss)
 
 
 def _pair(loss: str, input: Value, target: Value) -> tuple[Value, Value]:
@@ -147,8 +155,7 @@ def binary_cross_entropy(
     family=ELEMENTWISE,
 )
 def _binary_cross_entropy_with_logits(x: Value, target: Value) -> Value:
-    # An infinite logit on the right side has weight zero, and `chain` lets that zero win.
-    return softplus(-abs(x)) + tk.chain(tk.where(x < 0, target, 1 - target), abs(x))
+    return softplus(-abs(x)) + weighed(tk.where(x < 0, target, 1 - target), abs(x))
 
 
 def binary_cross_entropy_with_logits(
@@ -168,7 +175,7 @@ def binary_cross_entropy_with_logits(
         losses = _binary_cross_entropy_with_logits(x, target)
     else:
         positive = target * _weights(name, pos_weight, x)
-        losses = tk.chain(positive, softplus(-x)) + tk.chain(1 - target, softplus(x))
+        losses = weighed(positive, softplus(-x)) + weighed(1 - target, softplus(x))
     return reduced(losses if weight is None else losses * _weights(name, weight, x), reduction)
 
 
@@ -182,9 +189,9 @@ def kl_div(
     x, target = _pair("kl_div", input, target)
     if log_target:
         p = tk.exp(target)
-        losses = tk.chain(p, tk.where(p == 0, 0, target) - x)
+        losses = weighed(p, tk.where(p == 0, 0, target) - x)
     else:
-        losses = tk.chain(target, tk.log(tk.where(target == 0, 1, target)) - x)
+        losses = weighed(target, tk.log(tk.where(target == 0, 1, target)) - x)
     if reduction == "batchmean":
         return tk.sum(losses) / (len(x) if x.ndim else 1)
     return reduced(losses, reduction)

@@ -13,7 +13,7 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._geometry import Margins, Size, batched, check_fit, padded, per_axis, spans
-from nn.functional._shared import floating
+from nn.functional._shared import floating, laid_out_like
 from tinygrad_ko import Shape, Value
 
 __all__ = [
@@ -49,7 +49,7 @@ def _overlap_add(grads: Value, shape: Shape, size: Shape, stride: Shape, dilatio
 
 def _max_rule(grad: Value, out: Value, x: Value, **window: Shape) -> Value:
     """The first of equal maxima takes the whole gradient."""
-    size = window["size"]
+    grad, size = laid_out_like(grad, out), window["size"]
     if (count := math.prod(size)) > _MOST_SLICES:
         expand, axes = (..., *[None] * len(size)), tuple(range(-len(size), 0))
         offsets = np.arange(count, dtype=np.int32).reshape(size)
@@ -73,7 +73,7 @@ def _max_pool(x: Value, **window: Shape) -> Value:
 
 def _average_rule(grad: Value, out: Value, x: Value, **window: Shape) -> Value:
     size = window["size"]
-    share = (grad / math.prod(size))[(..., *[None] * len(size))]
+    share = (laid_out_like(grad, out) / math.prod(size))[(..., *[None] * len(size))]
     return _overlap_add(tk.broadcast_to(share, grad.shape + size), x.shape, **window)
 
 

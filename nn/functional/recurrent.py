@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import tinygrad_ko as tk
-from nn.functional._shared import add_into, total
+from nn.functional._shared import add_into
 from nn.functional.dense import linear
 from tinygrad_ko import Value, chain
 
@@ -136,7 +136,7 @@ def _sequence_op(name: str, cell: Cell) -> tk.Op:
             hidden = tk.concatenate([first_state[-1][None], out[-1, :-1]])
             results[1] = tk.contract(all_hidden, hidden, spec="tng,tnh->gh", zero_wins=True)
         if len(rest) > cell.states:
-            results.append(total(all_hidden, (0, 1)).reshape(-1))
+            results.append(tk.sum(all_hidden, (0, 1)))
         return results
 
     @tk.composite(joint_rule=rule, name=name)

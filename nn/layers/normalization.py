@@ -66,7 +66,7 @@ class RMSNorm(Module):
 
 
 class GroupNorm(Module):
-    """Standardises each group of channels of each example of (N, C, ...), then scales and shifts."""
+    """Standardises groups of channels in each example of (N, C, ...), then scales and shifts."""
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ def fixed(value):
 
 @dataclass
 class Row:
-    """`nn.<name>(*args, **kwargs)`, called on `inputs`: shapes of Gaussians, or functions of rng."""
+    """`nn.<name>(*args, **kwargs)`, called on `inputs`: shapes, or functions of a generator."""
 
     name: str
     args: tuple
@@ -95,7 +95,7 @@ ROWS = [
     row("Linear", 3, 4, bias=False, on=(2, 5, 3)),
     row("Linear", 3, 1, bias=True, on=(3,)),
     row("Embedding", 5, 3, on=ints(5, 2, 6)),
-    row("Embedding", 3, 2, padding_idx=-1, on=ints(3, 9)),
+    row("Embedding", 3, 2, padding_idx=-1, on=ints(2, 9)),
     row("Identity", on=(2, 3)),
     row("Flatten", on=(2, 3, 2)),
     row("Flatten", start_dim=0, end_dim=-2, on=(2, 3, 2)),
@@ -124,7 +124,7 @@ ROWS = [
     row("ConvTranspose1d", 4, 2, 3, stride=2, on=SIGNAL),
     row("ConvTranspose2d", 2, 3, 3, on=(2, 2, 3, 3)),
     row("ConvTranspose2d", 2, 3, 4, stride=2, padding=1, on=(2, 2, 3, 3)),
-    row("ConvTranspose2d", 4, 2, 2, (2, 3), 1, output_padding=1, groups=2, dilation=2, on=(4, 3, 2)),
+    row("ConvTranspose2d", 4, 2, 2, (2, 3), 1, 1, groups=2, dilation=2, on=(4, 3, 2)),
     row("MaxPool1d", 2, on=SIGNAL),
     row("MaxPool1d", kernel_size=20, on=(2, 2, 41)),
     row("MaxPool2d", 2, on=IMAGE),
@@ -169,7 +169,9 @@ ROWS = [
     row("MultiheadAttention", 4, 2, kdim=3, vdim=2, on=[(3, 4), (5, 3), (5, 2)]),
     row(
         "MultiheadAttention", 4, 2, bias=False, on=QKV,
-        call={"attn_mask": hiding(4, 3, 5), "key_padding_mask": hiding(2, 5), "need_weights": False},
+        call={
+            "attn_mask": hiding(4, 3, 5), "key_padding_mask": hiding(2, 5), "need_weights": False
+        },
     ),
     row(
         "MultiheadAttention", 4, 2, batch_first=True, on=[(2, 3, 4)] * 3,
@@ -212,7 +214,7 @@ def leaves(tree):
 
 def tracked(inputs):
     """Arrays as Tensors, of which the floats require a gradient."""
-    return tk.trees.map_leaves(lambda x: tk.Tensor(x, np.asarray(x).dtype.kind == "f"), inputs)
+    return tk.trees.map_leaves(lambda x: tk.Tensor(x, x.dtype.kind == "f"), inputs)
 
 
 def scalar(outputs, convert=lambda array: array):

@@ -148,3 +148,7 @@ def test_pad(args):
 def test_normalize():
     compare_function("normalize", normal((3, 4)))
     compare_function("normalize", normal((3, 4)), p=1, dim=0)
+
+
+def test_the_padding_row_of_an_embedding_is_not_learnt():
+    compare_function("embedding", [np.array([0, 2, 1, 2]), *normal((3, 2))], padding_idx=-1)

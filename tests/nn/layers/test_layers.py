@@ -1,0 +1,167 @@
+"""What comparing with PyTorch does not show: randomness, extreme values and errors."""
+
+import inspect
+import re
+
+import numpy as np
+import pytest
+
+import nn
+import tinygrad_ko as tk
+from nn import functional as F
+from tests.nn.layers.table import ROWS
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def test_every_layer_has_a_row():
+    layers = {name for name, kind in vars(nn.layers).items() if inspect.isclass(kind)}
+    containers = {"ModuleList", "ModuleDict", "ParameterList", "ParameterDict"}
+    assert layers - containers == {row.name for row in ROWS}
+
+
+@pytest.mark.parametrize(
+    ("layer", "shared"),
+    [(nn.Dropout(0.25), ()), (nn.Dropout1d(0.25), 2), (nn.Dropout2d(0.25), (1, 2))],
+)
+def test_dropout(layer, shared):
+    x = tk.Tensor(np.ones((8000, 3, 2), np.float32), requires_grad=True)
+    tk.manual_seed(0)
+    out = layer(x)
+    out.sum().backward()
+    assert set(np.unique(out.numpy())) == {0, np.float32(4 / 3)}
+    assert out.mean().item() == pytest.approx(1, abs=0.02)
+    assert np.ptp(out.numpy(), axis=shared).max() == 0
+    np.testing.assert_array_equal(x.grad.numpy(), out.numpy())
+    assert not np.array_equal(layer(x).numpy(), out.numpy())
+    tk.manual_seed(0)
+    np.testing.assert_array_equal(tk.jit(layer)(x.numpy()), out.numpy())
+
+
+def test_dropping_everything_drops_infinities_too():
+    with np.errstate(invalid="ignore"):
+        assert F.dropout(np.array([np.inf, 1]), 1).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.LSTM(4, 4, 2, dropout=0.5), nn.TransformerEncoderLayer(4, 2, 8, dropout=0.5)]
+)
+def test_inner_dropout_acts_in_training_only(layer):
+    def repeats():
+        first, second = (layer(np.ones((3, 2, 4), np.float32))[0].numpy() for _ in range(2))
+        return np.array_equal(first, second)
+
+    assert not repeats()
+    layer.eval()
+    assert repeats()
+
+
+def test_is_causal_needs_no_mask():
+    layer, x = nn.TransformerEncoderLayer(4, 2, 8, 0.0), np.arange(24.0).reshape(3, 2, 4) % 5
+    expected = layer(x, src_mask=~np.tri(3, dtype=bool))
+    np.testing.assert_array_equal(layer(x, is_causal=True).numpy(), expected.numpy())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "activation", [F.elu, F.silu, F.softplus, F.gelu, lambda x: F.gelu(x, "tanh")]
+)
+def test_activations_far_from_zero(activation, dtype):
+    x = tk.Tensor([-1e4, 1e4], requires_grad=True, dtype=dtype)
+    out = activation(x)
+    out.sum().backward()
+    assert out.tolist() == [-1 if activation is F.elu else 0, 1e4]
+    assert x.grad.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("layer", [nn.RNN(2, 3), nn.GRU(2, 3), nn.LSTM(2, 3), nn.Linear(2, 3)])
+def test_nan_in_unused_steps_does_not_reach_the_weights(layer):
+    def gradients(x):
+        out = layer(x)
+        return tk.gradients((out[0] if type(out) is tuple else out)[:2].sum(), layer.parameters())
+
+    x = np.ones((4, 1, 2), np.float32)
+    x[2:] = np.nan
+    for grad, expected in zip(gradients(x), gradients(x[:2]), strict=True):
+        np.testing.assert_allclose(grad.numpy(), expected.numpy(), rtol=1e-5)
+
+
+def test_layer_norm_far_from_the_origin():
+    x = np.float32([1, 2, 3, 4])
+    np.testing.assert_allclose(F.layer_norm(x + 2**20, 4), F.layer_norm(x, 4), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("given", "result"), [("f4", "f4"), ("f8", "f8"), ("i8", "f4"), ("u1", "f4"), ("?", "f4")]
+)
+@pytest.mark.parametrize("layer", [nn.Linear(3, 2), nn.Conv1d(2, 2, 2), nn.LayerNorm(3)])
+def test_dtypes(layer, given, result):
+    out = layer(np.ones((2, 2, 3), given))
+    assert out.dtype == result
+    assert tk.gradients(out.sum(), layer.weight)[0].dtype == np.float32
+
+
+def test_empty_batches():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3, 2), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2, 3))
+    x = tk.zeros((0, 1, 6, 6), np.float32).requires_grad_()
+    out = model(x)
+    out.sum().backward()
+    assert (out.shape, x.grad.shape) == ((0, 3), x.shape)
+    assert not model[0].weight.grad.any()
+
+
+def test_inputs_are_left_alone():
+    x = np.ones((2, 4, 3, 3), np.float32)
+    x.flags.writeable = False
+    for layer in (
+        nn.Conv2d(4, 4, 1),
+        nn.AvgPool2d(1),
+        nn.BatchNorm2d(4),
+        nn.GELU(),
+        nn.Linear(3, 3),
+    ):
+        layer(x)
+    assert (x == 1).all()
+
+
+def test_embedding_from_pretrained():
+    layer = nn.Embedding.from_pretrained([[1, 2], [3, 4]])
+    assert layer([1, 1, 0]).tolist() == [[3, 4], [3, 4], [1, 2]]
+    assert not layer.weight.requires_grad
+    assert nn.Embedding(3, 2, padding_idx=1).weight[1].tolist() == [0, 0]
+
+
+def zeros(*shape):
+    return np.zeros(shape, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: nn.Linear(3, 2)(zeros(5, 4)), "(5, 4) does not fit a weight of shape (2, 3)"),
+        (lambda: nn.Linear(3.0, 2), "whole numbers"),
+        (lambda: nn.Conv2d(3, 2, 3)(zeros(1, 8, 8, 3)), "takes 3 channels"),
+        (lambda: nn.Conv2d(1, 2, 3)(zeros(8, 8)), "(N, C, H, W) or (C, H, W)"),
+        (lambda: nn.Conv2d(1, 2, 5)(zeros(1, 4, 4)), "spans (5, 5) does not fit"),
+        (lambda: nn.Conv2d(3, 2, 3, groups=2), "split into 2 groups"),
+        (lambda: nn.Conv2d(1, 1, 3, stride=0), "stride is a whole number"),
+        (lambda: nn.Conv1d(1, 1, 3, 2, "same")(zeros(1, 5)), "with stride 1"),
+        (lambda: nn.MaxPool2d(2, padding=2)(zeros(1, 4, 4)), "more than half"),
+        (lambda: nn.BatchNorm1d(3)(zeros(1, 3)), "one value per channel"),
+        (lambda: nn.BatchNorm2d(3)(zeros(2, 3)), "takes (N, C, H, W) with C = 3"),
+        (lambda: nn.LayerNorm(3)(zeros(3, 1)), "does not end in (3,)"),
+        (lambda: nn.Embedding(3, 2)([0, -1]), "Index -1 is out of range"),
+        (lambda: nn.Embedding(3, 2)([3]), "Index 3 is out of range"),
+        (lambda: nn.Embedding(3, 2)([1.0]), "integer indices"),
+        (lambda: nn.LSTM(3, 2)(zeros(4, 1, 2)), "takes (T, N, 3)"),
+        (lambda: nn.LSTM(3, 2)(zeros(4, 1, 3), zeros(1, 1, 2)), "a pair (h, c)"),
+        (lambda: nn.GRU(3, 2)(zeros(4, 5, 3), zeros(1, 1, 2)), "must have shape (1, 5, 2)"),
+        (lambda: nn.GRUCell(3, 2)(zeros(5, 3), zeros(1, 2)), "has shape (5, 2), not (1, 2)"),
+        (lambda: nn.MultiheadAttention(5, 2), "split into 2 heads"),
+        (lambda: F.scaled_dot_product_attention(*[zeros(2, 3)] * 4), "mask of shape (2, 3)"),
+        (lambda: nn.Dropout(1.5), "between 0 and 1"),
+    ],
+)
+def test_mistakes_are_explained(mistake, message):
+    with pytest.raises((ValueError, TypeError, IndexError), match=re.escape(message)):
+        mistake()

@@ -1,0 +1,183 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import nn
+import tinygrad_ko as tk
+
+X = np.ones((2, 3), np.float32)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        self.blocks = [nn.Linear(3, 3, bias=False), {"norm": nn.BatchNorm1d(3, affine=False)}]
+        self.scale = nn.Parameter([1, 2, 3])
+        self.head = nn.Linear(3, 3)
+        self.head.weight = self.blocks[0].weight
+        self.register_buffer("offset", np.zeros(3, np.float32), persistent=False)
+
+    def forward(self, x):
+        return self.head(self.blocks[1]["norm"](self.blocks[0](x))) * self.scale + self.offset
+
+
+def values(model):
+    return {name: value.tolist() for name, value in model.state_dict().items()}
+
+
+def test_members_are_found_in_containers_and_tied_weights_count_once():
+    net = Net()
+    assert [name for name, _ in net.named_parameters()] == ["scale", "blocks.0.weight", "head.bias"]
+    assert [name for name, _ in net.named_modules()] == ["", "blocks.0", "blocks.1.norm", "head"]
+    assert list(net.parameters(recurse=False)) == [net.scale]
+    assert next(net.buffers()) is net.offset
+    assert "offset" not in net.state_dict()
+    assert {"head.weight", "blocks.0.weight", "blocks.1.norm.running_var"} <= set(net.state_dict())
+    assert net.get_submodule("blocks.1.norm") is net.blocks[1]["norm"]
+
+
+def test_references_to_a_parent_or_to_itself_end():
+    net = Net()
+    before = list(net.state_dict())
+    net.head.owner = net
+    net.blocks.append(net.blocks)
+    assert list(net.state_dict()) == before
+    assert repr(net).count("Linear") == 2
+    visited = []
+    net.apply(visited.append)
+    assert visited == [net.blocks[0], net.blocks[1]["norm"], net.head, net]
+
+
+def test_a_state_dict_is_a_snapshot():
+    net = Net()
+    state, before = net.state_dict(), values(net)
+    net(X * [[1], [2]])
+    net.scale.data -= 1
+    with tk.no_grad():
+        net.head.bias[0] = 5
+    assert values(net) != before
+    net.load_state_dict(state)
+    assert values(net) == before
+
+
+def test_loading_copies_arrays_and_keeps_parameters_and_dtypes():
+    layer = nn.Linear(1, 1)
+    weight, array = layer.weight, np.array([[2.0]])
+    layer.load_state_dict({"weight": array, "bias": [1]})
+    array[:] = 0
+    assert layer.weight is weight
+    assert (weight.dtype, values(layer)) == (np.float32, {"weight": [[2]], "bias": [1]})
+
+
+def test_a_state_that_does_not_fit_lists_the_differences_and_changes_nothing():
+    net = Net()
+    before, state = values(net), Net().state_dict()
+    state |= {"scale": np.ones(4), "extra": 0, "head.weight": np.zeros((3, 3))}
+    state["blocks.1.norm.running_var"] = np.array(["a", "b", "c"])
+    del state["head.bias"]
+    with pytest.raises(RuntimeError) as error:
+        net.load_state_dict(state)
+    for part in ("(4,)", "missing: head.bias", "unexpected: extra", "tied", "running_var holds"):
+        assert part in str(error.value)
+    assert values(net) == before
+
+
+def test_partial_loading_and_one_name_of_a_tied_weight():
+    net = Net()
+    result = net.load_state_dict({"head.weight": np.eye(3), "extra": 0}, strict=False)
+    assert result.unexpected_keys == ["extra"]
+    assert "scale" in result.missing_keys
+    assert "blocks.0.weight" not in result.missing_keys
+    assert net.blocks[0].weight.tolist() == np.eye(3).tolist()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
+def test_copies_are_equal_independent_and_still_tied(duplicate):
+    net = Net()
+    twin = duplicate(net)
+    assert values(twin) == values(net)
+    assert twin.head.weight is twin.blocks[0].weight
+    twin(X).sum().backward()
+    twin.scale.data *= 2
+    assert net.scale.tolist() == [1, 2, 3]
+    assert net.scale.grad is None
+
+
+def test_casting_keeps_identity_and_integer_buffers():
+    net = Net()
+    scale = net.scale
+    assert net.double().scale is scale
+    assert {value.dtype.name for value in net.state_dict().values()} == {"float64", "int64"}
+    assert net.float().to("cpu")(X).dtype == np.float32
+    for target in (int, "cuda"):
+        with pytest.raises(TypeError, match="floating-point"):
+            net.to(target)
+
+
+def test_modes_freezing_and_zero_grad():
+    net = Net()
+    assert not any(module.training for module in net.eval().modules())
+    assert all(module.training for module in net.train().modules())
+    net.head.requires_grad_(False)
+    net(X).sum().backward()
+    assert [p.grad is not None for p in net.parameters()] == [True, False, False]
+    net.zero_grad()
+    assert net.scale.grad is None
+
+
+def test_an_overridden_train_is_called_on_children():
+    class Frozen(nn.Dropout):
+        def train(self, mode=True):
+            return super().train(False)
+
+    assert not nn.Sequential(Frozen()).train()[0].training
+
+
+def test_hooks():
+    layer, seen = nn.Identity(), []
+    handles = [
+        layer.register_forward_pre_hook(lambda module, args: args[0] + 1),
+        layer.register_forward_hook(lambda *event: seen.append(event)),
+        layer.register_forward_hook(lambda module, args, output: output * 10),
+    ]
+    assert (layer(1), nn.Identity()(1)) == (20, 1)
+    for handle in handles:
+        handle.remove()
+    assert layer(1) == 1
+    assert seen == [(layer, (2,), 2)]
+
+
+def test_sequential_as_a_list():
+    a, b, c = nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)
+    model = nn.Sequential(a, b, b).append(c)
+    assert (len(model), model[-1], list(model[1:3])) == (4, c, [b, b])
+    assert model(X).tolist() == c(b(b(a(X)))).tolist()
+    assert list(model[2:].state_dict()) == ["3.weight", "3.bias"]
+    del model[1]
+    model.insert(0, b)[1] = c
+    assert list(model) == [b, c, b, c]
+    assert nn.Sequential({"first": a}).first is a
+    with pytest.raises(TypeError, match=r"Call it: ReLU\(\)"):
+        nn.Sequential(nn.ReLU)
+
+
+def test_dict_and_parameter_containers():
+    layers = nn.ModuleDict({"a": nn.Linear(1, 1, bias=False), "b": nn.ReLU()})
+    layers["c"] = nn.ParameterList([nn.Parameter(1.0)])
+    del layers["b"]
+    assert ("a" in layers, "b" in layers, list(layers.keys())) == (True, False, ["a", "c"])
+    assert list(layers.state_dict()) == ["a.weight", "c.0"]
+    with pytest.raises(KeyError, match="cannot name"):
+        layers["train"] = nn.ReLU()
+
+
+def test_repr():
+    assert repr(nn.Sequential(nn.Sequential(nn.Linear(1, 2)), nn.Dropout())).splitlines() == [
+        "Sequential(",
+        "  (0): Sequential(",
+        "    (0): Linear(in_features=1, out_features=2)",
+        "  )",
+        "  (1): Dropout(p=0.5)",
+        ")",
+    ]
