@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import string
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygrad_ko.graph import Array, Family, Op, Shape, Value
 from tinygrad_ko.ops.define import composite
-from tinygrad_ko.ops.elementwise import has_nan
+from tinygrad_ko.ops.kernels import has_nan
 from tinygrad_ko.ops.shapes import reshaped
 from tinygrad_ko.recording import as_array
 

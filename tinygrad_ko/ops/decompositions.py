@@ -156,6 +156,7 @@ def _svd_rule(grad: Value, out: Value, a: Value, full_matrices: bool) -> Value:
 def _qr_rule(grad: Value, out: Value, a: Value) -> Value:
     (q, r), (grad_q, grad_r) = qr_parts(out, a), qr_parts(grad, a)
     lower = _halved_lower(r @ grad_r.mT - grad_q.mT @ q)
+    r = where(_eye(r) & (r == 0), math.nan, r)  # below full rank there is no derivative
     return solved(r, (grad_q + q @ (lower + lower.mT)).mT).mT
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.graph import Array, Family, Op, Value
+from tinygrad_ko.graph import Family, Op, Value
+from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.define import composite, elementwise
 from tinygrad_ko.recording import as_array
 from tinygrad_ko.tensor import check_dtype
@@ -23,39 +23,18 @@ __all__ = [
 ]  # fmt: skip
 
 
-def has_nan(array: Array) -> bool:
-    """One fast pass: a sum of squares is NaN only if an element is."""
-    flat = array if array.ndim == 1 else array.ravel("K")
-    squares = flat.dot(flat)
-    return bool(squares != squares)
-
-
-def _chain(grad: Any, local: Any) -> Any:
-    product = np.multiply(grad, local)
-    if (type(local) is float and math.isfinite(local)) or not has_nan(product):
-        return product
-    return np.where(grad == 0, 0, product)
-
-
-def _chain_either(a: Any, b: Any) -> Any:
-    product = np.multiply(a, b)
-    return np.where((a == 0) | (b == 0), 0, product) if has_nan(product) else product
-
-
 #: `grad * local`, where a zero `grad` wins over an infinite or NaN `local`. It is an op of its
 #: own, and not a `where`, so that its derivative in `grad` is still `local` at zero.
 chain: Op = elementwise(
-    _chain,
+    kernels.chain,
     lambda grad, out, first, local: chain(grad, local),
     lambda grad, out, first, local: chain_either(grad, first),
-    name="chain",
 )
 #: A product in which a zero on either side wins.
 chain_either: Op = elementwise(
-    _chain_either,
+    kernels.chain_either,
     lambda grad, out, a, b: chain_either(grad, b),
     lambda grad, out, a, b: chain_either(grad, a),
-    name="chain_either",
 )
 
 
@@ -88,7 +67,8 @@ def _power_exponent(grad: Value, out: Value, x: Value, y: Value) -> Value:
 
 
 def _share_if_chosen(grad: Value, out: Value, x: Value, other: Value) -> Value:
-    return masked(where(x == other, grad * 0.5, grad), x == out)
+    halves = astype(x == out, np.int8) + (other != out)  # two to the winner, one each in a tie
+    return chain(halves, grad * 0.5)
 
 
 def _share_if_second_chosen(grad: Value, out: Value, other: Value, x: Value) -> Value:
@@ -139,14 +119,16 @@ left_shift = elementwise(np.left_shift)
 right_shift = elementwise(np.right_shift)
 
 where: Op = elementwise(
-    np.where,
+    kernels.where,
     None,
     lambda grad, out, condition, x, y: masked(grad, astype(condition, bool, copy=False)),
     lambda grad, out, condition, x, y: masked(grad, ~astype(condition, bool, copy=False)),
 )
 
 
-@composite(lambda grad, out, x: masked(grad, out > 0), family=Family.ELEMENTWISE)
+@composite(
+    lambda grad, out, x: masked(grad, out > 0), family=Family.ELEMENTWISE, kernel=kernels.relu
+)
 def relu(x: Value) -> Value:
     """max(x, 0), with gradient 0 at 0."""
     return maximum(x, 0)
@@ -164,7 +146,7 @@ def _same(x: Any) -> Any:
 
 
 def _in_c_order(x: Any) -> Any:
-    """Arrays never change, so a copy may share memory. Its order decides which reshapes are views."""
+    """Arrays never change, so a copy may share memory. In C order, its reshapes are views."""
     return np.asarray(x, order="C").view()
 
 

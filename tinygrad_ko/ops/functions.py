@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko.graph import Family, Op, Rule, Value
+from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.define import composite, elementwise
 from tinygrad_ko.ops.elementwise import (
     absolute,
@@ -188,6 +189,9 @@ def erf(x: Value) -> Value:
     squared = x * x
     ratio = _polynomial(squared, _ERF_NUMERATOR) / _polynomial(squared, _ERF_DENOMINATOR)
     return tanh(ratio * x + x)
+
+
+erf.kernel = kernels.in_blocks(erf.kernel)
 
 
 def _sinc_slope(out: Value, x: Value) -> Value:

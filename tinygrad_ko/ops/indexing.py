@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_ko.graph import Array, Family, Op, Shape, Value
+from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.elementwise import astype, maximum, minimum, where
 from tinygrad_ko.ops.shapes import (
     Key,
@@ -37,12 +38,6 @@ def _gather(x: Array, *indices: Array) -> Array:
     )
 
 
-def _scatter_add(values: Array, *indices: Array, shape: Shape) -> Array:
-    out = np.zeros(shape, values.dtype)
-    np.add.at(out, indices, values)
-    return out
-
-
 def _last_writer(*indices: Array, shape: Shape) -> Array:
     out = np.full(shape, -1)
     places = np.broadcast_shapes(*(index.shape for index in indices))
@@ -60,7 +55,7 @@ gather: Op = Op(
 #: Zeros of `shape`, with `values`, shaped as `gather` would give them, added at `indices`.
 scatter_add: Op = Op(
     "scatter_add",
-    _scatter_add,
+    kernels.scatter_add,
     Family.LINEAR,
     (lambda grad, out, values, *indices, shape: gather(grad, *indices),),
 )

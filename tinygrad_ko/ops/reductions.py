@@ -10,8 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from tinygrad_ko.graph import Family, Op, Shape, Value
+from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.define import composite
-from tinygrad_ko.ops.elementwise import as_float, astype, chain, masked, where
+from tinygrad_ko.ops.elementwise import as_float, astype, chain, where
 from tinygrad_ko.ops.shapes import broadcast, concatenated, cut, reshape, reshaped
 from tinygrad_ko.recording import as_array
 
@@ -47,16 +48,12 @@ def _spread(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> V
 
 
 def _share_among_ties(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
-    chosen = x == with_kept_axes(out, x, axis)
-    ties = summed(astype(chosen, grad.dtype), axis=axis, keepdims=True)
-    return masked(with_kept_axes(grad, x, axis) / ties, chosen)
+    chosen = astype(x == with_kept_axes(out, x, axis), grad.dtype)
+    return chain(chosen, with_kept_axes(grad, x, axis) / summed(chosen, axis=axis, keepdims=True))
 
 
 def _reduction(name: str, ufunc: np.ufunc, *rules: Any) -> Op:
-    def kernel(x: Any, axis: Shape, keepdims: bool) -> Any:
-        return ufunc.reduce(x, axis, None, None, keepdims)
-
-    return Op(name, kernel, Family.REDUCTION, rules)
+    return Op(name, kernels.reduction(ufunc), Family.REDUCTION, rules)
 
 
 def _reversed(x: Value, axis: int) -> Value:
@@ -88,7 +85,8 @@ def _prod_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -
     return chain(with_kept_axes(grad, x, axis), product_of_others(x, axis)) if axis else grad
 
 
-def _scan_body(terms: Value, factors: Value, axis: int) -> Value:
+def _scan(terms: Value, factors: Value, axis: int) -> Value:
+    """s[i] = terms[i] + factors[i] * s[i - 1], in steps that double their reach."""
     for doubling in range((terms.shape[axis] - 1).bit_length()):
         terms = terms + chain(_delayed(terms, axis, 2**doubling, 0), factors)
         factors = factors * _delayed(factors, axis, 2**doubling, 1)
@@ -98,7 +96,7 @@ def _scan_body(terms: Value, factors: Value, axis: int) -> Value:
 def _scan_backwards(terms: Value, factors: Value, axis: int) -> Value:
     """s[i] = terms[i] + factors[i + 1] * s[i + 1]."""
     factors = _delayed(_reversed(factors, axis), axis, 1, 1)
-    return _reversed(_scan_body(_reversed(terms, axis), factors, axis), axis)
+    return _reversed(_scan(_reversed(terms, axis), factors, axis), axis)
 
 
 def _cumprod_rule(grad: Value, out: Value, x: Value, axis: int) -> Value:
@@ -111,11 +109,13 @@ largest = _reduction("max", np.maximum, _share_among_ties)
 smallest = _reduction("min", np.minimum, _share_among_ties)
 running_sum: Op = Op(
     "cumsum",
-    np.cumsum,
+    kernels.accumulation(np.add),
     Family.LINEAR,
     (lambda grad, out, x, axis: _reversed(running_sum(_reversed(grad, axis), axis=axis), axis),),
 )
-running_product: Op = Op("cumprod", np.cumprod, Family.GENERAL, (_cumprod_rule,))
+running_product: Op = Op(
+    "cumprod", kernels.accumulation(np.multiply), Family.GENERAL, (_cumprod_rule,)
+)
 
 
 def count_of(x: Value, axis: Shape) -> int:

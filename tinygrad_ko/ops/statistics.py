@@ -10,22 +10,20 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from tinygrad_ko.graph import Family, Op, Shape, Value
-from tinygrad_ko.ops import reductions
+from tinygrad_ko.ops import kernels, reductions
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import as_float, astype, chain, copy, require, sqrt, where
 from tinygrad_ko.ops.functions import isnan
-from tinygrad_ko.ops.indexing import take, take_along_axis
+from tinygrad_ko.ops.indexing import key_along_axis, scatter_add, take
 from tinygrad_ko.ops.reductions import (
     averaged,
     axes_of,
     count_of,
-    largest,
     reduced_shape,
     summed,
     with_kept_axes,
 )
 from tinygrad_ko.ops.shapes import (
-    along,
     broadcast,
     concatenate,
     cut,
@@ -166,16 +164,13 @@ def nanmean(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     return total / reductions.sum(~isnan(a), axis, total.dtype, keepdims=keepdims)
 
 
-def _argsort(x: Any, axis: int) -> Any:
-    """The stable order. The unstable sort is vectorised, and the same unless there are ties."""
-    if x.size > 256 and x.dtype.kind == "f":
-        ordered = np.moveaxis(np.sort(x, axis), axis, 0)
-        if (ordered[:-1] < ordered[1:]).all():
-            return np.argsort(x, axis)
-    return np.argsort(x, axis, kind="stable")
+def _unsort(grad: Value, out: Value, x: Value, axis: int) -> Value:
+    key = key_along_axis(x.shape, order_of(x, axis=axis), axis)
+    return scatter_add(grad, *key, shape=x.shape)
 
 
-order_of = Op("argsort", _argsort, Family.GENERAL)
+order_of = Op("argsort", kernels.argsort, Family.GENERAL)
+ordered = Op("sort", np.sort, Family.GENERAL, (_unsort,))
 
 
 def argsort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
@@ -188,7 +183,8 @@ def argsort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = 
 
 def sort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
     """`a` in ascending order along `axis`. Each gradient goes back where its element came from."""
-    return take_along_axis(a, argsort(a, axis), axis)
+    a = ravel(a) if axis is None else as_array(a)
+    return ordered(a, axis=normalize_axis_index(axis or 0, a.ndim))
 
 
 def quantile(a: Value, q: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
@@ -199,16 +195,15 @@ def quantile(a: Value, q: Any, axis: Any = None, *, keepdims: bool = False) -> V
     axes = axes_of(a, axis)
     count, shape = count_of(a, axes), reduced_shape(a, axes, keepdims)
     if count == 0:
-        return broadcast(averaged(a, axis=axes, keepdims=keepdims), shape=fractions.shape + shape)
+        return averaged(a, axis=axes, keepdims=keepdims) + np.zeros(
+            fractions.shape + shape, a.dtype
+        )
     rows = reshaped(moveaxis(a, axes, range(-len(axes), 0)), shape=(math.prod(shape), count))
-    order, places = argsort(rows), fractions.ravel() * (count - 1)
-    below, above = (
-        take_along_axis(rows, take(order, ranks.astype(int), 1), 1)
-        for ranks in (np.floor(places), np.ceil(places))
-    )
+    rows, places = sort(rows), fractions.ravel() * (count - 1)
+    below, above = (take(rows, rank(places).astype(int), 1) for rank in (np.floor, np.ceil))
     share = (places % 1).astype(a.dtype)
     result = chain(1 - share, below) + chain(share, above)
-    spoilt = largest(isnan(rows), axis=(1,), keepdims=True)
+    spoilt = isnan(rows[:, -1:])  # NaN sorts last
     return reshaped(where(spoilt, math.nan, result).T, shape=fractions.shape + shape)
 
 
@@ -245,7 +240,7 @@ def trapezoid(y: Value, x: Value = None, dx: Value = 1.0, axis: int = -1) -> Val
     y = as_array(y)
     axis = normalize_axis_index(axis, y.ndim)
     if x is not None and (x := as_array(x)).ndim == 1:
-        dx = diff(x)[along(1, ...) + (None,) * (y.ndim - axis - 1)]
+        dx = diff(x).reshape((-1,) + (1,) * (y.ndim - axis - 1))
     elif x is not None:
         dx = diff(x, axis=axis - y.ndim)
     return reductions.sum((cut(y, axis, 1, None) + cut(y, axis, None, -1)) * dx / 2, axis)
