@@ -32,9 +32,11 @@ _DATA = (
 )
 
 
-def _option(text: str, on_images: object, **limits: Any) -> Any:
+def _option(metavar: str, text: str, on_images: object, **limits: Any) -> Any:
     shown = f"{on_images} on images" if on_images is not None else False
-    return typer.Option(help=text, show_default=shown, rich_help_panel="Network", **limits)
+    return typer.Option(
+        help=text, metavar=metavar, show_default=shown, rich_help_panel="Network", **limits
+    )
 
 
 @app.command()
@@ -44,20 +46,27 @@ def train(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="By default, the first unused runs/N.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Decides every draw.")] = 0,
-    hidden: Annotated[str | None, _option("Layer sizes, such as 100,50; 0 for none.", 50)] = None,
-    activation: Annotated[str | None, _option(", ".join(ACTIVATIONS), "sigmoid")] = None,
-    init: Annotated[
-        str | None, _option("he, xavier, lecun, orthogonal, ... or a standard deviation.", 0.01)
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="Decides every draw.")
+    ] = 0,
+    hidden: Annotated[
+        str | None, _option("SIZES", "Layer sizes, such as 100,50; 0 for none.", 50)
     ] = None,
-    dropout: Annotated[float | None, _option("After each activation.", None, min=0, max=1)] = None,
-    optimizer: Annotated[str | None, _option(", ".join(OPTIMIZERS), "sgd")] = None,
-    lr: Annotated[float | None, _option("The learning rate.", 0.1, min=0)] = None,
-    momentum: Annotated[float | None, _option("For sgd and rmsprop.", None, min=0)] = None,
-    weight_decay: Annotated[float | None, _option("Shrinks the weights.", None, min=0)] = None,
-    batch_size: Annotated[int | None, _option("Rows in a step.", 100, min=1)] = None,
-    epochs: Annotated[int | None, _option("Passes over the data.", None, min=1)] = None,
-    steps: Annotated[int | None, _option("Batches in all.", 10000, min=1)] = None,
+    activation: Annotated[str | None, _option("NAME", ", ".join(ACTIVATIONS), "sigmoid")] = None,
+    init: Annotated[
+        str | None,
+        _option("NAME", "he, xavier, lecun, orthogonal, ... or a standard deviation.", 0.01),
+    ] = None,
+    dropout: Annotated[
+        float | None, _option("X", "After each activation.", None, min=0, max=1)
+    ] = None,
+    optimizer: Annotated[str | None, _option("NAME", ", ".join(OPTIMIZERS), "sgd")] = None,
+    lr: Annotated[float | None, _option("X", "The learning rate.", 0.1, min=0)] = None,
+    momentum: Annotated[float | None, _option("X", "For sgd and rmsprop.", None, min=0)] = None,
+    weight_decay: Annotated[float | None, _option("X", "Shrinks the weights.", None, min=0)] = None,
+    batch_size: Annotated[int | None, _option("N", "Rows in a step.", 100, min=1)] = None,
+    epochs: Annotated[int | None, _option("N", "Passes over the data.", None, min=1)] = None,
+    steps: Annotated[int | None, _option("N", "Batches in all.", 10000, min=1)] = None,
     *,
     table: tables.TrainOptions,
 ) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import signal
 import sys
 import time
 from typing import Any, TypeVar
@@ -66,9 +67,7 @@ class _MpiWorld(World):
         self.abort(1)
 
     def abort(self, status: int) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        time.sleep(0.1)  # mpiexec drops the output that it has not yet passed on
+        _let_output_out()
         self._ranks.Abort(status)
 
     def _leave(self) -> None:
@@ -121,3 +120,22 @@ def world() -> World:
     if size is not None and MPI.COMM_WORLD.size != int(size):
         raise RuntimeError("This mpiexec belongs to another MPI than the one that mpi4py loaded.")
     return _MpiWorld(MPI, threadpool_limits) if MPI.COMM_WORLD.size > 1 else World()
+
+
+def _let_output_out() -> None:
+    """When a job ends, mpiexec drops the output that it has not yet passed on."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(0.1)
+
+
+def _end_job_early(report: Any, *exception: Any) -> None:
+    """Until MPI has started, MPICH ignores an exit status, and ends a job only for a signal."""
+    report(*exception)
+    if not world.cache_info().currsize:
+        _let_output_out()
+        signal.raise_signal(signal.SIGTERM)
+
+
+if os.environ.get("PMI_SIZE", "1") != "1":
+    sys.excepthook = functools.partial(_end_job_early, sys.excepthook)

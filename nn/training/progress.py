@@ -11,9 +11,10 @@ from nn.training.history import History
 
 
 def _status(history: History) -> str:
-    """The newest figures; of the training set, only one kind."""
-    named = {name: value for name, value in history.last.items() if "train_" + name not in history}
-    figures = "  ".join(f"{name} {value:.4g}" for name, value in named.items())
+    """The newest training loss, and the figures of the last data set."""
+    shown = next(reversed(history.sets.values()), ("",))[0]
+    names = [name for name, (data, _) in history.sets.items() if name == "loss" or data == shown]
+    figures = "  ".join(f"{name} {history[name][-1]:.4g}" for name in names)
     return figures or (f"loss {history.losses[-1]:.4g}" if history.losses else "")
 
 
@@ -56,10 +57,11 @@ def _bar(history: History, total: int | None) -> Iterator[Callable[[], None]]:
     from rich.table import Column
 
     bar = progress.Progress(
-        progress.BarColumn(20),
+        progress.BarColumn(None),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
-        progress.TextColumn("{task.description}", markup=False, table_column=Column()),
+        progress.TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+        expand=True,
         console=Console(stderr=True),
         auto_refresh=False,  # its thread would take turns with the steps
         redirect_stdout=sys.stdout.isatty(),

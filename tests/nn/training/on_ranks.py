@@ -84,6 +84,7 @@ def bad_row(spoil):
 JOBS = {
     "agree": agree,
     "resume": resume,
+    "early": agree,
     "raise": fail(lambda: 1 / 0),
     "exit": fail(sys.exit),
     "kill": fail(lambda: os.kill(os.getpid(), signal.SIGKILL)),
@@ -94,4 +95,6 @@ JOBS = {
 }
 
 if __name__ == "__main__":
+    if sys.argv[1] == "early" and os.environ["PMI_RANK"] == "1":
+        raise FileNotFoundError("no data on this machine")
     JOBS[sys.argv[1]](Path(sys.argv[2]), nn.world().rank)

@@ -62,6 +62,7 @@ def test_ranks_resume_with_the_same_bits(mpiexec, tmp_path):
     ("job", "message"),
     [
         ("raise", "ZeroDivisionError"),
+        pytest.param("early", "no data on this machine", marks=pytest.mark.slow),
         pytest.param("exit", "Rank 1 exited while rank 2 was training", marks=pytest.mark.slow),
         pytest.param("kill", "BAD TERMINATION|signal 9", marks=pytest.mark.slow),
         pytest.param("interrupt", "KeyboardInterrupt", marks=pytest.mark.slow),
