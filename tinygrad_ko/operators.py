@@ -100,7 +100,7 @@ class Operators:
         return NotImplemented if incomparable else tk.ops.not_equal(self, other)
 
     def __setitem__(self, key: Any, value: Value) -> None:
-        views.write(cast("Tensor", self), tk.ops.with_item(self, key, value))
+        tk.ops.indexing.setitem(cast("Tensor", self), key, value)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(cast("Tensor", self))))

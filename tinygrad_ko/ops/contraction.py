@@ -137,12 +137,24 @@ def _matmul(a: Any, b: Any) -> Any:
     return _contract(a, b, spec) if a.ndim > 2 and b.ndim <= 2 else a @ b
 
 
-@composite(
-    lambda grad, out, a, b: _shaped(_left_rule(grad, out, *_as_contraction(a, b)), a.shape),
-    lambda grad, out, a, b: _shaped(_right_rule(grad, out, *_as_contraction(a, b)), b.shape),
-    family=Family.BILINEAR,
-    kernel=_matmul,
-)
+def _matmul_left(grad: Value, out: Value, a: Value, b: Value) -> Value:
+    if _plain_matrices(grad, a, b) and not has_nan(result := grad @ b.T):
+        return result
+    return _shaped(_left_rule(grad, out, *_as_contraction(a, b)), a.shape)
+
+
+def _matmul_right(grad: Value, out: Value, a: Value, b: Value) -> Value:
+    if _plain_matrices(grad, a, b) and not has_nan(result := a.T @ grad):
+        return result
+    return _shaped(_right_rule(grad, out, *_as_contraction(a, b)), b.shape)
+
+
+def _plain_matrices(grad: Value, a: Value, b: Value) -> bool:
+    """The commonest case, in which planning a contraction would cost more than the product."""
+    return type(grad) is type(a) is type(b) is np.ndarray and a.ndim == b.ndim == 2
+
+
+@composite(_matmul_left, _matmul_right, family=Family.BILINEAR, kernel=_matmul)
 def matmul(a: Value, b: Value) -> Value:
     """The matrix product, batched over leading axes as in NumPy."""
     a, b, spec = _as_contraction(a, b)

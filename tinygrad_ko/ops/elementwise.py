@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from tinygrad_ko.graph import Family, Op, Value
 from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.define import composite, elementwise
 from tinygrad_ko.recording import as_array
-from tinygrad_ko.tensor import check_dtype
+from tinygrad_ko.tensor import Tensor, check_dtype
 
 __all__ = [
     "absolute", "add", "astype", "bitwise_and", "bitwise_or", "bitwise_xor", "ceil", "chain",
@@ -23,10 +24,20 @@ __all__ = [
 ]  # fmt: skip
 
 
-#: `grad * local`, where a zero `grad` wins over an infinite or NaN `local`. It is an op of its
-#: own, and not a `where`, so that its derivative in `grad` is still `local` at zero.
-chain: Op = elementwise(
-    kernels.chain,
+def chain(grad: Value, local: Value) -> Value:
+    """`grad * local`, where a zero `grad` wins over an infinite or NaN `local`."""
+    if isinstance(grad, Tensor) or isinstance(local, Tensor):
+        return chained(grad, local)
+    product = np.multiply(grad, local)
+    if type(local) is float and math.isfinite(local):
+        return product
+    return np.where(grad == 0, 0, product) if kernels.has_nan(product) else product
+
+
+#: An op of its own, and not a `where`, so that its derivative in `grad` is still `local` at zero.
+#: Nearly every rule calls it, so `chain` is both its kernel and the quick way in for ndarrays.
+chained: Op = elementwise(
+    chain,
     lambda grad, out, first, local: chain(grad, local),
     lambda grad, out, first, local: chain_either(grad, first),
 )
@@ -75,7 +86,7 @@ def _share_if_second_chosen(grad: Value, out: Value, other: Value, x: Value) -> 
     return _share_if_chosen(grad, out, x, other)
 
 
-add = elementwise(np.add, passes, passes)
+add = elementwise(np.add, lambda grad, out, x, y: grad, lambda grad, out, x, y: grad)
 subtract = elementwise(np.subtract, passes, _negates)
 negative = elementwise(np.negative, _negates)
 positive = elementwise(np.positive, passes)
@@ -127,16 +138,20 @@ where: Op = elementwise(
 
 
 @composite(
-    lambda grad, out, x: masked(grad, out > 0), family=Family.ELEMENTWISE, kernel=kernels.relu
+    lambda grad, out, x: chain(out > 0, grad), family=Family.ELEMENTWISE, kernel=kernels.relu
 )
 def relu(x: Value) -> Value:
     """max(x, 0), with gradient 0 at 0."""
     return maximum(x, 0)
 
 
-@composite(lambda grad, out, x: chain(grad, out * (1 - out)), family=Family.ELEMENTWISE)
+@composite(
+    lambda grad, out, x: chain(grad, out * (1 - out)),
+    family=Family.ELEMENTWISE,
+    kernel=kernels.sigmoid,
+)
 def sigmoid(x: Value) -> Value:
-    """1 / (1 + exp(-x)). Where the exponential overflows, the result is a right 0."""
+    """1 / (1 + exp(-x))."""
     with np.errstate(over="ignore"):
         return 1 / (1 + exp(x * -1.0))
 

@@ -159,7 +159,8 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-# Near-minimax fits of arctanh(erf(x)) / x - 1 in x², up to where erf rounds to 1.
+# Near-minimax fits of arctanh(erf(x)) / x - 1 in x², up to where erf rounds to 1. They keep
+# growing from there to the bounds in `erf`, at which any tanh gives exactly 1.
 _ERF_SINGLE = (
     1.4181780232567215e-07, -5.667425203932809e-06, 8.762802801059708e-05,
     -0.0006197519744327252, -0.0001918785119228407, 0.1027690809619211, 0.12837927120912274,
@@ -183,9 +184,9 @@ def erf(x: Value) -> Value:
     if x.dtype.itemsize < 4:
         return astype(erf(astype(x, np.float32)), x.dtype)
     if x.dtype.itemsize == 4:
-        x = clipped(x, -4.0, 4.0)
+        x = clipped(x, -5.0, 5.0)
         return tanh(_polynomial(x * x, _ERF_SINGLE) * x + x)
-    x = clipped(x, -6.0, 6.0)
+    x = clipped(x, -6.25, 6.25)
     squared = x * x
     ratio = _polynomial(squared, _ERF_NUMERATOR) / _polynomial(squared, _ERF_DENOMINATOR)
     return tanh(ratio * x + x)

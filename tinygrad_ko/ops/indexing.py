@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from tinygrad_ko import views
 from tinygrad_ko.graph import Array, Family, Op, Shape, Value
 from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.elementwise import astype, maximum, minimum, where
@@ -62,7 +63,8 @@ scatter_add: Op = Op(
 #: For each place in `shape`, the flat position of the last of `indices` that names it, or -1.
 last_writer = Op("last_writer", _last_writer, Family.GENERAL)
 
-_BASIC = (int, slice, type(None), type(...))
+_BOUNDS = frozenset({int, type(None)})
+_BASIC = _BOUNDS | {slice, type(...)}
 
 
 class _Advanced(NamedTuple):
@@ -85,6 +87,8 @@ class _Advanced(NamedTuple):
 def _entry(item: Any) -> Any:
     if type(item) is slice:
         bounds = (item.start, item.stop, item.step)
+        if _BOUNDS.issuperset(map(type, bounds)):
+            return item
         return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
     if type(item) in _BASIC:
         return item
@@ -103,7 +107,7 @@ def _entries(key: Any) -> Key:
 
 
 def _is_basic(entries: Key) -> bool:
-    return all(type(entry) in _BASIC for entry in entries)
+    return _BASIC.issuperset(map(type, entries))
 
 
 def _is_mask(entry: Any) -> bool:
@@ -175,18 +179,34 @@ def _fitted(value: Value, shape: Shape) -> Value:
     return value
 
 
-def with_item(x: Value, key: Any, value: Value) -> Value:
-    """A copy of `x` after `x[key] = value`. Where an index repeats, the last write wins."""
-    x, entries = as_array(x), _entries(key)
+def _storable(x: Value, entries: Key, value: Value) -> Value:
+    """`value` in the dtype of `x`; for a basic index, with no more axes than its place."""
     value = as_array(value)
     if isinstance(value, Tensor) and value.requires_grad and x.dtype.kind != "f":
         raise TypeError(
             f"Storing into a Tensor of {x.dtype} would lose the gradient. Make it float."
         )
     value = astype(value, x.dtype, copy=False)
+    if value.shape[:1] == (1,) and _is_basic(entries):
+        return _fitted(value, np.broadcast_to(0, x.shape)[entries].shape)
+    return value
+
+
+def setitem(x: Tensor, key: Any, value: Value) -> None:
+    """`x[key] = value`."""
+    entries = _entries(key)
     if _is_basic(entries):
-        place = np.broadcast_to(0, x.shape)[entries].shape
-        return with_slice(x, _fitted(value, place), key=entries)
+        views.write(x, _storable(x, entries, value), entries)
+    else:
+        views.write(x, with_item(x, entries, value))
+
+
+def with_item(x: Value, key: Any, value: Value) -> Value:
+    """A copy of `x` after `x[key] = value`. Where an index repeats, the last write wins."""
+    x, entries = as_array(x), _entries(key)
+    value = _storable(x, entries, value)
+    if _is_basic(entries):
+        return with_slice(x, value, key=entries)
     mask = entries[0]
     if (
         len(entries) == 1

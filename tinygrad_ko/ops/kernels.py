@@ -16,17 +16,11 @@ _BLOCK = 1 << 15
 
 
 def has_nan(array: Array) -> bool:
-    """One fast pass: a sum of squares is NaN only if an element is."""
+    """One fast pass: argmax stops at a NaN, and a sum of squares is NaN only if an element is."""
+    if 0 < array.size < 4096:
+        return math.isnan(array.item(array.argmax()))
     flat = array if array.ndim == 1 else array.ravel("K")
     return math.isnan(flat.dot(flat))
-
-
-def chain(grad: Any, local: Any) -> Any:
-    """grad * local, and zero wherever `grad` is."""
-    product = np.multiply(grad, local)
-    if (type(local) is float and math.isfinite(local)) or not has_nan(product):
-        return product
-    return np.where(grad == 0, 0, product)
 
 
 def chain_either(a: Any, b: Any) -> Any:
@@ -52,6 +46,12 @@ def relu(x: Any) -> Any:
     return x.clip(0, math.inf) if large else np.maximum(x, 0)
 
 
+@np.errstate(over="ignore")
+def sigmoid(x: Any) -> Any:
+    """Where the exponential overflows, the result is a right 0."""
+    return np.reciprocal(np.exp(x * -1.0) + 1.0)
+
+
 def in_blocks(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """An elementwise `function` of many steps, run on one cache-sized piece at a time."""
 
@@ -71,21 +71,26 @@ def reduction(ufunc: np.ufunc) -> Callable[..., Any]:
     """`ufunc.reduce`, which restarts its inner loop for every row, however short."""
 
     def kernel(x: Any, axis: Shape, keepdims: bool) -> Any:
-        if x.size < SMALL // 2 or not 0 < len(axis) < x.ndim or not x.flags.c_contiguous:
+        if x.size < SMALL or not 0 < len(axis) < x.ndim:
             return ufunc.reduce(x, axis, None, None, keepdims)
-        count = math.prod([x.shape[i] for i in axis])
-        trailing, leading = axis[0] == x.ndim - len(axis), axis[-1] == len(axis) - 1
+        order = sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True)
+        stored, count = x.transpose(order), math.prod([x.shape[i] for i in axis])
+        leading, trailing = (
+            stored.flags.c_contiguous and set(end) == set(axis)
+            for end in (order[: len(axis)], order[-len(axis) :])
+        )
         by_product = ufunc is np.add and x.dtype.char in "fd"
         if by_product and trailing and count <= 256:  # longer rows need pairwise sums
-            result = x.reshape(-1, count) @ np.ones(count, x.dtype)
-        elif by_product and leading:
-            result = np.ones(count, x.dtype) @ x.reshape(count, -1)
+            result = stored.reshape(-1, count) @ np.ones(count, x.dtype)
+        elif by_product and leading and count < x.size:
+            result = np.ones(count, x.dtype) @ stored.reshape(count, -1)
         elif trailing and count <= 32:
-            result = ufunc.reduce(x.reshape(-1, count).T.copy())
+            result = ufunc.reduce(stored.reshape(-1, count).T.copy())
         else:
             return ufunc.reduce(x, axis, None, None, keepdims)
-        kept = [1 if i in axis else n for i, n in enumerate(x.shape) if keepdims or i not in axis]
-        return result.reshape(kept)
+        result = result.reshape([1 if i in axis else x.shape[i] for i in order])
+        result = result.transpose([order.index(i) for i in range(x.ndim)])
+        return result if keepdims else result.squeeze(axis)
 
     return kernel
 

@@ -166,6 +166,8 @@ def mean(
     a = as_float(a if dtype is None else astype(a, dtype, copy=False))
     wide = a if a.dtype.itemsize > 2 else astype(a, np.float32)  # a float16 sum would overflow
     result = averaged(wide, axis=axes_of(a, axis), keepdims=bool(keepdims))
+    if wide is a and dtype is None:
+        return result
     return astype(result, a.dtype if dtype is None else dtype, copy=False)
 
 

@@ -27,7 +27,8 @@ Key = tuple[Any, ...]
 
 def as_shape(shape: Any) -> Shape:
     """An int or a sequence of ints, as a tuple."""
-    return tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
+    single = type(shape) is int or (type(shape) is not tuple and not np.iterable(shape))
+    return (operator.index(shape),) if single else tuple(map(operator.index, shape))
 
 
 def _inverse(axes: Shape) -> Shape:
@@ -44,12 +45,13 @@ def _broadcast(x: Any, shape: Shape) -> Array:
 
 def _embed(*pieces: Any, keys: tuple[Key, ...], shape: Shape) -> Array:
     first = pieces[0]
-    dtype = np.result_type(*{piece.dtype for piece in pieces})
+    dtype = np.result_type(*{piece.dtype for piece in pieces}) if pieces[1:] else first.dtype
     # Keeping the pieces' memory order keeps channels-last images that way.
-    out = np.zeros_like(first, dtype, shape=shape)
+    in_order = first.flags.c_contiguous
+    out = np.zeros(shape, dtype) if in_order else np.zeros_like(first, dtype, shape=shape)
     out[keys[0]] = first
-    for piece, key in zip(pieces[1:], keys[1:], strict=True):
-        out[key] += piece
+    for index in range(1, len(pieces)):
+        out[keys[index]] += pieces[index]
     return out
 
 

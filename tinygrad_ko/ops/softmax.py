@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.graph import Family, Shape, Value
+from tinygrad_ko.graph import Family, Op, Shape, Value
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import as_float, chain, chain_either, exp, log, maximum, where
+from tinygrad_ko.ops.kernels import SMALL
 from tinygrad_ko.ops.reductions import axes_of, largest, reduced_shape, summed, with_kept_axes
 
 __all__ = ["log_softmax", "logsumexp", "softmax"]
@@ -40,10 +41,22 @@ def _logsumexp_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bo
     return chain(with_kept_axes(grad, x, axis), softmax_op(x, axis=axis))
 
 
-@composite(_softmax_rule, name="softmax")
-def softmax_op(x: Value, axis: Shape) -> Value:
+def _softmax(x: Value, axis: Shape) -> Value:
     weights = exp(_shifted(x, axis)[0])
     return weights * (1 / _total(weights, axis))
+
+
+def _softmax_kernel(x: Any, axis: Shape) -> Any:
+    """The shift costs more than all the rest, and values of ordinary size do not need it."""
+    if x.size > SMALL and x.dtype.char in "fd" and x.max() < 60:
+        weights = np.exp(x)
+        totals = summed(weights, axis=axis, keepdims=True)
+        if totals.min() > 1e-3:
+            return np.divide(weights, totals, out=weights)
+    return _softmax(x, axis)
+
+
+softmax_op: Op = composite(_softmax_rule, kernel=_softmax_kernel)(_softmax)
 
 
 @composite(_log_softmax_rule, name="log_softmax")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 from numpy.lib.stride_tricks import as_strided
@@ -12,6 +13,7 @@ from tinygrad_ko.ops.shapes import Key, broadcast, embed, sliced
 __all__ = ["window_keys", "windows"]
 
 
+@functools.lru_cache(maxsize=1024)
 def _counts(lengths: Shape, size: Shape, stride: Shape, dilation: Shape) -> Shape:
     spans = [(k - 1) * d + 1 for k, d in zip(size, dilation, strict=True)]
     if any(span > n for span, n in zip(spans, lengths, strict=True)):
