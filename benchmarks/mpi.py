@@ -15,6 +15,7 @@ from engines import build_model
 from workloads import STANDARD
 
 import nn
+import tinygrad_ko as tk
 
 ROUNDS, EPOCHS, STEPS = 3, 9, 40
 WORKLOAD = next(workload for workload in STANDARD if workload.name == "cnn")
@@ -24,6 +25,7 @@ NETWORKS = {"10 Gbit Ethernet": (30e-6, 1.25e9), "100 Gbit InfiniBand": (2e-6, 1
 
 def measure():
     """On each rank: the median time of a step, and of an all-reduce of the gradients alone."""
+    tk.manual_seed(0)
     model, ends = build_model(nn, WORKLOAD.layers), []
     data = tuple(map(np.concatenate, zip(*WORKLOAD.batches(STEPS), strict=True)))
     history = nn.fit(
@@ -31,7 +33,6 @@ def measure():
         data,
         batch_size=WORKLOAD.batch[0],
         epochs=EPOCHS,
-        seed=0,
         progress=False,
         on_epoch=lambda _: ends.append(time.perf_counter()),
     )
