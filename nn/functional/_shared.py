@@ -9,7 +9,7 @@ import numpy as np
 import tinygrad_ko as tk
 from tinygrad_ko import Value
 
-BLOCK_SIZE = 2**18
+BLOCK_SIZE = 2**19
 
 
 def floating(x: Value, like: Value = None) -> Value:
@@ -36,9 +36,30 @@ def with_shape(value: Value, shape: tk.Shape, what: str) -> Value:
 def add_into(fresh: Value, other: Value) -> Value:
     """`fresh + other`, reusing the memory of an ndarray that the caller has just computed."""
     if type(fresh) is np.ndarray and type(other) is np.ndarray and fresh.dtype == other.dtype:
-        fresh += other
+        fresh += unrolled(other, fresh)
         return fresh
     return fresh + other
+
+
+def total(x: Value, axes: tk.Shape) -> Value:
+    """The sum over `axes`, kept with length 1. An ndarray is summed in its memory's order."""
+    if type(x) is not np.ndarray or x.flags.c_contiguous:
+        return tk.sum(x, axes, keepdims=True)
+    order = sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
+    sums = tk.sum(x.transpose(order), tuple(map(order.index, axes)), keepdims=True)
+    return sums.transpose(np.argsort(order))
+
+
+def unrolled(small: Value, x: Value) -> Value:
+    """`small`, such as a bias, repeated over one example of a large ndarray `x`.
+
+    Broadcasting it over the batch alone gives NumPy long inner loops.
+    """
+    if x.size < 2**16 or type(x) is not np.ndarray or type(small) is not np.ndarray:
+        return small
+    if len(x) < 4 or (small.ndim == x.ndim and len(small) > 1):
+        return small
+    return laid_out_like(np.broadcast_to(small, x[:1].shape), x[:1])
 
 
 def laid_out_like(x: Value, model: Value) -> Value:

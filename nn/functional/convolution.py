@@ -6,6 +6,7 @@ the input. So three functions serve all: `_correlate`, `_spread` and `_weight_gr
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,7 +24,16 @@ from nn.functional._geometry import (
     per_axis,
     spans,
 )
-from nn.functional._shared import add_into, blocks, floating, joined, with_shape
+from nn.functional._shared import (
+    add_into,
+    blocks,
+    floating,
+    joined,
+    laid_out_like,
+    total,
+    unrolled,
+    with_shape,
+)
 from tinygrad_ko import Shape, Value
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "pad"]
@@ -57,30 +67,59 @@ def _patches(
     return patches
 
 
+def _is_depthwise(shape: Shape, groups: int) -> bool:
+    """With one filter for each channel there is no matrix to multiply, only a few shifted terms."""
+    return shape[:2] == (groups, 1) and groups > 1 and math.prod(shape[2:]) <= 49
+
+
+def _shifts(x: Value, kernel: Shape, margins: Margins, groups: int, **steps: Shape) -> list[Value]:
+    x = padded(x, margins)
+    return [x[key] for key in tk.window_keys(x.shape, kernel, **steps)]
+
+
 def _correlate(x: Value, weight: Value, zero_wins: bool = False, **geometry: Any) -> Value:
     kernel, groups = weight.shape[2:], geometry["groups"]
     spec = "{},{}->{}".format(*_labels(len(kernel), groups))
     filters = _grouped(weight, 0, groups)
 
     def of_examples(part: Value) -> Value:
+        if _is_depthwise(weight.shape, groups):
+            times = tk.chain if zero_wins else tk.multiply
+            taps = weight.reshape((groups, math.prod(kernel), *[1] * len(kernel)))
+            shifts = enumerate(_shifts(part, kernel, **geometry))
+            return functools.reduce(
+                add_into, (times(s, unrolled(taps[:, i], s)) for i, s in shifts)
+            )
         patches = _patches(part, kernel, **geometry)
         out = tk.contract(patches, filters, spec=spec, zero_wins=zero_wins)
         return out if groups == 1 else out.reshape((len(out), len(weight), *out.shape[3:]))
 
-    return joined(of_examples, blocks(x, weight, growth=math.prod(kernel)), x)
+    return joined(of_examples, _blocks(x, weight, weight.shape, groups), x)
 
 
 def _weight_gradient(grad: Value, x: Value, shape: Shape, **geometry: Any) -> Value:
     kernel, groups = shape[2:], geometry["groups"]
-    spec = "{2},{0}->{1}".format(*_labels(len(kernel), groups))
-    spec = spec.replace(f"oc{'ijk'[: len(kernel)]}", f"o{'ijk'[: len(kernel)]}c")
-    result = None
-    for block in blocks(x, grad, growth=math.prod(kernel)):
-        part, examples = (grad, x) if block is None else (grad[block], x[block])
-        patches = _patches(examples, kernel, **geometry)
-        term = tk.contract(_grouped(part, 1, groups), patches, spec=spec, zero_wins=True)
-        result = term if result is None else add_into(result, term)
-    return _channels_first(result.reshape((shape[0], *kernel, shape[1])))
+    patch, filters, out = _labels(len(kernel), groups)
+    spec = f"{out},{patch}->{filters.replace('c', '')}c"  # in the order of the patches
+
+    def of_examples(grad: Value, x: Value) -> Value:
+        if _is_depthwise(shape, groups):
+            axes, shifts = (0, *range(2, x.ndim)), _shifts(x, kernel, **geometry)
+            grad = laid_out_like(grad, shifts[0])
+            return tk.concatenate([total(tk.chain(grad, shift), axes) for shift in shifts], 2)
+        patches = _patches(x, kernel, **geometry)
+        return tk.contract(_grouped(grad, 1, groups), patches, spec=spec, zero_wins=True)
+
+    runs = _blocks(x, grad, shape, groups)
+    terms = (
+        of_examples(grad, x) if run is None else of_examples(grad[run], x[run]) for run in runs
+    )
+    summed = functools.reduce(add_into, terms).reshape((shape[0], *kernel, shape[1]))
+    return _channels_first(summed)
+
+
+def _blocks(x: Value, other: Value, shape: Shape, groups: int) -> list[slice | None]:
+    return blocks(x, other, growth=4 if _is_depthwise(shape, groups) else math.prod(shape[2:]))
 
 
 def _channels_first(x: Value) -> Value:
@@ -140,7 +179,7 @@ def _with_bias(out: Value, bias: Sequence[Value]) -> Value:
 
 
 def _bias_gradient(grad: Value) -> Value:
-    return tk.sum(grad, (0, *range(2, grad.ndim)))
+    return total(grad, (0, *range(2, grad.ndim))).reshape(grad.shape[1:2])
 
 
 def _conv_rule(

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 import tinygrad_ko as tk
 from nn.functional._shared import add_into
 from nn.functional.dense import linear
@@ -143,6 +145,8 @@ def _sequence_op(name: str, cell: Cell) -> tk.Op:
     def op(inputs: Value, weight: Value, *rest: Value) -> Value:
         state, bias = rest[: cell.states], rest[cell.states :]
         steps = []
+        if type(weight) is np.ndarray and len(inputs) > 8:
+            weight = np.asfortranarray(weight)  # quicker for BLAS than transposing at each step
         for t in range(len(inputs)):
             from_hidden = tk.contract(state[-1], weight, spec="nh,gh->ng")
             if bias:

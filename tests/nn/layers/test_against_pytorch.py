@@ -99,7 +99,7 @@ def test_any_adaptive_pooling_with_ties(size, output_size):
     compare_function("adaptive_avg_pool2d", inputs, output_size)
 
 
-@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("groups", [1, 2, 8])
 def test_batches_large_enough_to_be_worked_in_blocks(groups):
     def network(library):
         F = library.functional
