@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+
+import numpy as np
 
 from tinygrad_ko.graph import Node, Op, Value
 
 if TYPE_CHECKING:
     from tinygrad_ko.tensor import Tensor
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Observer:
@@ -77,61 +80,86 @@ class Observer:
 
     def live(self, mapping: Mapping[Any, Any], key: Any) -> Value:
         """See `live`."""
-        return mapping[key] if self.outer is None else self.outer.live(mapping, key)
+        return _weakly_typed(mapping[key]) if self.outer is None else self.outer.live(mapping, key)
 
     def example_indices(self) -> list[Tensor]:
         """The example's number in each enclosing `vmap`, so that each draws its own randoms."""
         return [] if self.outer is None else self.outer.example_indices()
 
 
+@dataclass(slots=True, eq=False)
 class Mode:
-    """Never changed once made: `using` installs a changed copy."""
+    """Never changed once installed: `using` installs a changed copy."""
 
-    __slots__ = ("differentiating", "observer", "records")
-
-    def __init__(self, records: bool, observer: Observer | None, differentiating: bool) -> None:
-        self.records = records
-        self.observer = observer
-        self.differentiating = differentiating  # inside `grad` or its kin
+    records: bool = True
+    observer: Observer | None = None
+    differentiating: bool = False  # inside `grad` or its kin
+    previous: Mode | None = None  # what the end of a `using` block goes back to
 
     def replace(self, **changes: Any) -> Mode:
-        mode = Mode(self.records, self.observer, self.differentiating)
+        mode = Mode(self.records, self.observer, self.differentiating, self)
         for name, value in changes.items():
             setattr(mode, name, value)
         return mode
 
 
-_PLAIN = Mode(records=True, observer=None, differentiating=False)
+_PLAIN = Mode()
 current_mode: ContextVar[Mode] = ContextVar("mode", default=_PLAIN)
 
 
 class using:
-    """A context manager and decorator that changes fields of the current `Mode`."""
+    """A context manager and decorator that changes fields of the current `Mode`.
+
+    It keeps no state of its own, so threads may share one.
+    """
 
     def __init__(self, **changes: Any) -> None:
         self._changes = changes
-        self._previous: list[Mode] = []
 
     def __enter__(self) -> None:
-        mode = current_mode.get()
-        self._previous.append(mode)
-        current_mode.set(mode.replace(**self._changes))
+        current_mode.set(current_mode.get().replace(**self._changes))
 
     def __exit__(self, *exception: object) -> None:
-        current_mode.set(self._previous.pop())
+        current_mode.set(current_mode.get().previous or _PLAIN)
 
-    def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        @functools.wraps(function)
-        def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            with using(**self._changes):
+    def __call__(self, function: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self:
                 return function(*args, **kwargs)
 
-        return wrapper
+        async def call_and_wait(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await function(*args, **kwargs)
+
+        def iterate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            generator = function(*args, **kwargs)
+            resume, sent = generator.send, None
+            while True:  # the caller's own mode holds between the items
+                try:
+                    with self:
+                        item = resume(sent)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, sent = generator.send, (yield item)
+                except BaseException as error:
+                    resume, sent = generator.throw, error
+
+        wrapper: Callable[..., Any] = call
+        if inspect.isgeneratorfunction(function):
+            wrapper = iterate
+        elif inspect.iscoroutinefunction(function):
+            wrapper = call_and_wait
+        return cast(Function, functools.wraps(function)(wrapper))
 
 
-def no_grad() -> using:
+@overload
+def no_grad() -> using: ...
+@overload
+def no_grad(function: Function, /) -> Function: ...
+def no_grad(function: Any = None, /) -> Any:
     """Record nothing for differentiation, in a `with` block or a decorated function."""
-    return using(records=False)
+    return using(records=False) if function is None else using(records=False)(function)
 
 
 def enable_grad() -> using:
@@ -166,4 +194,9 @@ def live(mapping: Mapping[Any, Any], key: Any) -> Value:
     Any other number that changes is followed too, but by tracing the function again.
     """
     observer = current_mode.get().observer
-    return mapping[key] if observer is None else observer.live(mapping, key)
+    return _weakly_typed(mapping[key]) if observer is None else observer.live(mapping, key)
+
+
+def _weakly_typed(number: Any) -> Any:
+    """A NumPy scalar as a Python number, so that it promotes no float32 array to float64."""
+    return number.item() if isinstance(number, np.generic) else number

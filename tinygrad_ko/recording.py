@@ -20,6 +20,10 @@ _NUMBERS = frozenset({float, int, bool})
 _RAW = _NUMBERS | {ndarray, *np.sctypeDict.values()}
 _new_object = object.__new__
 
+# glibc keeps freed memory for reuse up to the size of the largest block freed so far, 32 MB at
+# most. Without this block, which is never touched, each step would fault in its arrays afresh.
+np.empty(2**25 - 2**16, np.uint8)
+
 
 def apply(op: Op, /, *operands: Value, **params: Any) -> Value:
     """`op(*operands, **params)`: a Tensor if any operand is one, else what NumPy gives."""
@@ -130,4 +134,4 @@ def _name_the_op(error: Exception, op: Op, args: list[Any]) -> None:
         error.args = (f"{op.name} of {shapes}: {error.args[0]}",)
 
 
-Op.__call__ = apply  # type: ignore[method-assign]
+Op.__call__ = apply  # type: ignore[method-assign, assignment]

@@ -34,6 +34,7 @@ def _method(op: Op, reflected: bool = False) -> Callable[..., Tensor]:
         mode = current_mode.get()
         if mode.observer is not None or unary is not (other is _ALONE):
             return general(self, other)
+        args: list[Value]
         try:
             if unary:
                 inputs, args = [node], [self._array]

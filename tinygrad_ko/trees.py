@@ -12,9 +12,12 @@ MAX_DEPTH = 100
 
 
 class Structure(NamedTuple):
-    """A tree without its leaves. `kind` is None for a leaf. Equal for trees of the same form."""
+    """A tree without its leaves. `kind` is its type, or None for a leaf.
 
-    kind: type | None
+    Equal for trees of the same form.
+    """
+
+    kind: Any
     keys: tuple[Any, ...] = ()
     children: tuple[Structure, ...] = ()
 

@@ -68,6 +68,11 @@ def write(target: Tensor, value: Value, key: tuple[Any, ...] | None = None) -> N
                 "This Tensor is a view of one that has been given new data since, so a write "
                 "would not reach it. Take the view again, or write to a .copy()."
             )
+        if records and op.rules and base.requires_grad and not target.requires_grad:
+            raise RuntimeError(
+                "This view was taken under no_grad(), so writing to it would cut the graph of the "
+                "Tensor that it views. Write under no_grad() too, or take the view again."
+            )
         assert op.write_back is not None
         target = base
         if op is tk.ops.shapes.sliced and base._view_of is None:
@@ -116,4 +121,7 @@ def _views_of(base: Tensor, array: Array) -> list[tuple[Tensor, Op, dict[str, An
 def _install(tensor: Tensor, value: Tensor, records: bool) -> None:
     rebind(tensor, value, in_place=True)
     if records and (value.requires_grad or tensor.requires_grad):
-        tensor._node = value._node if value.requires_grad else None
+        old, new = tensor._node, value._node if value.requires_grad else None
+        if old is not None and new is not None and old.op is not None and old.owner is not None:
+            old.owner, new.owner = None, old.owner  # `retain_grad` follows the Tensor
+        tensor._node = new

@@ -51,7 +51,7 @@ class CustomOp(Op):
         self._rule = rule
         return rule
 
-    def __call__(self, *inputs: Value, **params: Any) -> Any:
+    def __call__(self, /, *inputs: Value, **params: Any) -> Any:
         arrays = {key: x for key, x in params.items() if isinstance(x, Tensor | np.ndarray)}
         for key, array in arrays.items():
             if needs_grad(array):
@@ -69,15 +69,15 @@ class CustomOp(Op):
         return result.detach() if needs_grad(result) and result.dtype.kind != "f" else result
 
     def __reduce__(self) -> str:
-        return self.__qualname__  # pickled by name, as the function would be
+        return str(vars(self)["__qualname__"])  # pickled by name, as the function would be
 
     def _compute(self, *inputs: Value, **params: Any) -> Array:
         result = _call(self._function, inputs, params)
         if result is None or isinstance(result, tuple | dict):
             raise TypeError(f"{self.name} must return one array, not {type(result).__name__}.")
-        result = np.array(result)
-        check_dtype(result.dtype)
-        return result  # type: ignore[no-any-return]
+        array = np.array(result)
+        check_dtype(array.dtype)
+        return array
 
     def _pull(self, needed: Sequence[bool], *values: Value, **params: Any) -> list[Value]:
         if not any(isinstance(value, Tensor) for value in values):

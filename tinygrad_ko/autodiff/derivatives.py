@@ -55,8 +55,8 @@ class Recording:
                     node.requires_grad = False  # no other sweep has a use for this leaf
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError("With has_aux=True, the function must return a pair (value, aux).")
-        result, self.aux = result if has_aux else (result, None)
-        outputs, self.output_form = trees.flatten(result, True)
+        self.aux: Any = result[1] if has_aux else None
+        outputs, self.output_form = trees.flatten(result[0] if has_aux else result, True)
         self.outputs = [wrap(y._array, y._node) for y in map(as_tensor, outputs)]
         self._ends = [y._node for y in self.outputs]
         ends = [node for node in self._ends if node is not None]

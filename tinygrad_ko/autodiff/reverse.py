@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection, Iterable, Sequence
 from heapq import heappop, heappush
 from typing import Any
@@ -14,6 +15,8 @@ from tinygrad_ko.ops.elementwise import astype
 from tinygrad_ko.ops.reductions import summed
 from tinygrad_ko.ops.shapes import Key, embed, reshaped, sliced, with_slice
 from tinygrad_ko.tensor import Tensor, as_tensor, wrap
+
+_accumulating = threading.Lock()  # threads may share a leaf
 
 
 def sweep(
@@ -239,14 +242,16 @@ def backward(output: Tensor, gradient: Value, retain_graph: bool, create_graph: 
         tensor = None if node.owner is None else node.owner()
         if node.op is None and grad.size <= KEPT_SIZE:
             node.grad = raw(grad)
-        if tensor is None:
+        if tensor is None or not tensor.requires_grad:  # gone, or frozen since
             continue
         if isinstance(grad, Tensor):
             with using(records=create_graph):
                 earlier = tensor.grad
                 tensor.grad = grad.copy() if earlier is None else earlier + grad
         else:
-            tensor._grad = np.asarray(grad if tensor._grad is None else raw(tensor._grad) + grad)
+            with _accumulating:
+                earlier = raw(tensor._grad)
+                tensor._grad = np.asarray(grad if earlier is None else earlier + grad)
 
 
 def gradients(
