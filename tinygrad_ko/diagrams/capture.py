@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from types import FrameType
 from typing import Any
 
@@ -14,10 +15,12 @@ from tinygrad_ko.checking.replay import dry_run, generators_of, named_leaves
 from tinygrad_ko.diagrams.naming import Named, variables
 from tinygrad_ko.diagrams.recorder import Recorder
 from tinygrad_ko.diagrams.steps import LEAF, Kind, Step, Trace, leaves_of
-from tinygrad_ko.graph import Node, Released
+from tinygrad_ko.graph import Family, Node, Released
 from tinygrad_ko.modes import observing, using
 from tinygrad_ko.ops.elementwise import identity
 from tinygrad_ko.tensor import Tensor, wrap
+
+Namespaces = list[dict[str, Any]]
 
 
 def capture(
@@ -25,12 +28,10 @@ def capture(
 ) -> Trace:
     """Trace a function, or read the graph behind Tensors, a report or an error."""
     recorder, blamed, notes = Recorder(), None, []
-    named = variables(caller.f_locals)
-    if caller.f_globals is not caller.f_locals:
-        named += variables(caller.f_globals)
+    namespaces = [caller.f_locals, caller.f_globals]
     with using(observer=None, records=True, differentiating=False):
         if callable(target):
-            results = _run(recorder, target, args, named, overlay == "fusion")
+            results = _run(recorder, target, args, namespaces, overlay == "fusion")
         else:
             if args or overlay == "fusion":
                 raise TypeError(
@@ -41,7 +42,7 @@ def capture(
                 blamed, notes, target = target.node, [str(target).partition("\n")[0]], target.output
                 if target is None:
                     raise ValueError(f"No op is blamed, so there is no graph to draw: {notes[0]}")
-            results = _read(recorder, target, named)
+            results = _read(recorder, target, namespaces)
         if blamed in recorder.by_node:
             recorder.by_node[blamed].blamed = True
         outputs = [(recorder.step_for(x), path) for path, x in results]
@@ -66,7 +67,7 @@ def _tensors(tree: Any) -> list[tuple[str, Tensor]]:
     return [(path, x) for path, x in zip(paths, leaves, strict=True) if isinstance(x, Tensor)]
 
 
-def _read(recorder: Recorder, target: Any, named: list[Named]) -> list[tuple[str, Tensor]]:
+def _read(recorder: Recorder, target: Any, namespaces: Namespaces) -> list[tuple[str, Tensor]]:
     results = _tensors(target)
     if not results:
         raise TypeError(
@@ -82,13 +83,12 @@ def _read(recorder: Recorder, target: Any, named: list[Named]) -> list[tuple[str
     recorder.read_graph(nodes)
     for _, tensor in results:
         recorder.step_for(tensor)
-    _name(recorder, named)
-    _name_copies(recorder.ops, named)
+    _name_copies(recorder.ops, _name(recorder, namespaces))
     return results
 
 
 def _run(
-    recorder: Recorder, function: Any, args: tuple[Any, ...], named: list[Named], fused: bool
+    recorder: Recorder, function: Any, args: tuple[Any, ...], namespaces: Namespaces, fused: bool
 ) -> list[tuple[str, Tensor]]:
     paths, leaves, structure = named_leaves(function, args)
     if not fused:
@@ -108,10 +108,11 @@ def _run(
         results = [(path, wrap(x._array, x._node)) for path, x in _tensors(returned)]
     if not recorder.ops and not results:
         raise ValueError("The function applied no op to a Tensor, so there is nothing to draw.")
-    own = variables({"self": getattr(function, "__self__", function)})
-    for frame in recorder.frames:
-        own += variables(frame.f_locals)
-    _name(recorder, own + named + variables(getattr(function, "__globals__", {})))
+    own = [
+        {"self": getattr(function, "__self__", function)},
+        *(f.f_locals for f in recorder.frames),
+    ]
+    _name(recorder, [*own, *namespaces, getattr(function, "__globals__", {})])
     if fused:
         _add_kernels(recorder.ops, reports)
     return results
@@ -136,13 +137,13 @@ def _add_kernels(ops: list[Step], entries: list[Any]) -> None:
         step.fusion = entry
 
 
-def _name(recorder: Recorder, named: list[Named]) -> None:
-    scopes = {step.node.scope for step in recorder.ops if step.node and step.node.scope}
-    models = {id(s.module): s.module for s in scopes for s in s.chain()[:1]}
-    owned = [pair for model in models.values() for pair in variables({"model": model})]
-    for step in recorder.ops:
-        step.name = step.node and step.node.name
-    for name, value in owned + named:
+def _name(recorder: Recorder, namespaces: Namespaces) -> list[Named]:
+    scopes = dict.fromkeys(step.node.scope for step in recorder.ops if step.node)
+    models = {id(s.module): s.module for scope in scopes if scope for s in scope.chain()[:1]}
+    named = variables([*({"model": model} for model in models.values()), *namespaces])
+    for op in recorder.ops:
+        op.name = op.node.name if op.node else None
+    for name, value in named:
         step = recorder.find(value)
         if step is None or step.name:
             continue
@@ -150,6 +151,7 @@ def _name(recorder: Recorder, named: list[Named]) -> None:
         in_module = step.node and step.node.scope and step is not recorder.ops[-1]
         if step.index == LEAF or not (in_module or name.endswith("]")):
             step.name = name
+    return named
 
 
 def _name_copies(ops: list[Step], named: list[Named]) -> None:
@@ -191,6 +193,13 @@ def _seed(tensors: list[Tensor], any_shape: bool) -> dict[Node, Tensor]:
     return {x._node: wrap(np.ones(x.shape, x.dtype)) for x in chosen[:1] if x._node is not None}
 
 
+def _may_run_users_code(node: Node) -> bool:
+    """Hooks, custom rules and checkpoints may have effects. Other rules are faster unwatched."""
+    op = node.op
+    general = op is not None and op.family is Family.GENERAL and (op.joint_rule or not op.body)
+    return bool(node.hooks or general)
+
+
 def _add_gradients(
     recorder: Recorder, trace: Trace, tracked: list[Tensor], any_shape: bool
 ) -> None:
@@ -201,13 +210,14 @@ def _add_gradients(
                 "it, pass retain_graph=True to it, or use tk.draw(f, *args)."
             )
         for node, step in recorder.by_node.items():
-            owner = node.owner and node.owner()
+            owner = node.owner() if node.owner else None
             kept = owner.grad._array if owner is not None and owner.grad is not None else None
             step.grad = next((g for g in (step.grad, node.grad, kept) if g is not None), None)
         return
     seeds = _seed(tracked, any_shape)
+    foreign = any(map(_may_run_users_code, recorder.by_node))
     try:
-        with dry_run():  # hooks and recomputed functions may have effects
+        with dry_run() if foreign else nullcontext():
             found = sweep(seeds, {node for node in recorder.by_node if node.requires_grad})
     except Exception as error:  # a broken rule is a good reason to look at the graph
         trace.notes.append(f"No gradients: {error}".partition("\n")[0])

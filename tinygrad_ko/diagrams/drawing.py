@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -13,6 +16,18 @@ if TYPE_CHECKING:
 _CHOICES = {"view": ("textbook", "model"), "overlay": ("gradients", "backward", "fusion")}
 _FOLD_ABOVE = 12  # boxes
 _MIN_NODES = 8
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Steps live until the picture is done, so searching them for garbage only doubles the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def draw(
@@ -61,12 +76,13 @@ def draw(
         overlay == "gradients",
         overlay in ("backward", "fusion"),
     )
-    trace = capture.capture(target, args, sys._getframe(1), values or heat, overlay)
     limit = grouping.SLIDE_BOXES if heat else _FOLD_ABOVE  # colours are best seen side by side
     fold_above = limit if fold is None else 0 if fold else math.inf
     closing = grouping.Closing(depth, depth is None and not values, depth is None)
-    root = grouping.arrange(trace, None if of_ops else closing, fold_above, max_nodes)
-    composed = picture.compose(trace, root, values, heat)
+    with _collector_paused():
+        trace = capture.capture(target, args, sys._getframe(1), values or heat, overlay)
+        root = grouping.arrange(trace, None if of_ops else closing, fold_above, max_nodes)
+        composed = picture.compose(trace, root, values, heat)
     result = diagram.Diagram("diagram", body=dot.statements(composed), format="svg")
     result.mermaid, result.timeout = mermaid.flowchart(composed), timeout
     if to is not None:

@@ -85,7 +85,7 @@ def _nest(ops: list[Step]) -> Frame:
             if scope.parent is not None:
                 parent = scope.parent.module
                 if id(parent) not in names:
-                    children = getattr(parent, "named_modules", list)()
+                    children: list[tuple[str, object]] = getattr(parent, "named_modules", list)()
                     names[id(parent)] = {id(child): key for key, child in children}
                 name = names[id(parent)].get(id(scope.module), "")
             frames[scope] = Frame([], scope, [name])

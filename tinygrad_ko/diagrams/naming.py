@@ -21,23 +21,32 @@ def is_module(candidate: Any) -> bool:
     return hasattr(type(candidate), "named_parameters")
 
 
-def variables(namespace: Mapping[str, Any]) -> list[Named]:
-    """The Tensors and arrays that `namespace` reaches. Where one has two names, the best is first."""
+def variables(namespaces: Iterable[Mapping[str, Any]]) -> list[Named]:
+    """The Tensors and arrays that `namespaces` reach. Of two names, the better is first."""
+    searched: set[int] = set()
+    distinct = {id(namespace): namespace for namespace in namespaces}
+    return [pair for namespace in distinct.values() for pair in _variables(namespace, searched)]
+
+
+def _variables(namespace: Mapping[str, Any], searched: set[int]) -> list[Named]:
     public = [(name, value) for name, value in list(namespace.items()) if name[:1] != "_"]
     direct = [(name, value) for name, value in public if isinstance(value, Tensor | np.ndarray)]
     known = {id(value) for _, value in direct}
     preferred: list[Named] = []
     for name, value in public:
-        members = list(_members(name, value, _MAX_NESTING))
+        members = list(_members(name, value, _MAX_NESTING, searched))
         # `params = [W, b]` should not rename W, but `for w in weights` should not name the last w.
         if is_module(value) or any(id(member) not in known for _, member in members):
             preferred += members
     return preferred + direct
 
 
-def _members(name: str, holder: Any, nesting: int) -> Iterator[Named]:
+def _members(name: str, holder: Any, nesting: int, searched: set[int]) -> Iterator[Named]:
     entries: Iterable[Named]
+    if id(holder) in searched:
+        return
     if is_module(holder):
+        searched.add(id(holder))
         entries = itertools.chain(
             holder.named_parameters(), getattr(holder, "named_buffers", list)()
         )
@@ -53,4 +62,4 @@ def _members(name: str, holder: Any, nesting: int) -> Iterator[Named]:
         if isinstance(item, Tensor | np.ndarray):
             yield key, item
         elif nesting > 1:
-            yield from _members(key, item, nesting - 1)
+            yield from _members(key, item, nesting - 1, searched)

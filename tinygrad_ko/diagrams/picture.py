@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -254,7 +255,8 @@ def _tooltip(step: Step) -> str:
         if step.closed is None:
             params = ", ".join(f"{key}={value}" for key, value in node.params.items())
             lines.append(printable(f"{node.op.name}({params})" if params else node.op.name))
-        lines.append(str(source_of(node)))
+        if source := source_of(node):  # pictures are passed on, so they do not give folders away
+            lines.append(f"{os.path.basename(source.file)}:{source.line}: {source.text}")
         if step.fusion:
             lines.append(f"kernels: {list(step.fusion.kernels)}")
     for word, array in (("value", step.value), ("gradient", step.grad)):

@@ -99,6 +99,8 @@ class Recorder(Observer):
         """One scope for all the ops of a call such as `tk.std(x)`, so that it can be one box."""
         call = None
         while frame is not user and frame.f_back and frame.f_code.co_name != "forward":
+            if frame.f_back.f_globals.get("__name__", "").endswith(".diagrams.capture"):
+                break  # the function that is being drawn stays open
             module, name = frame.f_globals["__name__"], frame.f_code.co_qualname
             if name[0].isalpha() and "." not in name and not module.endswith(_PLUMBING):
                 call = frame

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import functools
+import html
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from tinygrad_ko.diagrams.wording import is_wide
 
@@ -17,6 +23,7 @@ import sys, pygraphviz
 graph = pygraphviz.AGraph().from_string(sys.stdin.buffer.read())
 sys.stdout.buffer.write(graph.draw(prog=sys.argv[1], format=sys.argv[2]))
 """
+_FONT_CONFIG = Path("/etc/fonts/fonts.conf")
 _INSTALL = """Nothing here can turn a diagram into a picture. Install one of these:
     pip install "pygraphviz>=2"    (the `render` extra; it brings its own Graphviz)
     apt install graphviz           (or: brew install graphviz, winget install graphviz)
@@ -37,7 +44,10 @@ def render(source: str, format: str, engine: str, timeout: float) -> bytes:
         raise RenderError(_INSTALL)
     _check_fonts(source)
     try:
-        done = subprocess.run(command, input=source.encode(), capture_output=True, timeout=timeout)
+        with _environment() as env:
+            done = subprocess.run(
+                command, input=source.encode(), capture_output=True, timeout=timeout, env=env
+            )
     except subprocess.TimeoutExpired:
         raise RenderError(
             f"The layout took more than {timeout:g} s. Lower max_nodes or depth, or raise timeout."
@@ -51,6 +61,25 @@ def render(source: str, format: str, engine: str, timeout: float) -> bytes:
             f"Graphviz could not make {format}: {' '.join(complaints) or 'it crashed'}"
         )
     return done.stdout
+
+
+@contextmanager
+def _environment() -> Iterator[dict[str, str] | None]:
+    """A bare Linux, such as a slim container, has no font at all. Lend it matplotlib's."""
+    if sys.platform != "linux" or _FONT_CONFIG.exists() or "FONTCONFIG_FILE" in os.environ:
+        yield None
+        return
+    import matplotlib
+
+    folders = (
+        f"<dir>{html.escape(matplotlib.get_data_path())}/fonts/ttf</dir><dir>/usr/share/fonts</dir>"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "fonts.conf")
+        config.write_text(
+            f"<fontconfig>{folders}<cachedir>{folder}</cachedir></fontconfig>", "utf-8"
+        )
+        yield {**os.environ, "FONTCONFIG_FILE": str(config)}
 
 
 def _check_fonts(source: str) -> None:

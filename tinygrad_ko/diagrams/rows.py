@@ -48,6 +48,7 @@ def _break_costs(chain: list[Box]) -> list[float]:
         for position in range(made[source] + 1, last + 1):
             costs[position] += 0.5 if source.is_leaf else 1
     for position, (before, box) in enumerate(zip(chain, chain[1:], strict=False), 1):
+        costs[position] += 3 * max(costs[position] - 1, 0)  # every break cuts one wire
         costs[position] += 0.1 + sum(
             6 if g.repeated else 1 for g in common(before.groups, box.groups)
         )
@@ -83,7 +84,7 @@ def _size(row: list[Box]) -> tuple[float, float]:
                 column[source] = min(column.get(source, len(row)), column[box] - 1)
     boxes: dict[int, float] = defaultdict(float)
     wires: dict[int, float] = defaultdict(float)
-    heights: dict[int, float] = defaultdict(float)
+    heights: dict[float, float] = defaultdict(float)
     for box, place in column.items():
         drawn = box in members or box.is_leaf
         lines, texts = (box.lines, box.texts) if drawn else (["A"], [])
@@ -94,11 +95,15 @@ def _size(row: list[Box]) -> tuple[float, float]:
         elif box.kind is not Kind.RESULT:
             boxes[place] = max(boxes[place], max(body, 2.5) + _GAP)
         wires[place] = max(wires[place], wire + _GAP)
-        heights[place] += max(len(lines) + 0.6, len(texts)) * _LINE + _GAP
+        if box in members and box.kind is not Kind.RESULT:
+            heights[place] += (len(lines) + 0.6) * _LINE + _GAP
+        heights[place + 0.5] += (
+            max(len(texts), 0 if box in members else len(lines) + 1.6) * _LINE + _GAP
+        )
     for box in row:  # a wire that passes a column needs a lane in it
         for source in box.inputs:
             for place in range(column[source] + 1, column[box]):
-                heights[place] += 1
+                heights[place + 0.5] += 1.5
     groups = {group for box in row for group in box.groups}
     nesting = max(len(box.groups) for box in row)
     width = sum(boxes.values()) + sum(wires.values()) + len(groups) + 3

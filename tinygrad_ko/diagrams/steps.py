@@ -73,7 +73,7 @@ class Step:
 
 @dataclass(slots=True, eq=False)
 class Frame:
-    """Consecutive steps: a call of a module or a library function, the body of a repeat, or the whole."""
+    """Consecutive steps: a call of a module or library function, a repeat, or the whole."""
 
     items: list[Step | Frame]
     scope: Scope | None = None
