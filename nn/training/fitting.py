@@ -116,7 +116,7 @@ def fit(
         _check_same_data(source, ranks)
         ranks.broadcast([*model.parameters(), *model.buffers()])
         optimizer = DistributedOptimizer(optimizer, clip_norm=clip_norm, loss=loss)
-        sharder, clip_norm = optimizer.sharder, None
+        sharder = optimizer.sharder
 
     stepwise = scheduler if _steps_each_batch(scheduler, schedule_every) else None
     objective = Objective(model, loss, metrics, sharder)

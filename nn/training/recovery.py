@@ -16,6 +16,7 @@ import tinygrad_ko as tk
 from nn.training.batches import Batch, Stretch
 from nn.training.history import History
 from nn.training.mpi import World
+from nn.training.objective import Objective
 from nn.training.stepping import Stepper
 from tinygrad_ko import Array
 
@@ -57,7 +58,8 @@ def recover(stepper: Stepper, legs: Sequence[Leg], history: History, ranks: Worl
         if not (math.isfinite(loss) and stepper.has_finite_weights()):
             what = "A weight" if math.isfinite(loss) else "The loss"
             step.go_back()
-            cause = next(filter(None, ranks.gather(_explain(stepper, step.batch))), _OVERFLOW)
+            causes = ranks.gather(_explain(stepper.objective, step.batch))
+            cause = next(filter(None, causes), _OVERFLOW)
             break
         if stepper.schedule is not None:
             stepper.schedule()
@@ -82,9 +84,8 @@ _LOWER_THE_RATE = "If the loss had been rising, lower the learning rate."
 _OVERFLOW = "The update itself overflowed. Lower the learning rate, or clip the gradients."
 
 
-def _explain(stepper: Stepper, batch: Batch) -> str | None:
-    sharder = stepper.objective.sharder
-    parts: Sequence[Array] = batch if sharder is None else sharder(*batch)
+def _explain(objective: Objective, batch: Batch) -> str | None:
+    parts: Sequence[Array] = batch if objective.sharder is None else objective.sharder(*batch)
     advice = _LOWER_THE_RATE
     for index, part in enumerate(parts, 1):
         if not np.isfinite(part).all():
@@ -93,7 +94,8 @@ def _explain(stepper: Stepper, batch: Batch) -> str | None:
             advice = f"That batch has {what} among its {kind}. Fill in or drop such values."
     try:
         with tk.detect_anomaly():
-            stepper.objective(*parts).backward()
+            *inputs, target = map(tk.Tensor, parts)
+            objective.loss(objective.model(*inputs), target).backward()
     except tk.AnomalyError as anomaly:
         return f"{anomaly}\n{advice}"
     return None if advice is _LOWER_THE_RATE else advice

@@ -10,6 +10,7 @@ import tinygrad_ko as tk
 from nn.optim import Optimizer, clip_grad_norm_
 from nn.optim.lr_scheduler import LRScheduler
 from nn.optim.optimizer import parameters_of
+from nn.training.distributed import DistributedOptimizer
 from nn.training.objective import Objective
 from tinygrad_ko import Tensor, Value
 
@@ -19,21 +20,20 @@ def _step_function(
 ) -> Callable[..., Tensor]:
     """`tk.jit` watches all that the function can reach, so it is kept apart from data and logs."""
 
-    def step(*batch: Value) -> Tensor:
-        def differentiate() -> Tensor:
-            optimizer.zero_grad()
-            loss = objective(*batch)
-            loss.backward()
-            if clip_norm is not None:
-                clip_grad_norm_(parameters_of(optimizer), clip_norm)
-            return loss
-
-        loss = optimizer.step(differentiate)
-        if loss is None:
-            raise TypeError(
-                "fit needs an optimizer whose step(closure) returns the closure's loss."
-            )
+    def differentiate(*batch: Value) -> Tensor:
+        optimizer.zero_grad()
+        loss = objective(*batch)
+        loss.backward()
         return loss.detach()
+
+    def step(*batch: Value) -> Value:
+        if isinstance(optimizer, DistributedOptimizer):  # the loss travels with the gradients
+            return optimizer.step(lambda: differentiate(*batch))
+        loss = differentiate(*batch)
+        if clip_norm is not None:
+            clip_grad_norm_(parameters_of(optimizer), clip_norm)
+        optimizer.step()
+        return loss
 
     return step
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -10,6 +12,9 @@ import tinygrad_ko as tk
 from nn.functional import cross_entropy_error
 from nn.training.objective import accuracy
 from tinygrad_ko import Array, Value
+
+#: About as many eager calls, with batches of one shape, as take the time of a compilation.
+_CALLS_BEFORE_COMPILING = 200
 
 
 class TwoLayerNet:
@@ -28,6 +33,7 @@ class TwoLayerNet:
             "W2": weight_init_std * np.random.randn(hidden_size, output_size),
             "b2": np.zeros(output_size),
         }
+        self._calls: Counter[tk.Shape] = Counter()
 
     def predict(self, x: Value) -> Value:
         """The probability of each class: (N, output_size)."""
@@ -35,20 +41,16 @@ class TwoLayerNet:
 
     def loss(self, x: Value, t: Value) -> Value:
         """The cross-entropy error of the predictions."""
-        return cross_entropy_error(self.predict(x), t)
+        return self._run(_loss, x, t)
 
     def accuracy(self, x: Value, t: Value) -> float:
         """The share of rows whose most probable class is the right one."""
         y, t = self.predict(x), tk.as_array(t)
         return float(accuracy(y, t) if y.ndim > 1 else accuracy(y[None], t.squeeze()[None]))
 
-    @tk.enable_grad()
     def gradient(self, x: Value, t: Value) -> dict[str, Array]:
         """The gradient of `loss` for each of `params`, by backpropagation."""
-        leaves = {key: tk.Tensor(value, requires_grad=True) for key, value in self.params.items()}
-        loss = cross_entropy_error(_probabilities(leaves, x), t)
-        grads = tk.gradients(loss, list(leaves.values()))
-        return {key: np.array(grad) for key, grad in zip(leaves, grads, strict=True)}
+        return {key: np.array(grad) for key, grad in self._run(_gradient, x, t).items()}
 
     def numerical_gradient(self, x: Value, t: Value) -> dict[str, Array]:
         """The same by central differences: two evaluations of `loss` for every weight."""
@@ -57,7 +59,26 @@ class TwoLayerNet:
             for key, value in self.params.items()
         }
 
+    def _run(self, function: Callable[..., Value], x: Value, t: Value) -> Value:
+        x, t = tk.as_array(x), tk.as_array(t)
+        self._calls[x.shape] += 1
+        worth_compiling = self._calls[x.shape] > _CALLS_BEFORE_COMPILING
+        return (_compiled(function) if worth_compiling else function)(self.params, x, t)
+
 
 def _probabilities(params: Mapping[str, Value], x: Value) -> Value:
     hidden = tk.sigmoid(tk.matmul(x, params["W1"]) + params["b1"])
     return tk.softmax(hidden @ params["W2"] + params["b2"], axis=-1)
+
+
+def _loss(params: Mapping[str, Value], x: Value, t: Value) -> Value:
+    return cross_entropy_error(_probabilities(params, x), t)
+
+
+def _gradient(params: Mapping[str, Value], x: Value, t: Value) -> Value:
+    return tk.grad(_loss)(params, x, t)
+
+
+@functools.cache
+def _compiled(function: Callable[..., Value]) -> Callable[..., Value]:
+    return tk.jit(function)

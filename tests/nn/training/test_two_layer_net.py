@@ -43,7 +43,9 @@ def assert_gradients_agree(network, x, t):
 @pytest.mark.parametrize("t", [np.array([2, 0, 1]), np.eye(3)[[2, 0, 1]]])
 def test_gradient_agrees_with_central_differences(t):
     np.random.seed(1)
-    assert_gradients_agree(TwoLayerNet(6, 4, 3, 1.0), np.random.rand(3, 6).astype("f4"), t)
+    network = TwoLayerNet(6, 4, 3, 1.0)
+    for _ in range(4):  # first eager, and in the end compiled
+        assert_gradients_agree(network, np.random.rand(3, 6).astype("f4"), t)
 
 
 @pytest.mark.slow
