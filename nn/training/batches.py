@@ -156,6 +156,13 @@ class Stream:
 Source: TypeAlias = Arrays | Stream
 
 
+def whole_epoch(source: Source) -> Iterator[Batch]:
+    """All batches of `source`, once."""
+    source.begin(0, 0)
+    while stretch := source.take(1024):
+        yield from stretch()
+
+
 def _checked(parts: Any, what: str) -> Batch:
     if not isinstance(parts, tuple | list) or len(parts) < 2:
         raise TypeError(f"{what} must be a tuple of inputs and then targets, such as (x, t).")

@@ -109,7 +109,7 @@ class History(Mapping[str, list[float]]):
         axes.locator_params(axis="x", integer=True, nbins=6, min_n_ticks=1)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc="upper right" if by_step else "best")
+        axes.legend(edgecolor="none", framealpha=0.9, loc="upper right" if by_step else "best")
 
     def _draw_steps(self, axes: Axes) -> None:
         """A long run is drawn as the band that its losses span, so that no spike is lost."""

@@ -12,7 +12,7 @@ import tinygrad_ko as tk
 from nn import functional as F
 from nn.layers import CrossEntropyLoss, NLLLoss
 from nn.module import Module
-from nn.training.batches import Data, Source, source_of
+from nn.training.batches import Data, Source, source_of, whole_epoch
 from nn.training.distributed import Sharder
 from nn.training.mpi import World
 from tinygrad_ko import Tensor, Value
@@ -144,12 +144,18 @@ class Evaluator:
         self._measure = objective.sharded(tk.jit(measure) if compile else measure)
 
     def __call__(self, source: Source) -> dict[str, float]:
-        source.begin(0, 0)
         with in_mode(self._objective.model, training=False):
-            while stretch := source.take(1024):
-                for batch in stretch():
-                    self._measure(*batch)
-        return self._objective.take_means(self._ranks)
+            for batch in whole_epoch(source):
+                self._measure(*batch)
+        means = self._objective.take_means(self._ranks)
+        if np.isnan(means["loss"]):
+            for number, batch in enumerate(whole_epoch(source), 1):
+                if any(np.isnan(part[:]).any() for part in batch):
+                    raise ValueError(
+                        f"The data to be measured has NaN in batch {number}, so its loss is NaN. "
+                        "Fill in or drop such values."
+                    )
+        return means
 
 
 def evaluate(
