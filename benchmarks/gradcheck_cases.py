@@ -1,8 +1,8 @@
 """Planted bugs and correct functions, written once for every engine.
 
 A case is `case(engine, rng) -> (function, input)`. An engine has `xp`, its array namespace,
-`constant(array)`, `relu(x)`, `dropout(x)`, and `custom(name, forward, backward)`, which makes an op of
-`forward(x)` with the rule `backward(grad, out, x)`.
+`constant(array)`, `relu(x)`, `dropout(x)`, and `custom(name, forward, backward)`, which makes an
+op of `forward(x)` with the rule `backward(grad, out, x)`.
 """
 
 import functools

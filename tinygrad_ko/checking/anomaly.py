@@ -150,8 +150,10 @@ class _Detector(Observer):
         if first is None:
             self._unused.pop(suspect, None)
             return
-        self._unused.clear()
         node = first.suspect.rule_of or first.suspect.node
+        if first.suspect.rule_of and node.op is not None and node.op.name == "checkpoint":
+            self._judge(self._suspects.get(id(node.value)))  # its rule repeats the forward pass
+        self._unused.clear()
         end = node if suspect.rule_of else suspect.node
         output = wrap(
             end.value if type(end.value) is np.ndarray else np.zeros(end.value.shape), end

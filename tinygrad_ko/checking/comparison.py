@@ -71,14 +71,18 @@ def _examine_input(point: Point, index: int) -> Finding:
     # A gradient of zero may be right by luck, as the wrong sign is at the bottom of a bowl.
     lucky = found.status == "pass" and x.size > 0 and not gradient.any()
     if subject.movable and (lucky or found.status == "inconclusive") and point.weights.any():
-        trials = [x, x / (_largest(x) or 1)] if subject.rescalable else [x]
+        trials = [point.with_input(index, shaken(x, 1e-3, point.rng))]
+        if subject.rescalable:  # a saturated op may show its gradient at moderate values
+            trials.append([_moderate(each, point.rng) for each in point.inputs])
         for trial in trials:
-            nearby = point.moved(index, shaken(trial, 1e-3, point.rng))
+            nearby = point.moved(trial)
             there = None if nearby is None else nearby.check(index)
             if there is None or there.status == "inconclusive":
                 continue
             if there.status == "fail":
                 return replace(there, moved=True)
+            if gradient.any() and trial is not trials[0] and not there.point.gradients[index].any():
+                continue
             return found if lucky or not _is_finite(gradient, x) else replace(there, moved=True)
     if found.status == "inconclusive" and subject.thorough:
         return point.check(index, splits=16)
@@ -91,6 +95,10 @@ def shaken(x: Array, amount: float, rng: np.random.Generator) -> Array:
     outward = np.where(x < 0, -typical, typical)
     shift = np.where(abs(x) < 0.1 * typical, outward, -x) * amount * rng.uniform(0.1, 1, x.shape)
     return np.where(np.isfinite(x), x + shift, x)
+
+
+def _moderate(x: Array, rng: np.random.Generator) -> Array:
+    return np.where(np.isfinite(x), np.copysign(rng.uniform(0.1, 0.9, x.shape), x), x)
 
 
 def typical_size(x: Array) -> float:
@@ -145,10 +153,10 @@ class Point:
     def with_input(self, index: int, x: Array) -> list[Array]:
         return [*self.inputs[:index], x, *self.inputs[index + 1 :]]
 
-    def moved(self, index: int, x: Array) -> Point | None:
-        """The subject with one input replaced, unless that leaves its domain."""
+    def moved(self, inputs: list[Array]) -> Point | None:
+        """The subject at other inputs, unless that leaves its domain."""
         try:
-            point = Point(self.subject, self.with_input(index, x))
+            point = Point(self.subject, inputs)
         except Exception:
             return None
         return point if point.finite.sum() >= self.finite.sum() else None
@@ -173,7 +181,7 @@ class Point:
         usual = min(typical_size(values), 1)
         return Line(
             rise=lambda t: self._rise(index, np.asarray(x + t * along)),
-            step=max(1e-4 * usual, 1e-11 * typical_size(values), 1e-300),
+            step=max(1e-4 * usual, 1e-11 * typical_size(values), 1e-13),
             finest=max(1e-12 * float(smallest), 1e-305),
             coarsest=min(16 * max(largest, 1), 1e300),
             rounding=self.rounding
@@ -254,7 +262,7 @@ class Point:
 
     def _is_zero(self, index: int, slope: Slope, size: float) -> bool:
         """Whether both sides are zero, but for rounding, as for a bias before a normalisation."""
-        if slope.flat and size == 0:
+        if slope.flat and size == 0 and slope.error < 1e-6:
             return True
         share = max(1e-9, 1e3 * self.subject.epsilon)
         floor = share * self.swing / max(typical_size(self.inputs[index]), 1)
@@ -296,6 +304,9 @@ class Point:
         direction = self.direction(index, tied)
         here = self.measure(index, direction)
         miss = abs(single.value - self.gradients[index].flat[element])
+        noticeable = 0.01 * max(miss, abs(here.value))
+        if not here.error <= noticeable:
+            return True
         for _ in range(6):
             nearby = copy.copy(self)
             nearby.inputs = self.with_input(index, shaken(x, 1e-5, self.rng))
@@ -305,7 +316,7 @@ class Point:
                 continue
             there = nearby.measure(index, direction)
             change = abs(there.value - here.value) - there.error - here.error
-            if change > 0.01 * max(miss, abs(here.value)):
+            if change > noticeable:
                 return True
         return False
 

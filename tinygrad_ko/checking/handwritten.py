@@ -48,6 +48,8 @@ class HandwrittenCheck:
             raise ValueError(f"Got {len(trees_given)} gradients for {len(branches)} argument(s).")
         found: list[Array | None] = []
         for branch, tree in zip(branches, [*trees_given, *[None] * len(branches)], strict=False):
+            if branch.kind in (list, tuple) and isinstance(tree, np.ndarray):
+                tree = tree.tolist()  # the argument is a list of numbers
             given = (
                 [None] * len(branch.paths()) if tree is None else branch.match(tree, "gradient=")
             )

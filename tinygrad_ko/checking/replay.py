@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -29,13 +30,20 @@ class Undo(Observer):
 
     def __init__(self) -> None:
         self._before: dict[int, tuple[Tensor, list[Any]]] = {}
+        self._new: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+    def create(self, tensor: Tensor) -> None:
+        self._new[id(tensor)] = tensor
 
     def remember(self, tensor: Tensor) -> None:
         """Have `restore` put `tensor` back as it is now."""
         self._before.setdefault(id(tensor), (tensor, [getattr(tensor, slot) for slot in _SLOTS]))
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
-        self.remember(tensor)
+        # A table or a weight that is made and filled on the first call must stay filled. An
+        # optimizer's new state, which takes its values through `.data`, goes back to its start.
+        if not (id(tensor) in self._new and (in_place or tensor.requires_grad)):
+            self.remember(tensor)
 
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
         self.remember(tensor)
@@ -76,9 +84,8 @@ def generators_of(*roots: Any) -> list[Any]:
     found: list[Any] = [np.random, random]
     queue, seen = list(roots), set(map(id, roots))
     for item in queue:
-        if isinstance(item, np.random.BitGenerator | np.random.RandomState):
-            found.append(item)
-        elif type(item) is random.Random:
+        numpy = isinstance(item, np.random.BitGenerator | np.random.RandomState)
+        if numpy or type(item) is random.Random:
             found.append(item)
         elif len(queue) < _MAX_VISITS:
             for other in _referents(item)[:_MAX_VISITS]:

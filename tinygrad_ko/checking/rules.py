@@ -132,7 +132,8 @@ class RuleCheck:
             one = OneOp(node, on_path, self.generators)
             report = self._check(one)
             if report is not None:
-                reports[node.op.name] = self._inner_failure(one) or report.blaming(node, output)
+                inner = self._inner_failure(one)
+                reports[node.op.name] = report.blaming(node, output) if inner is None else inner
         if not reports:
             return None
         first, *others = reports.values()

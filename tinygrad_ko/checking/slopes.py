@@ -17,6 +17,8 @@ RATIO = 3.1416
 EPSILON = 2.0**-52
 #: An error bar below this share of the gradient would expose a scale that is off by 0.05%.
 TIGHT = 1e-4
+#: Below this step, a function that looks flat may just be rounding its changes away.
+_FINE = 1e-6
 
 
 class Slope(NamedTuple):
@@ -70,17 +72,19 @@ class Line:
             rungs = self._rungs(rises, low, high)
             best, level, _ = _choose(rungs, claimed)
             agrees = abs(best.value - claimed) <= best.error
-            if agrees and (best.error <= goal * size or (best.flat and claimed == 0)):
+            level_ground = best.flat and claimed == 0 and best.step >= _FINE
+            if agrees and best.error <= (goal if level_ground else goal * size):
                 return best
             # Below a step that changes nothing, or that rounding swamps, there is no more to see.
-            swamped = 0 < size * self.step * RATIO**low < self.rounding and not best.refutes
-            finer = low > lowest and not rungs[0].slope.flat and not (swamped and agrees)
+            visible = max(best.error, size, abs(best.value)) * self.step * RATIO**low
+            finer = low > lowest and not rungs[0].slope.flat and visible >= self.rounding
             coarser = high < highest
             if agrees and best.error <= TIGHT * size:
                 finer, coarser = finer and level == low, coarser and level == high - 2
             if not (finer or coarser):
                 return best
-            low, high = low - 2 * finer, high + 2 * coarser
+            stride = 2 + (high - low) // 8
+            low, high = low - stride * finer, min(high + stride * coarser, highest)
 
     def _rungs(self, rises: dict[int, tuple[float, float]], low: int, high: int) -> list[_Rung]:
         rungs, noise = [], self.rounding
@@ -121,8 +125,11 @@ def _choose(rungs: list[_Rung], claimed: float) -> _Rung:
     backing = [rung for rung in rungs if abs(rung.slope.value - claimed) <= rung.slope.error]
     against = [rung for rung in rungs if abs(rung.slope.value - claimed) > rung.margin]
     for rung in against:
-        if not any(_overrules(other, rung, claimed) for other in backing):
+        rivals = [other.slope for other in backing if _overrules(other, rung, claimed)]
+        if not rivals:
             return rung._replace(slope=rung.slope._replace(refutes=True))
+        if all(rival.flat and rival.step < _FINE for rival in rivals):
+            return rung  # a tiny plateau or a stair of rounding: there is no telling which
     return (backing or [rung for rung in rungs if rung not in against] or rungs)[0]
 
 
@@ -132,4 +139,5 @@ def _overrules(backing: _Rung, against: _Rung, claimed: float) -> bool:
     if abs(ours.value - theirs.value) <= ours.error + theirs.error:
         return False
     # A derivative is a limit, so the finer wins; but very fine steps may see only rounding.
-    return backing.level < against.level or (against.level < 0 and ours.error < 0.1 * abs(claimed))
+    doubtful = against.level < 0 or theirs.step < _FINE
+    return backing.level < against.level or (doubtful and ours.error < 0.1 * abs(claimed))

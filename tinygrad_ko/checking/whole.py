@@ -37,6 +37,7 @@ class WholeCheck:
         self.leaves = leaves_at(self.values)
         self.output = self.function(self.leaves)
         self.cuts = self.function.cuts
+        self.repeats = repeats(self.function, self.values, self.output._array)
         self.path = between(nodes_of(self.leaves), nodes_of([self.output]))
         self.rules = RuleCheck(rtol, order, forward, self.function.generators)
 
@@ -51,7 +52,7 @@ class WholeCheck:
             upstream = set(ancestors([report.node]))
             names = (leaf.name or "" for leaf in nodes_of(self.leaves) if leaf in upstream)
             return report.adding("affects", listed(names))
-        if not repeats(self.function, self.values, self.output._array):
+        if not self.repeats:
             summary = "f gives another result at each call, though each op is right on its own."
             advice = "seed its random generator, and keep counters out of it"
             return GradcheckReport("inconclusive", summary, (("advice", advice),))
@@ -143,7 +144,7 @@ class WholeCheck:
             if anomaly is not None:
                 report = report.adding("cause", anomaly.headline)
                 return report.blaming(anomaly.node, anomaly.output)
-        nearby = point.moved(index, shaken(point.inputs[index], 1e-3, point.rng))
+        nearby = point.moved(point.with_input(index, shaken(point.inputs[index], 1e-3, point.rng)))
         there = "fail" if nearby is None else nearby.check(index).status
         if there != "fail" and self.rules.moved:
             kinks = listed(map(_name, self.rules.moved))
