@@ -79,7 +79,7 @@ def test_kernels_stay_inside_their_buffers(monkeypatch, target, examples):
 
         class Guarded(Program):
             def _pointer(self, pointer, step):
-                buffer = pointer.buffer
+                buffer, start = pointer.buffer.home()
                 if buffer.external is not None or buffer is plan.lowered.alarm:
                     return super()._pointer(pointer, step)
                 array = buffers.setdefault(buffer, guarded((buffer.size,), buffer.dtype, at_end))
@@ -87,7 +87,7 @@ def test_kernels_stay_inside_their_buffers(monkeypatch, target, examples):
                 size = array.itemsize
                 return [
                     self.externals + 1,
-                    array.ctypes.data + pointer.offset * size,
+                    array.ctypes.data + (start + pointer.offset) * size,
                     step * size,
                     0,
                 ]

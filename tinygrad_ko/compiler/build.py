@@ -28,8 +28,10 @@ def split_evenly(length: int, wanted: int) -> int:
 
 
 class Builder:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, threads: int) -> None:
+        self.target, self.threads = target, threads
+        #: The inputs that one call leaves for the next, in the caches of the threads that wrote them.
+        self.state: set[Buffer] = set()
         self.statements: list[Statement] = []
         self.call = 0
         #: Set by a kernel that meets something which only eager mode can deal with.

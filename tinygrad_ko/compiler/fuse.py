@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tinygrad_ko.compiler.build import is_transposed
@@ -88,6 +88,8 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
             in_order = source.is_whole() and source.size == statement.target.size
             is_address = statement.op == "take" and index == 0
             readers[source.buffer].append((group, group.open and in_order and not is_address))
+            for inner in source.buffer.with_contents()[1:]:
+                readers[inner].append((group, False))
 
     launches = []
     for group in reversed(groups):
@@ -114,7 +116,7 @@ def _earliest_reader(statement: Statement, readers: list[tuple[_Group, bool]]) -
     root = group.statements[0]
     # A sum down the columns walks memory in strips, which suits no result that must be stored.
     in_strips = root.kind == "reduce" and root.target.strides[-1] != 0
-    shared = statement.target.buffer.external is not None or any(g is not group for g, _ in readers)
+    shared = statement.target.buffer.escapes or any(g is not group for g, _ in readers)
     return None if in_strips and shared else group
 
 
@@ -203,7 +205,7 @@ class _LoopMaker:
             self.values[buffer] = value
         if (
             is_last
-            or buffer.external is not None
+            or buffer.escapes
             or any(g is not self.group for g, _ in self.readers[buffer])
         ):
             self._emit(Instruction("store", dtype, (value,), self._point(target, True)))
@@ -237,27 +239,22 @@ class _LoopMaker:
 
 def _contraction_launch(statement: Statement, alarm: Buffer, target: Target) -> Launch:
     kernel: Contraction = statement.detail
-    groups: Sequence[Axis] = (*kernel.outer, *kernel.rows, kernel.column, *kernel.inner)
-    by_columns = not kernel.outer and (kernel.splits_columns or not kernel.rows)
-    position = len(kernel.rows) if by_columns else 0
-    split, granule = groups[position], 1
-    if by_columns:
-        granule = kernel.panel or 16
-        b_step = kernel.panel_stride or split.b * granule
-        split = Axis(math.ceil(split.length / granule), 0, b_step, granule)
-    others = [axis for i, axis in enumerate(groups) if i != position]
+    column, granule = kernel.column, kernel.panel or 1
+    # The columns as two axes: across the panels, and within one.
+    count = math.ceil(column.length / granule)
+    panels = Axis(count, 0, kernel.panel_stride or column.b, granule)
+    within = Axis(min(granule, column.length), 0, 1, 1)
+    axes = [*kernel.outer, *kernel.rows, panels, within, *kernel.inner]
+    split = axes.pop(len(kernel.rows) if kernel.splits_columns else 0)
     pointers = []
     for index, view in enumerate((*statement.sources[:2], statement.target), 1):
-        dims = [(axis.length, axis[index]) for axis in others]
-        if index == 2 and kernel.panel_stride > kernel.panel:
-            dims.append((math.ceil(kernel.column.length / kernel.panel), kernel.panel_stride))
-            dims = [dim for dim in dims if dim != (kernel.column.length, 1)]
-            dims[-1:] = [dims[-1], (min(kernel.panel, kernel.column.length), 1)]
-        pointer = _pointer(view, index == 3, dims, split[index])
-        pointers.append(pointer._replace(tidy=False) if by_columns else pointer)
+        dims = [(axis.length, axis[index]) for axis in axes]
+        if not kernel.splits_columns and panels[index] == granule:  # the last may be narrower
+            dims = [(axis.length, axis[index]) for axis in (*kernel.outer, *kernel.rows, column, *kernel.inner)][1:]
+        pointers.append(_pointer(view, index == 3, dims, split[index]))
     pointers.append(Pointer(alarm, 0, True, 0, False))
     cycles = kernel.multiply_adds / (1.6 * target.lanes(kernel.dtype.itemsize))
     cycles += sum(view.distinct for view in (*statement.sources[:2], statement.target)) / 8
-    return Launch(
-        kernel, pointers, [statement], groups[position].length, split.length, granule, cycles
+    length, granule = (column.length, granule) if kernel.splits_columns else (split.length, 1)
+    return Launch(kernel, pointers, [statement], length, split.length, granule, cycles
     )

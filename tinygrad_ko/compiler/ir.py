@@ -28,7 +28,29 @@ class Buffer:
     constant: Array | None = None
     #: The position among the arrays that each call passes, for an input or an output.
     external: int | None = None
+    #: The run of a larger buffer that is this one's home, which saves copying it there.
+    within: View | None = None
+    contents: list[Buffer] = field(default_factory=list)
     serial: int = field(default_factory=itertools.count().__next__)
+
+    def home(self) -> tuple[Buffer, int]:
+        """The buffer that owns this one's memory, and the offset there."""
+        buffer, offset = self, 0
+        while buffer.within is not None:
+            buffer, offset = buffer.within.buffer, offset + buffer.within.offset
+        return buffer, offset
+
+    def with_contents(self) -> list[Buffer]:
+        """This buffer, then all that have their home in it."""
+        buffers = [self]
+        for buffer in buffers:
+            buffers += buffer.contents
+        return buffers
+
+    @property
+    def escapes(self) -> bool:
+        """Whether it must be stored even if no statement reads it."""
+        return self.external is not None or self.within is not None
 
     @property
     def nbytes(self) -> int:

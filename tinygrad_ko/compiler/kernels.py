@@ -67,6 +67,7 @@ class Contraction(NamedTuple):
     panel: int
     panel_stride: int
     adds: bool  # to what the result holds already
+    splits_columns: bool  # among tasks; else the outermost axis is split
     reports_nan: bool  # since eager mode may owe a zero there
 
     @property
@@ -79,15 +80,10 @@ class Contraction(NamedTuple):
             axis.length for axis in (*self.outer, *self.rows, self.column, *self.inner)
         )
 
-    @property
-    def splits_columns(self) -> bool:
-        """With few rows, each thread should read its own part of `b`, not all of it."""
-        return not self.outer and self.height < 24 and self.column.length > 2 * self.height
-
     def cut(self, length: int) -> Contraction:
         if self.outer:
             return self._replace(outer=(self.outer[0]._replace(length=length), *self.outer[1:]))
-        if self.rows and not self.splits_columns:
+        if not self.splits_columns:
             return self._replace(rows=(self.rows[0]._replace(length=length), *self.rows[1:]))
         return self._replace(column=self.column._replace(length=length))
 

@@ -20,6 +20,7 @@ from tinygrad_ko.compiler.capture.guards import role_of
 from tinygrad_ko.compiler.capture.trace import Source
 from tinygrad_ko.compiler.capture.trials import Capture, Effect
 from tinygrad_ko.compiler.outputs import Outputs
+from tinygrad_ko.compiler.pacing import Pacer
 from tinygrad_ko.compiler.program import Program, Workspace
 from tinygrad_ko.compiler.tape import Slot
 from tinygrad_ko.graph import Array
@@ -42,6 +43,8 @@ class _Session:
     def __init__(self, program: Program, state: list[Slot], grads: list[Slot]) -> None:
         self.workspace = Workspace(program)
         self.run, self.header = self.workspace.run, self.workspace.header
+        if program.plan.threads > 1:
+            self.run = Pacer(self.run, self.workspace.share).run
         self.state, self.next_state, self.grads = Outputs(state), Outputs(state), Outputs(grads)
 
 

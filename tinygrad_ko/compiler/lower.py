@@ -13,10 +13,12 @@ from tinygrad_ko.compiler.assemble import Assembler
 from tinygrad_ko.compiler.build import Builder
 from tinygrad_ko.compiler.emit.elementwise import supports
 from tinygrad_ko.compiler.ir import BOOL, INDEX, Buffer, DType, Statement, View
-from tinygrad_ko.compiler.lower_contraction import lower_contraction
+from tinygrad_ko.compiler.lower_contraction import Problem, lower_contraction
+from tinygrad_ko.compiler.simplify import simplify
 from tinygrad_ko.compiler.tape import Entry, Slot, Tape
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.graph import Family, Shape
+from tinygrad_ko.ops.contraction import contract, parse
 from tinygrad_ko.ops.elementwise import requirement
 
 #: Ops on constants are run once, while compiling, up to this many elements.
@@ -36,11 +38,11 @@ class _Unsupported(Exception):
     pass
 
 
-def lower(tape: Tape, target: Target) -> Lowered:
+def lower(tape: Tape, target: Target, threads: int) -> Lowered:
     """Statements that fill the external buffers: the tape's inputs come first, then its outputs."""
     checks = [entry.result for entry in tape.primitives if entry.op is requirement]
     entries = tape.needed_for([*tape.outputs, *checks], tape.primitives)
-    lowering = _Lowering(tape, entries, target)
+    lowering = _Lowering(tape, entries, target, threads)
     for entry in entries:
         lowering.call = entry.call
         lowering.views[entry.result] = lowering.lower(entry)
@@ -52,17 +54,7 @@ def lower(tape: Tape, target: Target) -> Lowered:
             lowering.write(copy, view)
             buffer = copy.buffer
         buffer.external = position
-    return Lowered(_without_dead(lowering.statements, lowering.alarm), lowering.alarm)
-
-
-def _without_dead(statements: list[Statement], alarm: Buffer) -> list[Statement]:
-    read, kept = {alarm}, []
-    for statement in reversed(statements):
-        buffer = statement.target.buffer
-        if buffer in read or buffer.external is not None:
-            kept.append(statement)
-            read.update(source.buffer for source in statement.sources)
-    return kept[::-1]
+    return Lowered(simplify(lowering.statements, lowering.alarm), lowering.alarm)
 
 
 def _is_native(dtype: DType) -> bool:
@@ -72,16 +64,25 @@ def _is_native(dtype: DType) -> bool:
 class _Lowering(Builder):
     """A method `_lower_<name>` lowers the engine's primitive of that name."""
 
-    def __init__(self, tape: Tape, entries: list[Entry], target: Target) -> None:
-        super().__init__(target)
+    def __init__(self, tape: Tape, entries: list[Entry], target: Target, threads: int) -> None:
+        super().__init__(target, threads)
         self.tape = tape
         self.views = {
             slot: View.of(Buffer(slot.dtype, math.prod(slot.shape), external=position), slot.shape)
             for position, slot in enumerate(tape.inputs)
         }
+        self.state = {self.views[slot].buffer for slot in tape.state}
         self.uses = Counter([x for entry in entries for x in entry.operands] + tape.outputs)
         self.assigned: set[Slot] = set()
         self.assembler = Assembler(self)
+        self.origins: dict[Slot | float, Slot | float] = {}  # of views
+        self.products: Counter[Slot | float] = Counter()  # how many contractions use each origin
+        for entry in entries:
+            origins = [self.origins.get(x, x) for x in map(tape.resolve, entry.operands)]
+            if entry.op.write_back is not None:
+                self.origins[entry.result] = origins[0]
+            elif entry.op is contract:
+                self.products.update(origins)
 
     def view_of(self, slot: Slot) -> View:
         slot = self.tape.resolve(slot)
@@ -213,7 +214,9 @@ class _Lowering(Builder):
         self, entry: Entry, a: View, b: View, spec: str, zero_wins: bool = False
     ) -> View:
         dtype = entry.result.dtype
-        return lower_contraction(self, self.cast(a, dtype), self.cast(b, dtype), spec, zero_wins)
+        uses = [self.products[self.origins.get(x, x)] for x in map(self.tape.resolve, entry.operands)]
+        problem = Problem(self.cast(a, dtype), self.cast(b, dtype), *parse(spec), *uses)
+        return lower_contraction(self, problem, zero_wins)
 
     # Shapes
 

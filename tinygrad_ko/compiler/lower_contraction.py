@@ -13,15 +13,15 @@ from tinygrad_ko.compiler.ir import View, dense_strides, merged
 from tinygrad_ko.compiler.kernels import Axis, Contraction
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.graph import Shape
-from tinygrad_ko.ops.contraction import parse
 
 #: The longest inner product taken in one go: a panel of this many rows stays in the L2 cache.
 _LONGEST_RUN = 1024
+_SHARED_MULTIPLY_ADDS = 200_000
 # Rough costs in cycles per element, for a core that does two vector multiply-adds a cycle.
 _COPY, _TRANSPOSE, _GATHER = 0.1, 0.25, 2.0
 
 
-class _Problem(NamedTuple):
+class Problem(NamedTuple):
     """`out[batch, rows, columns] = sum over inner of a[batch, rows, inner] * b[batch, inner, columns]`."""
 
     a: View
@@ -29,9 +29,12 @@ class _Problem(NamedTuple):
     a_labels: str
     b_labels: str
     out_labels: str
+    #: How many contractions use each operand, and so might share a packed copy of it.
+    a_uses: int
+    b_uses: int
 
-    def swapped(self) -> _Problem:
-        return _Problem(self.b, self.a, self.b_labels, self.a_labels, self.out_labels)
+    def swapped(self) -> Problem:
+        return Problem(self.b, self.a, self.b_labels, self.a_labels, self.out_labels, self.b_uses, self.a_uses)
 
     def dim(self, label: str) -> tuple[int, int, int]:
         """The length of an axis, and its strides in `a` and `b`."""
@@ -60,7 +63,7 @@ class _Problem(NamedTuple):
     def count(self, labels: list[str]) -> int:
         return math.prod(self.dim(label)[0] for label in labels)
 
-    def part(self, label: str, start: int, stop: int, blocks: int = 0) -> _Problem:
+    def part(self, label: str, start: int, stop: int, blocks: int = 0) -> Problem:
         """A range of an inner axis. With `blocks`, it is cut into that many sums, labelled "#"."""
 
         def cut(view: View, labels: str) -> View:
@@ -71,45 +74,40 @@ class _Problem(NamedTuple):
 
         mark = "#" * bool(blocks)
         a, b = cut(self.a, self.a_labels), cut(self.b, self.b_labels)
-        return _Problem(a, b, mark + self.a_labels, mark + self.b_labels, mark + self.out_labels)
+        return Problem(a, b, mark + self.a_labels, mark + self.b_labels, mark + self.out_labels, 1, 1)
 
 
 class _Plan(NamedTuple):
     cycles: float
     form: str  # "outer", "dot" or "loop"
-    problem: _Problem
+    problem: Problem
     vectors: int = 0  # across a panel of `b`
     packs: bool = False
 
 
-def lower_contraction(builder: Builder, a: View, b: View, spec: str, zero_wins: bool) -> View:
-    """`contract(a, b, spec=spec, zero_wins=zero_wins)`."""
-    problem = _Problem(a, b, *parse(spec))
-    key = (problem, zero_wins)
+def lower_contraction(builder: Builder, problem: Problem, zero_wins: bool) -> View:
+    """The result of `contract`."""
+    key = (problem[:5], zero_wins)
     if key not in builder.made:
         builder.made[key] = _lower(builder, problem, zero_wins)
     return builder.made[key]  # type: ignore[no-any-return]
 
 
-def _lower(builder: Builder, problem: _Problem, zero_wins: bool) -> View:
+def _lower(builder: Builder, problem: Problem, zero_wins: bool) -> View:
     batch, rows, columns, inner = problem.groups()
     plan = min(_plans(problem, builder.target), key=lambda plan: plan.cycles)
     if plan.form == "loop":
         return _as_loop(builder, problem, zero_wins)
-    terms, outputs = problem.count(inner), problem.count(rows + columns)
-    run = _LONGEST_RUN * (4 if plan.form == "dot" else 1)
-    slim = outputs * 4 <= run * (problem.count(rows) + problem.count(columns)) // 4
-    if terms <= (run // 2 if slim else run) or "#" in problem.out_labels:
-        return _as_tiles(builder, [plan.problem], plan, zero_wins)
-
-    label = inner[0]
+    terms, run = problem.count(inner), _LONGEST_RUN * (4 if plan.form == "dot" else 1)
+    label, blocks = inner[0], _partial_sums(problem, builder.threads, run)
     length = problem.dim(label)[0]
-    wanted = max((run // 4 if slim else run) * length // terms, 1)
-    if not slim:  # add each range into the result
-        step = math.ceil(length / math.ceil(length / wanted))
+    if blocks == 1:
+        # Rows a multiple of 1 KiB apart compete for a few sets of the cache.
+        crowded = plan.problem.dims(inner)[-1][1] * problem.a.dtype.itemsize % 1024 == 0
+        step = math.ceil(length / math.ceil(terms / (run // 4 if crowded else run)))
         ranges = [(start, min(start + step, length)) for start in range(0, length, step)]
         return _as_tiles(builder, [plan.problem.part(label, *r) for r in ranges], plan, zero_wins)
-    # A small result of long sums, such as a weight's gradient: threads share the sums.
+    wanted = length // blocks
     step = split_evenly(length, wanted) if wanted > 1 else 1
     blocks = length // step
     partial = _lower(builder, problem.part(label, 0, blocks * step, blocks), zero_wins)
@@ -120,7 +118,45 @@ def _lower(builder: Builder, problem: _Problem, zero_wins: bool) -> View:
     return total
 
 
-def _plans(problem: _Problem, target: Target) -> list[_Plan]:
+def _partial_sums(problem: Problem, threads: int, run: int) -> int:
+    """Into how many sums to cut a small result of long ones, such as a weight's gradient.
+
+    Each thread then sums over the rows that it has in its cache, and only the results travel.
+    """
+    batch, rows, columns, inner = problem.groups()
+    height, width, terms = map(problem.count, (rows, columns, inner))
+    over_rows = all(
+        next(labels[i] for i in view.order() if view.shape[i] > 1) == inner[0]
+        for view, labels in ((problem.a, problem.a_labels), (problem.b, problem.b_labels))
+    )
+    if "#" in problem.out_labels or (terms <= run and (batch or not over_rows)):
+        return 1
+    if not over_rows and max(height, width) >= 16 * threads:
+        return 1
+    worth_sharing = height * width * terms >= _SHARED_MULTIPLY_ADDS or terms >= 256
+    blocks = max(threads if worth_sharing and threads > 1 else 1, round(terms / (run // 4)))
+    blocks = -(-blocks // threads) * threads if blocks > 1 else 1
+    blocks = min(blocks, terms * (height + width) // (3 * height * width) // threads * threads)
+    return blocks if blocks > 1 and terms >= 16 * blocks else 1
+
+
+def _splits_columns(builder: Builder, problem: Problem, panel: int) -> bool:
+    """Whether each task should take some columns of `b`, and not some rows of `a`."""
+    batch, rows, columns, inner = problem.groups()
+    height, width, terms = map(problem.count, (rows, columns, inner))
+    if batch or len(problem.dims(columns)) > 1:
+        return False
+    if not rows or (height < 24 and width > 2 * height):
+        return True
+    # Weights change with each step, so a thread that needs them all must fetch them all.
+    moved_by_rows = width * terms / max(problem.b_uses // 2, 1) * (problem.b.buffer in builder.state)
+    moved_by_columns = height * width + height * terms * (problem.a.buffer.external is None)
+    share = math.ceil(math.ceil(width / (panel or 1)) / builder.threads) * (panel or 1)
+    balanced = share * builder.threads < 1.15 * width
+    return builder.threads > 1 and balanced and moved_by_rows > max(1.5 * moved_by_columns, 16_000)
+
+
+def _plans(problem: Problem, target: Target) -> list[_Plan]:
     batch, rows, columns, inner = problem.groups()
     lanes = target.lanes(problem.a.dtype.itemsize)
     loop = _Plan(_loop_cycles(problem, lanes), "loop", problem)
@@ -133,7 +169,7 @@ def _plans(problem: _Problem, target: Target) -> list[_Plan]:
     return plans
 
 
-def _loop_order(problem: _Problem) -> tuple[str, Shape, View, View]:
+def _loop_order(problem: Problem) -> tuple[str, Shape, View, View]:
     labels = "".join(dict.fromkeys(problem.out_labels + problem.a_labels + problem.b_labels))
     dims = [problem.dim(label) for label in labels]
     a, b = problem.a.with_dims(dims), problem.b.with_dims([(n, s) for n, _, s in dims])
@@ -142,7 +178,7 @@ def _loop_order(problem: _Problem) -> tuple[str, Shape, View, View]:
     return labels, order, a, b
 
 
-def _loop_cycles(problem: _Problem, lanes: int) -> float:
+def _loop_cycles(problem: Problem, lanes: int) -> float:
     labels, order, a, b = _loop_order(problem)
     last = next((axis for axis in reversed(order) if a.shape[axis] > 1), None)
     if last is None:
@@ -157,7 +193,7 @@ def _loop_cycles(problem: _Problem, lanes: int) -> float:
     )
 
 
-def _as_loop(builder: Builder, problem: _Problem, zero_wins: bool) -> View:
+def _as_loop(builder: Builder, problem: Problem, zero_wins: bool) -> View:
     labels, order, a, b = _loop_order(problem)
     op = "chain" if zero_wins and a.dtype.kind == "f" else "multiply"
     kept = len(problem.out_labels)
@@ -167,16 +203,16 @@ def _as_loop(builder: Builder, problem: _Problem, zero_wins: bool) -> View:
     return total._replace(shape=total.shape[:kept], strides=total.strides[:kept])
 
 
-def _layout_cycles(problem: _Problem) -> float:
+def _layout_cycles(problem: Problem) -> float:
     """What it will cost later if the result is not laid out as plain code would expect."""
     batch, rows, columns, _ = problem.groups()
     if len(problem.dims(rows)) > 1:  # windows of an image: channels innermost suit all that follows
         return 0
     last = [label for label in problem.out_labels if label in batch + rows + columns][-1]
-    return 0 if last == columns[-1] else problem.count(batch + rows + columns) * 2 * _TRANSPOSE
+    return 0 if last == columns[-1] else problem.count(batch + rows + columns) * 4 * _TRANSPOSE
 
 
-def _outer_plan(problem: _Problem, target: Target) -> _Plan:
+def _outer_plan(problem: Problem, target: Target) -> _Plan:
     """Each step broadcasts elements of `a` and multiplies them into vectors of columns of `b`."""
     batch, rows, columns, inner = problem.groups()
     itemsize = problem.a.dtype.itemsize
@@ -204,11 +240,11 @@ def _outer_plan(problem: _Problem, target: Target) -> _Plan:
     )
     if packs:
         rate = _COPY if stride == 1 else _TRANSPOSE if 1 in problem.b.strides else _GATHER
-        cycles += problem.b.size * rate
+        cycles += problem.b.size * rate / max(problem.b_uses // 2, 1)
     return _Plan(cycles * (1.5 if len(column_dims) > 1 else 1), "outer", problem, vectors, packs)
 
 
-def _dot_plans(problem: _Problem, lanes: int) -> list[_Plan]:
+def _dot_plans(problem: Problem, lanes: int) -> list[_Plan]:
     """Both operands run along the inner axis in memory, so nothing needs packing."""
     batch, rows, columns, inner = problem.groups()
     length, *strides = problem.dims(inner)[-1]
@@ -223,7 +259,7 @@ def _dot_plans(problem: _Problem, lanes: int) -> list[_Plan]:
     return [_Plan(cycles, "dot", problem)]
 
 
-def _as_tiles(builder: Builder, parts: list[_Problem], plan: _Plan, zero_wins: bool) -> View:
+def _as_tiles(builder: Builder, parts: list[Problem], plan: _Plan, zero_wins: bool) -> View:
     batch, rows, columns, _ = plan.problem.groups()
     labels = plan.problem.out_labels
     shape = tuple([plan.problem.dim(label)[0] for label in labels])
@@ -233,12 +269,13 @@ def _as_tiles(builder: Builder, parts: list[_Problem], plan: _Plan, zero_wins: b
     )
     panel = plan.vectors * builder.target.lanes(out.dtype.itemsize)
 
+    splits_columns = _splits_columns(builder, plan.problem, panel)
     for index, problem in enumerate(parts):
         inner, panel_stride = problem.groups()[3], panel
         if plan.packs:
             problem, panel_stride = _packed(builder, problem, [batch, columns, inner], panel)
 
-        def axes(group: list[str], problem: _Problem = problem) -> tuple[Axis, ...]:
+        def axes(group: list[str], problem: Problem = problem) -> tuple[Axis, ...]:
             strides = [out.strides[labels.index(x)] if x in labels else 0 for x in group]
             dims = merged((*problem.dim(x), s) for x, s in zip(group, strides, strict=True))
             return tuple([Axis(*dim) for dim in dims])
@@ -254,6 +291,7 @@ def _as_tiles(builder: Builder, parts: list[_Problem], plan: _Plan, zero_wins: b
             panel,
             panel_stride,
             adds=index > 0,
+            splits_columns=splits_columns,
             reports_nan=zero_wins,
         )
         sources = (problem.a, problem.b, out) if index else (problem.a, problem.b)
@@ -262,8 +300,8 @@ def _as_tiles(builder: Builder, parts: list[_Problem], plan: _Plan, zero_wins: b
 
 
 def _packed(
-    builder: Builder, problem: _Problem, groups: list[list[str]], panel: int
-) -> tuple[_Problem, int]:
+    builder: Builder, problem: Problem, groups: list[list[str]], panel: int
+) -> tuple[Problem, int]:
     """The problem with `b` copied into panels of columns, each dense; and a panel's stride."""
     batch, columns, inner = groups
     width, _, stride = problem.dims(columns)[-1]

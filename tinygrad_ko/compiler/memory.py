@@ -29,34 +29,32 @@ class MemoryPlan(NamedTuple):
 
 def plan_memory(stages: Sequence[Stage], alarm: Buffer) -> MemoryPlan:
     """The alarm comes first, at offset 0."""
-    uses: dict[Buffer, set[tuple[int, int | None]]] = defaultdict(set)
-    for position, stage in enumerate(stages):
+    uses: dict[Buffer, set[tuple[Stage, int | None]]] = defaultdict(set)
+    for stage in stages:
         for launch in stage.launches:
             for pointer in launch.pointers:
-                if pointer.buffer.external is None and pointer.buffer.constant is None:
-                    uses[pointer.buffer].add((position, reach(launch, pointer)))
+                home = pointer.buffer.home()[0]
+                if home.external is None and home.constant is None:
+                    uses[home].add((stage, None if home.contents else reach(launch, pointer)))
     local = {b for b, kinds in uses.items() if len(kinds) == 1 and next(iter(kinds))[1] is not None}
 
     scratch: dict[Buffer, int] = {}
     scratch_bytes, shared_needs = 0, []
     for stage in stages:
-        pointers = [
-            [(launch, p) for p in launch.pointers if p.buffer in uses] for launch in stage.launches
-        ]
         local_needs = [
-            {
-                p.buffer: stage.task_step(launch, p) * p.buffer.dtype.itemsize
-                for launch, p in own
-                if p.buffer in local
-            }
-            for own in pointers
+            {p.buffer: stage.task_step(x, p) * p.buffer.dtype.itemsize for p in x.pointers if p.buffer in local}
+            for x in stage.launches
         ]
         scratch_bytes = max(scratch_bytes, _allocate(local_needs, scratch))
-        shared_needs.append(
-            {p.buffer: p.buffer.nbytes for own in pointers for _, p in own if p.buffer not in local}
-        )
+        homes = [p.buffer.home()[0] for launch in stage.launches for p in launch.pointers]
+        shared_needs.append({b: b.nbytes for b in homes if b in uses and b not in local})
     shared: dict[Buffer, int] = {}
-    shared_bytes = _allocate([{alarm: 1}, *shared_needs, {alarm: 1}], shared)
+    steps = [{alarm: 1}, *shared_needs, {alarm: 1}]
+    shared_bytes = _allocate(steps, shared)
+    # Where space is reused only by buffers of the same size, each part stays with one thread.
+    alike: dict[Buffer, int] = {}
+    if (alike_bytes := _allocate_alike(steps, alike)) <= 1.5 * shared_bytes + (4 << 20):
+        shared, shared_bytes = alike, alike_bytes
     return MemoryPlan(shared, shared_bytes, scratch, scratch_bytes)
 
 
@@ -81,6 +79,21 @@ def _allocate(steps: list[dict[Buffer, int]], offsets: dict[Buffer, int]) -> int
         for buffer, size in sizes.items():
             if last_use[buffer] == position:
                 _release(free, offsets[buffer], offsets[buffer] + size)
+    return top
+
+
+def _allocate_alike(steps: list[dict[Buffer, int]], offsets: dict[Buffer, int]) -> int:
+    last_use = {buffer: position for position, step in enumerate(steps) for buffer in step}
+    free: dict[int, list[int]] = defaultdict(list)
+    top = 0
+    for position, step in enumerate(steps):
+        for buffer, size in step.items():
+            if buffer not in offsets:
+                offsets[buffer] = free[size].pop() if free[size] else top
+                top = max(top, offsets[buffer] + -(-size // ALIGNMENT) * ALIGNMENT)
+        for buffer, size in step.items():
+            if last_use[buffer] == position:
+                free[size].append(offsets[buffer])
     return top
 
 

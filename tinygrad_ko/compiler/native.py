@@ -42,7 +42,7 @@ def _machine(target: Target) -> Any:
         llvm.initialize_all_asmprinters()
     kind = llvm.Target.from_triple(target.triple)
     return kind.create_target_machine(
-        target.cpu, target.features, int(os.environ.get("OPT", 2)), "pic", "small", jit=True
+        target.cpu, target.features, 2, "pic", "small", jit=True
     )
 
 

@@ -39,6 +39,8 @@ class Pool:
         )(run)
         self._lines = aligned_empty((2 + MOST_THREADS, LINE_WORDS), np.dtype(np.int64))
         self.address: int = self._lines.ctypes.data
+        #: Stands in for the pool, to make a program run all its tasks itself.
+        self.always_busy = np.ones(LINE_WORDS, np.int64)
         self._threads = 1
         self._clear()
         # A worker may still be spinning in this code while the interpreter shuts down.

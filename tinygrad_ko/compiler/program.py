@@ -28,7 +28,7 @@ class Plan:
 
     def __init__(self, tape: Tape, target: Target, threads: int) -> None:
         self.tape, self.target = tape, target
-        self.lowered = lower(tape, target)
+        self.lowered = lower(tape, target, threads)
         alarm = self.lowered.alarm
         self.stages = schedule(fuse(self.lowered.statements, alarm, target), alarm, threads)
         self.threads = max((stage.threads for stage in self.stages), default=1)
@@ -91,8 +91,8 @@ class Program:
         return words
 
     def _pointer(self, pointer: Pointer, step: int) -> list[int]:
-        buffer, memory = pointer.buffer, self.plan.memory
-        offset, step = pointer.offset * buffer.dtype.itemsize, step * buffer.dtype.itemsize
+        (buffer, start), memory = pointer.buffer.home(), self.plan.memory
+        offset, step = (start + pointer.offset) * buffer.dtype.itemsize, step * buffer.dtype.itemsize
         if buffer.external is not None:
             return [buffer.external, offset, step, 0]
         if buffer.constant is not None:
@@ -127,6 +127,13 @@ class Workspace:
         self.header = self._header(first, len(program.plan.stages))
         self.run = self._run_in_segments if self._steps else program.pool.run
 
+    def share(self, among_threads: bool) -> None:
+        """Whether later runs may use the pool's workers."""
+        pool = self._program.pool
+        for header in (self.header, *self._steps):
+            if not isinstance(header, Statement):
+                header[-1] = pool.address if among_threads else pool.always_busy.ctypes.data
+
     def _header(self, first: int, end: int) -> Array:
         stages = self._tables.ctypes.data + 32 * first
         addresses = [self._memory.ctypes.data, self._program.pool.address]
@@ -159,7 +166,8 @@ class Workspace:
         return True
 
     def _array(self, view: View, arrays: Sequence[Array]) -> Array:
-        buffer = view.buffer
+        buffer, start = view.buffer.home()
+        view = view._replace(buffer=buffer, offset=start + view.offset)
         if buffer.external is not None:
             return view.over(arrays[buffer.external].reshape(-1))
         if buffer.constant is not None:

@@ -114,20 +114,23 @@ class _Scheduler:
         """The stages that `launch` depends on, and whether each task needs only its own part."""
         needs: dict[Stage, bool] = {}
         for pointer in launch.pointers:
+            for inner in pointer.buffer.with_contents()[1:]:
+                needs.update((stage, False) for stage, _ in self.writes[inner])
             for stage, written in self.writes[pointer.buffer]:
                 own_part = written is not None and written == reach(launch, pointer)
                 needs[stage] = needs.get(stage, True) and own_part
         return needs
 
     def _can_wait(self, launch: Launch) -> bool:
-        builds_on_waiting = any(self.awaited[p.buffer] for p in launch.pointers if not p.writes)
+        builds_on_waiting = any(self.awaited[b] for p in launch.pointers if not p.writes for b in p.buffer.with_contents())
         return isinstance(launch.kernel, Loop) and (launch.cycles < 500 or not builds_on_waiting)
 
     def _wake(self, user: Launch) -> list[Launch]:
         """Take all that `user` depends on off the waiting list."""
         woken, pending = [], [user]
         while pending:
-            buffers = [p.buffer for p in pending.pop().pointers if p.buffer is not self.alarm]
+            pointers = [p for p in pending.pop().pointers if p.buffer is not self.alarm]
+            buffers = [buffer for p in pointers for buffer in p.buffer.with_contents()]
             for buffer in buffers + [self.alarm] * (user.kernel is None):
                 for launch in self.awaited.pop(buffer, ()):
                     if launch in self.waiting:
@@ -145,7 +148,7 @@ class _Scheduler:
         chained: list[Launch] = []
         for launch in reversed(launches):
             written = {p.buffer for p in launch.pointers if p.writes} - {self.alarm}
-            own_part = all(len(reaches[b]) == 1 and None not in reaches[b] for b in written)
+            own_part = all(len(reaches[b]) == 1 and None not in reaches[b] and b.within is None for b in written)
             feeds_earlier = any(p.buffer in written for other in before for p in other.pointers)
             new = _stage_for(launch)
             if (
@@ -181,9 +184,9 @@ def _stage_for(launch: Launch) -> Stage:
     touched = {p.buffer: min(abs(p.step) * launch.units, p.buffer.size) for p in launch.pointers}
     own_bytes = sum(buffer.dtype.itemsize * size for buffer, size in touched.items())
     most = launch.units
-    if isinstance(launch.kernel, Contraction) and not launch.kernel.outer and launch.granule == 1:
+    if isinstance(launch.kernel, Contraction) and not (launch.kernel.outer or launch.kernel.splits_columns):
         # Each task reads all of the other operand, so it needs enough rows to make that pay.
-        rows = 12 if _shared_bytes(launch) < _CHAINED_OPERAND_BYTES else 96
+        rows = 24 if _shared_bytes(launch) < _CHAINED_OPERAND_BYTES else 96
         most = min(most, launch.kernel.height // rows)
     most = max(most, 1)
     return Stage([launch], launch.units, min(math.ceil(own_bytes / _TASK_BYTES), most), most)
@@ -204,7 +207,7 @@ def _can_join(host: Stage, new: Stage, threads: int, is_adjacent: bool) -> bool:
         min(host.most_tasks, new.most_tasks, units),
     )
     balanced = units % threads == 0 or units >= 4 * threads or units == host.units == new.units
-    return least <= max(most, min(threads, units)) and balanced
+    return least <= 4 * max(most, min(threads, units)) and balanced
 
 
 def _narrow(host: Stage, new: Stage) -> None:

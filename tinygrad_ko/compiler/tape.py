@@ -60,6 +60,8 @@ class Tape:
     constants: dict[Slot, Array]
     aliases: dict[Slot, Slot]
     outputs: list[Slot]
+    #: The inputs that are Tensors kept from call to call, such as weights.
+    state: list[Slot]
     #: The positions of the calls that only do arithmetic on what the program takes for numbers.
     number_calls: set[int]
 
@@ -75,8 +77,8 @@ class Tape:
                 values[entry.result] = entry.op(*operands, **entry.params)
         return values[self.resolve(output)]
 
-    def resolve(self, slot: Slot) -> Slot:
-        """The slot that holds the value of `slot`."""
+    def resolve(self, slot: Any) -> Any:
+        """The slot that holds the value of `slot`. A number is left as it is."""
         while slot in self.aliases:
             slot = self.aliases[slot]
         return slot

@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_ko.graph import Array, Node
-from tinygrad_ko.origin import ENGINE_FOLDER
+from tinygrad_ko.graph import Array, Node, Op
+from tinygrad_ko.origin import ENGINE_FOLDER, LIBRARY_FOLDERS
 from tinygrad_ko.tensor import Tensor
 
 _ATOMS = (int, float, bool, str, bytes, type(None), np.generic, np.dtype, range, type(...))
@@ -156,7 +156,12 @@ class Guards:
             self._generators.append((generator, _generator_state(generator), subject))
         for code in reads.code:
             self._names.update(code.co_names, (c for c in code.co_consts if type(c) is str))
-        named = {(id(scope), n): scope for code, scope in reads.code.items() for n in code.co_names}
+        named = {
+            (id(scope), name): scope
+            for code, scope in reads.code.items()
+            if not code.co_filename.startswith(LIBRARY_FOLDERS)  # whose globals never change
+            for name in code.co_names
+        }
         for (_, name), scope in named.items():
             if name in scope:
                 self._entry(f"{self.name(scope)}[{name!r}]", name, False, Place(scope, name))
@@ -220,6 +225,8 @@ class Guards:
         name = self.name(value)
         if isinstance(value, Tensor):
             self._visit_tensor(value, subject)
+        elif isinstance(value, Op):
+            self._reach([value.body, value.rules, value.joint_rule], subject, False)
         elif isinstance(value, np.ndarray):
             if not (isinstance(value, np.memmap) and value.mode == "r"):
                 self._require(f"same_array({name}, {self.name(np.array(value))})", subject, place)

@@ -13,7 +13,7 @@ import numpy as np
 from tinygrad_ko import views
 from tinygrad_ko.compiler.capture.undo import Journal
 from tinygrad_ko.compiler.tape import Entry, Slot, is_opaque
-from tinygrad_ko.graph import Array, Family, Op, Value
+from tinygrad_ko.graph import Array, Family, Op, Shape, Value
 from tinygrad_ko.modes import current_mode, using
 from tinygrad_ko.origin import current_source
 from tinygrad_ko.recording import attach, needs_grad
@@ -82,9 +82,8 @@ class Trace(Journal):
         self._views: list[weakref.ReferenceType[Tensor]] = []
         self._constants: set[Slot] = set()
         self._count = self._depth = 0
-        # The user's own kernels may count calls or draw randoms, so they run in one trial only.
-        self._opaque_results: list[Array] = []
-        self._earlier_results = iter(earlier._opaque_results if earlier else ())
+        self._earlier = earlier
+        self._layouts: list[tuple[str, Shape, Shape, np.dtype[Any]]] = []  # of each computed result
 
     # Slots
 
@@ -143,12 +142,13 @@ class Trace(Journal):
         if stays_number and not self._depth:
             self.number_calls.add(len(self.calls))
         slots = tuple([self._operand(x) for x in operands])
+        is_constant = all(type(x) is not Slot or x in self._constants for x in slots)
         if op.body is None:
-            result = self._run_primitive(op, operands, params)
+            result = self._run_primitive(op, operands, params, is_constant)
             slot = self._bind(result._array)
         else:
             result, slot = self._inline(op, operands, params)
-        if all(type(x) is not Slot or x in self._constants for x in slots):
+        if is_constant and not (op.body is None and is_opaque(op)):
             self._constants.add(slot)
         tracked = tuple([result.requires_grad and needs_grad(x) for x in operands])
         entry = Entry(op, slots, params, slot, tracked, len(self.calls))
@@ -164,17 +164,34 @@ class Trace(Journal):
             self._views.append(weakref.ref(result))
         return result
 
-    def _run_primitive(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
-        run = self._run_opaque if is_opaque(op) else super().apply
-        result = run(op, operands, params)
+    def _run_primitive(self, op: Op, operands: Sequence[Value], params: dict[str, Any], is_constant: bool) -> Tensor:
+        opaque = is_opaque(op)
+        computes = opaque or not (is_constant or op.write_back)
+        hollow = self._hollow(op) if computes else None
+        if hollow is not None:
+            result = attach(op, operands, params, hollow)
+        else:
+            result = (self._run_opaque if opaque else super().apply)(op, operands, params)
         if id(result._array) in self._slots:  # the kernel handed its input back
             result = attach(op, operands, params, result._array.view())
+        if computes:
+            self._layouts.append((op.name, result.shape, result._array.strides, result.dtype))
         return result
 
+    def _hollow(self, op: Op) -> Array | None:
+        """A second trial only compares structure, so it skips the arithmetic of the first.
+
+        That also keeps a user's kernel, which may count calls or draw randoms, from running twice.
+        """
+        layouts = self._earlier._layouts if self._earlier else []
+        if len(self._layouts) >= len(layouts) or layouts[len(self._layouts)][0] != op.name:
+            self._earlier = None
+            return None
+        _, shape, strides, dtype = layouts[len(self._layouts)]
+        order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+        return np.zeros([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+
     def _run_opaque(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
-        earlier = next(self._earlier_results, None)
-        if earlier is not None:
-            return attach(op, operands, params, earlier.view())
         tracer, token = sys.gettrace(), _inside_kernel.set(True)
         sys.settrace(None)  # what such a kernel reads needs no guard: it runs at every call
         try:
@@ -182,7 +199,6 @@ class Trace(Journal):
         finally:
             sys.settrace(tracer)
             _inside_kernel.reset(token)
-        self._opaque_results.append(result._array)
         return result
 
     def _inline(self, op: Op, operands: Sequence[Value], params: Any) -> tuple[Tensor, Slot]:

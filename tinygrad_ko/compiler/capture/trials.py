@@ -237,7 +237,7 @@ def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Cap
     if any(tensor in earlier or tensor in positions for tensor in second.tracked_state):
         raise MustRunEagerly("it stores a value that is still to be differentiated in a Tensor")
 
-    tape = Tape(trace.calls, trace.primitives, [], {}, {}, [], trace.number_calls)
+    tape = Tape(trace.calls, trace.primitives, [], {}, {}, [], [], trace.number_calls)
     sources = []
     for source in trace.sources:
         if source.kind == "array" or (source.kind == "tensor" and source.holder not in earlier):
@@ -250,6 +250,7 @@ def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Cap
         if source.slot in trace.tested:
             guards.keep_truth(Place(*source.holder))
         if source.kind == "tensor":
+            tape.state.append(source.slot)
             guards.watch(source.holder, source.holder.name or "a Tensor")
         holder = (
             positions.get(source.holder, source.holder) if source.kind == "grad" else source.holder

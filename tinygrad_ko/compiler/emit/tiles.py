@@ -12,6 +12,10 @@ from tinygrad_ko.compiler.kernels import Axis, Contraction
 from tinygrad_ko.compiler.target import Target
 
 
+#: Hardware prefetchers lose track of steps this long, so the code asks for its data ahead.
+_FAR_BYTES, _STEPS_AHEAD = 512, 12
+
+
 class Pointers(NamedTuple):
     a: str
     b: str
@@ -144,8 +148,12 @@ class _TileEmitter:
         )
 
     def _outer_tile(self, at: Pointers, rows: Rows, counts: list[int]) -> None:
+        stride = self.kernel.inner[-1].a
+
         def step(at: Pointers, sums: list[Vector]) -> list[Vector]:
             columns = [self._load(at.b, i * self.lanes, count) for i, count in enumerate(counts)]
+            if abs(stride) * self.dtype.itemsize >= _FAR_BYTES:
+                self.writer.prefetch(self.writer.moved(at.a, self.dtype, rows[-1][0] + _STEPS_AHEAD * stride))
             pending, updated = iter(sums), []
             for offset, _ in rows:
                 element = self._load(at.a, offset, stride=0)

@@ -1,0 +1,51 @@
+"""Decides, from the clock, whether a program's tasks are shared among threads or run alone.
+
+Sharing loses when other processes hold the cores, and for small steps when the cores have no cache
+in common; on a virtual machine both change from minute to minute. The tasks are the same either
+way, and so is every bit of the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+#: Seconds of work between reviews: for the way that was faster, and for a try of the other.
+_STAY, _TRY = 0.1, 0.003
+#: Calls that take longer than this gain from any share of another core.
+_ALWAYS_SHARED = 0.005
+
+
+class Pacer:
+    __slots__ = ("_calls", "_means", "_run", "_share", "_shared", "_spent", "_window")
+
+    def __init__(self, run: Callable[[Any], int], share: Callable[[bool], None]) -> None:
+        self._run, self._share = run, share
+        self._means = {True: 0.0, False: 0.0}
+        self._begin(True, _TRY)
+
+    def _begin(self, shared: bool, window: float) -> None:
+        self._shared, self._window, self._spent = shared, window, 0.0
+        self._calls = -1  # the first finds sleeping threads and cold caches, and does not count
+        self._share(shared)
+
+    def run(self, call: Any) -> int:
+        start = perf_counter()
+        alarm = self._run(call)
+        self._calls += 1
+        if self._calls:
+            self._spent += perf_counter() - start
+            if self._spent > self._window:
+                self._review()
+        return alarm
+
+    def _review(self) -> None:
+        means, shared = self._means, self._shared
+        means[shared] = self._spent / self._calls
+        if shared and not means[False]:
+            self._begin(means[True] > _ALWAYS_SHARED, _TRY)
+        elif shared or self._window == _TRY:
+            self._begin(means[True] < means[False], _STAY)
+        else:
+            self._begin(True, _TRY)

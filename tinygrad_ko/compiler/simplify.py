@@ -1,0 +1,116 @@
+"""Rewrites of the list of statements, each of which saves a pass over memory."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from tinygrad_ko.compiler.ir import Buffer, Statement, View, dense_strides
+
+
+def simplify(statements: list[Statement], alarm: Buffer) -> list[Statement]:
+    return _without_concatenation(_sliced_early(_without_dead(statements, alarm)))
+
+
+def _without_dead(statements: list[Statement], alarm: Buffer) -> list[Statement]:
+    read, kept = {alarm}, []
+    for statement in reversed(statements):
+        buffer = statement.target.buffer
+        if buffer in read or buffer.external is not None:
+            kept.append(statement)
+            read.update(source.buffer for source in statement.sources)
+    return kept[::-1]
+
+
+def _part_of(source: View, part: View) -> View | None:
+    """What `source` supplies to the `part` of an elementwise result, if that is a view too."""
+    spans = dense_strides(source.shape)
+    starts = [part.offset // span % n for span, n in zip(spans, source.shape, strict=True)]
+    ends, dims = list(starts), []
+    for length, stride in zip(part.shape, part.strides, strict=True):
+        while length > 1:
+            axis = next((i for i, span in enumerate(spans) if span <= stride), None)
+            if axis is None or stride % spans[axis]:
+                return None
+            step = stride // spans[axis]
+            # A run that goes on into the next row is taken row by row.
+            run = min(length, max(source.shape[axis] // step, 1))
+            ends[axis] += (run - 1) * step
+            if run == 1 or length % run or ends[axis] >= source.shape[axis]:
+                return None
+            dims.append((run, step * source.strides[axis], stride))
+            length, stride = length // run, stride * run
+    dims.sort(key=lambda dim: -dim[2])
+    shift = sum(start * stride for start, stride in zip(starts, source.strides, strict=True))
+    return source.with_dims(dims, shift).flattened()
+
+
+def _sliced_early(statements: list[Statement]) -> list[Statement]:
+    """An elementwise result that is only read in slices is computed in them, and so can fuse."""
+    writers = Counter(statement.target.buffer for statement in statements)
+    reads: dict[Buffer, list[tuple[Statement, int]]] = defaultdict(list)
+    inserted: dict[Statement, list[Statement]] = defaultdict(list)
+    anchors: dict[Statement, Statement] = {}
+    positions = {statement: position for position, statement in enumerate(statements)}
+    kept = []
+    for statement in reversed(statements):
+        uses = reads[statement.target.buffer]
+        parts = _parts(statement, uses) if writers[statement.target.buffer] == 1 else None
+        if parts is None:
+            kept.append(statement)
+        else:
+            first_users: dict[View, Statement] = {}
+            for user, index in sorted(uses, key=lambda use: positions[anchors.get(use[0], use[0])]):
+                view = user.sources[index]
+                first_users.setdefault(view, anchors.get(user, user))
+                user.sources = (*user.sources[:index], parts[view].target, *user.sources[index + 1 :])
+            for view, part in parts.items():
+                anchors[part] = first_users[view]
+                inserted[first_users[view]].append(part)
+        for added in [statement] if parts is None else parts.values():
+            for index, source in enumerate(added.sources):
+                reads[source.buffer].append((added, index))
+    return [x for statement in reversed(kept) for x in (*inserted[statement][::-1], statement)]
+
+
+def _parts(whole: Statement, uses: list[tuple[Statement, int]]) -> dict[View, Statement] | None:
+    buffer = whole.target.buffer
+    views = dict.fromkeys(user.sources[index] for user, index in uses)
+    if whole.kind != "map" or whole.op == "copy" or buffer.external is not None:
+        return None
+    if any(user.kind != "map" or (user.op, index) == ("take", 0) for user, index in uses):
+        return None
+    if len(views) < 2 or sum(view.size for view in views) > buffer.size:
+        return None
+    parts = {}
+    for view in views:
+        sources = [_part_of(source, view) for source in whole.sources]
+        if None in sources or view.order() != tuple(range(len(view.shape))) or view.size < 2:
+            return None
+        target = View.of(Buffer(buffer.dtype, view.size), (view.size,))
+        parts[view] = Statement("map", whole.op, target, tuple(filter(None, sources)), whole.call)
+    return parts
+
+
+def _without_concatenation(statements: list[Statement]) -> list[Statement]:
+    """A result that is copied whole into a run of a larger buffer is put there in the first place."""
+    overwritten = {s.target.buffer for s in statements if s.detail != "disjoint"}
+    containers = {s.target.buffer for s in statements if s.detail == "disjoint"}
+    kept = []
+    for statement in statements:
+        target, inner = statement.target, statement.sources[0].buffer if statement.sources else None
+        moves = (
+            inner is not None
+            and target.buffer in containers
+            and target.buffer not in overwritten
+            and target.strides == (1,)
+            and statement.sources[0].is_whole()
+            and inner.external is None
+            and inner.constant is None
+            and inner.within is None
+        )
+        if moves and inner is not None:
+            inner.within = target
+            target.buffer.contents.append(inner)
+        else:
+            kept.append(statement)
+    return kept
