@@ -110,13 +110,9 @@ UNDISPATCHED = {"array", "asarray", "full"}
 
 
 def check_dtypes(example):
-    """float32 stays float32, in gradients too, and integers are promoted as in NumPy."""
+    """float32 stays float32, and integers are promoted as in NumPy."""
     narrow = example.with_floats(lambda x: x.astype(np.float32))
-    inputs = tensors(narrow)
-    results = example.ours(*inputs)
-    assert_same(results, example.theirs(*narrow), scale=10)
-    inputs = [x for x in inputs if x.requires_grad]
-    assert all(g.dtype == np.float32 for g in gradients(weighted(results), inputs))
+    assert_same(example.ours(*tensors(narrow)), example.theirs(*narrow), scale=10)
     if example.row.integers:
         whole = example.with_floats(lambda x: np.asarray(np.ceil(x), np.int64))
         with warnings.catch_warnings(action="ignore"):
@@ -150,7 +146,7 @@ def by_each_rule(loss, inputs):
 
 
 def check_reverse(f):
-    """The gradient is that of central differences on the reference."""
+    """The gradient is that of central differences on the reference, in float32 too."""
 
     def of_one(index):
         return lambda x: weighted(f.theirs(*f.point[:index], x, *f.point[index + 1 :]))
@@ -162,6 +158,9 @@ def check_reverse(f):
     if loss.requires_grad:
         with np.errstate(all="ignore"):
             assert_same(by_each_rule(loss, inputs), expected, DIFFERENCING, f.scale)
+    narrow = tensors(x.astype(np.float32) for x in f.point)
+    rounded = [gradient.astype(np.float32) for gradient in expected]
+    assert_same(gradients(weighted(f.ours(*narrow)), narrow), rounded, 1e-4, f.scale)
 
 
 def check_forward(f):

@@ -190,6 +190,7 @@ def astype(x: Value, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = 
     x, dtype = as_array(x), np.dtype(dtype)
     if x.dtype == dtype:
         return x if not copy else x.copy()
+    check_dtype(x.dtype)
     check_dtype(dtype)
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"Cannot store {x.dtype} values as {dtype} without loss. Cast with astype.")

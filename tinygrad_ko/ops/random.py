@@ -18,14 +18,27 @@ from numpy.typing import DTypeLike
 from tinygrad_ko.graph import Family, Shape, Value
 from tinygrad_ko.modes import current_mode
 from tinygrad_ko.ops.define import composite
-from tinygrad_ko.ops.elementwise import add, astype, cos, log, multiply, require, sqrt
+from tinygrad_ko.ops.elementwise import (
+    add,
+    astype,
+    cos,
+    log,
+    minimum,
+    multiply,
+    require,
+    sqrt,
+    where,
+)
+from tinygrad_ko.ops.indexing import take, take_along_axis
+from tinygrad_ko.ops.reductions import cumsum
 from tinygrad_ko.ops.shapes import as_shape
-from tinygrad_ko.recording import as_operand
+from tinygrad_ko.ops.statistics import argsort
+from tinygrad_ko.recording import as_array, as_operand
 from tinygrad_ko.tensor import Tensor, as_tensor, wrap
 
 __all__ = [
-    "get_rng_state", "manual_seed", "rand", "rand_like", "randint", "randn", "randn_like",
-    "set_rng_state",
+    "get_rng_state", "manual_seed", "multinomial", "rand", "rand_like", "randint", "randn",
+    "randn_like", "randperm", "set_rng_state",
 ]  # fmt: skip
 
 _STEP = np.uint64(0x9E3779B97F4A7C15)  # this and the constants of `_mix` are SplitMix64's
@@ -171,6 +184,53 @@ def randint(low: int, high: int | None = None, size: Any = None, dtype: DTypeLik
         raise ValueError(f"Cannot draw {limits.dtype} from [{low}, {high}).")
     offsets = _bits(_shape(size), wide=True) % np.uint64(high - low)
     return as_tensor(astype(offsets + np.uint64(low % 2**64), dtype))
+
+
+def permutation(x: Value) -> Tensor:
+    """`x` shuffled along its first axis, or a shuffled `arange(x)`."""
+    x = as_array(x)
+    order = as_tensor(argsort(random(len(x) if x.ndim else operator.index(x))))
+    return as_tensor(take(x, order, 0)) if x.ndim else order
+
+
+def multinomial(weights: Value, num_samples: int, replacement: bool = False) -> Tensor:
+    """Indices along the last axis, drawn in proportion to `weights`, as in PyTorch."""
+    weights = astype(weights, np.float64)
+    valid = (weights >= 0) & (weights < math.inf)
+    weights = require(weights, valid, "A weight must be finite and not negative, but one is {}.")
+    positive = (weights > 0).sum(-1, keepdims=True)
+    enough = positive >= (1 if replacement else num_samples)
+    weights = require(weights, enough, "Too few weights are positive for this many samples.")
+    if not replacement:  # a race of exponential waiting times
+        speeds = weights / (exponential(size=weights.shape) + 1e-300)
+        return as_tensor(argsort(-speeds)[..., :num_samples].copy())
+    edges = cumsum(weights, -1)
+    points = random((*weights.shape[:-1], num_samples)) * edges[..., -1:]
+    chosen = np.zeros(points.shape, int)
+    last = weights.shape[-1] - 1
+    for step in reversed(range(last.bit_length())):  # a binary search, one bit at a time
+        further = minimum(chosen + 2**step, last)
+        chosen = where(points >= take_along_axis(edges, further - 1, -1), further, chosen)
+    return as_tensor(chosen)
+
+
+def choice(a: Value, size: Any = None, replace: bool = True, p: Value = None) -> Tensor:
+    """Elements of `a`, or of `arange(a)`, drawn uniformly or with the probabilities `p`."""
+    a, shape = as_array(a), _shape(size)
+    count = len(a) if a.ndim else operator.index(a)
+    weights = np.broadcast_to(1.0, count) if p is None else as_array(p)
+    if weights.shape != (count,):
+        raise ValueError(f"p needs {count} probabilities, but has the shape {weights.shape}.")
+    if p is None and replace:
+        indices = randint(count, size=shape)
+    else:
+        indices = multinomial(weights, math.prod(shape), replace).reshape(shape)
+    return as_tensor(take(a, indices, 0)) if a.ndim else indices
+
+
+def randperm(n: int) -> Tensor:
+    """The integers below `n`, shuffled."""
+    return permutation(operator.index(n))
 
 
 def rand(*shape: Any, dtype: DTypeLike | None = None, requires_grad: bool = False) -> Tensor:
