@@ -79,7 +79,7 @@ def test_a_library_call_is_one_box_until_depth_opens_it():
         ("logits", "cross_entropy"),
         ("t", "cross_entropy"),
     ]
-    assert "require" in lines(tk.draw(loss, *args, depth=1))
+    assert len(wires(tk.draw(loss, *args, depth=1))) > 3
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def fold(frame: Frame) -> None:
 
 def _signature(item: Step | Frame) -> Hashable:
     if isinstance(item, Frame):
-        module: Hashable = item.function or (item.scope and type(item.scope.module))
+        module: object = item.function or (item.scope and type(item.scope.module))
         return module, item.times, tuple(map(_signature, item.items))
     if item.blamed:
         return item
