@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"
 
-import numpy as np  # noqa: E402
-from scipy import special  # noqa: E402
+import numpy as np
+from scipy import special
 
-import tinygrad_ko as tk  # noqa: E402
+import tinygrad_ko as tk
 
 
 class Case(NamedTuple):

@@ -21,7 +21,11 @@ def serve(engine, name, cores):
     losses = [step(*next(batches)).item()]
     first_call = time.perf_counter() - start
     losses += [step(*next(batches)).item() for _ in range(4)]
-    print(json.dumps({"first_call": first_call, "losses": losses}), flush=True)
+    kernels = step.profile(*next(batches)).kernels if engine == "jit" else []
+    work = sum(kernel.multiply_adds for kernel in kernels)
+    print(
+        json.dumps({"first_call": first_call, "losses": losses, "multiply_adds": work}), flush=True
+    )
 
     for line in sys.stdin:
         times, end = [], time.perf_counter() + float(line)
@@ -40,13 +44,13 @@ def serve(engine, name, cores):
 class Worker:
     """The parent's end. `started` is None if the engine cannot run the workload."""
 
-    def __init__(self, engine, name, cores, cache):
+    def __init__(self, engine, name, cores, cache, threads=None):
         self.engine, self.cores, self.rounds = engine, cores, []
         pinned = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
         environment = {key: value for key, value in os.environ.items() if key not in pinned}
         environment |= {
             "TINYGRAD_KO_CACHE": cache,
-            "OMP_NUM_THREADS": str(cores),
+            "OMP_NUM_THREADS": str(threads or cores),
             "OPENBLAS_NUM_THREADS": str(cores),
         }
         self.process = subprocess.Popen(

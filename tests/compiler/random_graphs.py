@@ -169,7 +169,7 @@ class Graph:
         return values_and_gradients
 
     def fresh(self):
-        """A copy for one run to keep its generator in, since jit refuses changes to shared state."""
+        """A copy for one run to keep its generator in: jit refuses changes to shared state."""
         copy = object.__new__(Graph)
         copy.seed, copy.most, copy.dtype = self.seed, self.most, self.dtype
         return copy

@@ -133,7 +133,7 @@ def test_ops_without_native_code_run_between_segments():
     f = tk.jit(lambda x: tk.exp(tk.sort(noted(x * 2), axis=0)))
     for _ in range(3):
         np.testing.assert_allclose(f(X), np.exp(np.sort(X * 2 + len(calls), axis=0)))
-    assert f.explain(X).through_numpy == ["noted", "argsort"]
+    assert f.explain(X).through_numpy == ["noted", "sort"]
 
 
 def test_a_zero_gradient_wins_over_nan_in_a_product():
@@ -141,6 +141,10 @@ def test_a_zero_gradient_wins_over_nan_in_a_product():
     x[3] = np.nan
     f = tk.grad(lambda w, x: tk.where(tk.isnan(x), 0, x @ w).sum())
     np.testing.assert_array_equal(tk.jit(f)(np.ones((40, 40)), x), np.full((40, 40), 39.0))
+
+
+def test_a_constant_index_that_repeats_accumulates():
+    assert tk.jit(tk.grad(lambda x: x[[2, 2, 2]].sum()))(np.ones(3)).tolist() == [0, 0, 3]
 
 
 def test_methods_can_be_compiled():

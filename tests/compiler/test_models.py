@@ -10,7 +10,9 @@ import tinygrad_ko as tk
 from tinygrad_ko.compiler import threads
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 24))])
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 24))]
+)
 def test_gradients_agree_with_eager(seed, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     from engines import build_model

@@ -55,8 +55,10 @@ def test_power_is_within_4_ulp():
         assert_within_ulps(tk.jit(tk.power)(x, y), x.astype(np.float64) ** y, 4)
 
 
-UNARY = "exp log tanh expm1 log1p sin cos sqrt sign absolute negative floor ceil rint trunc".split()
-BINARY = "power divide remainder floor_divide maximum minimum copysign less not_equal".split()
+UNARY = ["exp", "log", "tanh", "expm1", "log1p", "sin", "cos", "sqrt", "sign", "absolute"]
+UNARY += ["negative", "floor", "ceil", "rint", "trunc"]
+BINARY = ["power", "divide", "remainder", "floor_divide", "maximum", "minimum", "copysign"]
+BINARY += ["less", "not_equal"]
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -73,7 +75,16 @@ def test_special_values_are_numpys(name, dtype):
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.uint64, np.int64])
 def test_integer_arithmetic_is_numpys(dtype):
-    names = "add multiply floor_divide remainder left_shift right_shift maximum less".split()
+    names = [
+        "add",
+        "multiply",
+        "floor_divide",
+        "remainder",
+        "left_shift",
+        "right_shift",
+        "maximum",
+        "less",
+    ]
     info = np.iinfo(dtype)
     values = np.concatenate(
         [np.array([0, 1, -1, 7, -7, 70]).astype(dtype), np.array([info.min, info.max], dtype)]

@@ -258,6 +258,29 @@ def test_reading_a_traced_value_names_the_line(read):
     assert weight.item() == 1
 
 
+def test_a_cache_filled_by_the_first_call_is_allowed():
+    cache = {}
+
+    @tk.jit
+    def f(x):
+        if "table" not in cache:
+            cache["table"] = tk.exp(tk.arange(4.0))
+        return x * cache["table"]
+
+    np.testing.assert_allclose(f(X), X * np.exp(np.arange(4.0)))
+
+
+def test_a_special_first_call_is_refused():
+    total, state = tk.Tensor(0.0), {}
+
+    def f(x):
+        total.data = total + x.sum() if state else x.sum()
+        state["started"] = True
+
+    with pytest.raises(tk.JitError, match="differ"):
+        tk.jit(f)(X)
+
+
 def test_a_tensor_that_python_reads_is_followed():
     mask = tk.Tensor([True, False, True, False])
     f = tk.jit(lambda x: x[:, mask])

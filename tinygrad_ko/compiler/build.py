@@ -30,7 +30,7 @@ def split_evenly(length: int, wanted: int) -> int:
 class Builder:
     def __init__(self, target: Target, threads: int) -> None:
         self.target, self.threads = target, threads
-        #: The inputs that one call leaves for the next, in the caches of the threads that wrote them.
+        #: What one call leaves for the next, in the caches of the threads that wrote it.
         self.state: set[Buffer] = set()
         self.statements: list[Statement] = []
         self.call = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -104,7 +105,8 @@ class KernelTime(NamedTuple):
     multiply_adds: int
 
 
-class Profile(NamedTuple):
+@dataclass(repr=False)
+class Profile:
     """`str()` lists the kernels, slowest first."""
 
     seconds: float  # of one native call
@@ -113,7 +115,7 @@ class Profile(NamedTuple):
     def __str__(self) -> str:
         busy = sum(kernel.seconds for kernel in self.kernels) or 1
         lines = [
-            f"{self.seconds * 1e6:,.1f} µs a call; the threads were busy for {busy * 1e6:,.1f} µs in all"
+            f"{self.seconds * 1e6:,.1f} µs a call, {busy * 1e6:,.1f} µs of work in all threads"
         ]
         lines.append("        µs  share  GFLOP/s  runs  kernel")
         for description, runs, seconds, multiply_adds in self.kernels:

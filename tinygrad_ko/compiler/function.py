@@ -16,11 +16,11 @@ from tinygrad_ko.compiler import threads
 from tinygrad_ko.compiler.capture.guards import Place
 from tinygrad_ko.compiler.capture.trace import MustRunEagerly
 from tinygrad_ko.compiler.capture.trials import Call, Capture, capture
+from tinygrad_ko.compiler.capture.undo import all_or_nothing
 from tinygrad_ko.compiler.explain import Explanation, Profile, profile
 from tinygrad_ko.compiler.launcher import ALARM, MISS, Launcher, make_launcher
 from tinygrad_ko.compiler.program import Plan, Program
 from tinygrad_ko.compiler.target import host
-from tinygrad_ko.compiler.capture.undo import all_or_nothing
 from tinygrad_ko.modes import current_mode
 from tinygrad_ko.tensor import Tensor, as_tensor, check_dtype
 
@@ -63,7 +63,7 @@ class Compiled(Generic[Arguments, Result]):
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         mode = current_mode.get()
         if mode.observer is not None or mode.differentiating:  # the outer transform sees each op
-            return self.__wrapped__(*args, **kwargs)
+            return self._call_with_tensors(args, kwargs)
         result = self._latest(args, kwargs, mode.records)
         if result is MISS:
             result = self._dispatch(args, kwargs, mode.records)
@@ -150,17 +150,26 @@ class Compiled(Generic[Arguments, Result]):
 
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
         """Eager mode raises the right error, or finds the result that native code could not."""
-        # Arrays become Tensors here too, since the function may count on that.
-        leaves, structure = trees.flatten((args, kwargs))
-        given = [as_tensor(leaf) if _is_array(leaf) else leaf for leaf in leaves]
-        args, kwargs = structure.build(given)
-        with all_or_nothing() as journal:
-            result = self.__wrapped__(*args, **kwargs)
-        for leaf, tensor in zip(leaves, given, strict=True):
-            if isinstance(leaf, np.ndarray) and tensor in journal.written:
-                leaf[...] = tensor.numpy()
+        with all_or_nothing():
+            result = self._call_with_tensors(args, kwargs)
         if self._variants and self._variants[0].capture.gives_arrays:
             return trees.map_leaves(
                 lambda x: np.array(x)[()] if isinstance(x, Tensor) else x, result
             )
+        return result
+
+    def _call_with_tensors(self, args: Any, kwargs: Any) -> Result:
+        """Arrays become Tensors, as in a trace, since the function may count on that."""
+        leaves, structure = trees.flatten((args, kwargs))
+        given = [as_tensor(leaf) if _is_array(leaf) else leaf for leaf in leaves]
+        copies = [
+            (x, y, y._array)
+            for x, y in zip(leaves, given, strict=True)
+            if type(x) is np.ndarray and x is not y
+        ]
+        args, kwargs = structure.build(given)
+        result = self.__wrapped__(*args, **kwargs)
+        for array, tensor, before in copies:
+            if tensor._array is not before:
+                array[...] = tensor.numpy()
         return result

@@ -121,7 +121,7 @@ def _earliest_reader(statement: Statement, readers: list[tuple[_Group, bool]]) -
 
 
 def _is_sibling(statement: Statement, group: _Group) -> bool:
-    """Whether `statement` fills another part, of the same shape, of the buffer that `group` fills."""
+    """Whether `statement` and `group` fill parts of one buffer that have the same shape."""
     root = group.statements[0]
     return (
         statement.detail == root.detail == "disjoint"
@@ -203,11 +203,7 @@ class _LoopMaker:
         is_last = statement is self.group.statements[0] or not target.is_whole()
         if not is_last:
             self.values[buffer] = value
-        if (
-            is_last
-            or buffer.escapes
-            or any(g is not self.group for g, _ in self.readers[buffer])
-        ):
+        if is_last or buffer.escapes or any(g is not self.group for g, _ in self.readers[buffer]):
             self._emit(Instruction("store", dtype, (value,), self._point(target, True)))
 
     def launch(self) -> Launch:
@@ -250,11 +246,13 @@ def _contraction_launch(statement: Statement, alarm: Buffer, target: Target) -> 
     for index, view in enumerate((*statement.sources[:2], statement.target), 1):
         dims = [(axis.length, axis[index]) for axis in axes]
         if not kernel.splits_columns and panels[index] == granule:  # the last may be narrower
-            dims = [(axis.length, axis[index]) for axis in (*kernel.outer, *kernel.rows, column, *kernel.inner)][1:]
+            dims = [
+                (axis.length, axis[index])
+                for axis in (*kernel.outer, *kernel.rows, column, *kernel.inner)
+            ][1:]
         pointers.append(_pointer(view, index == 3, dims, split[index]))
     pointers.append(Pointer(alarm, 0, True, 0, False))
     cycles = kernel.multiply_adds / (1.6 * target.lanes(kernel.dtype.itemsize))
     cycles += sum(view.distinct for view in (*statement.sources[:2], statement.target)) / 8
     length, granule = (column.length, granule) if kernel.splits_columns else (split.length, 1)
-    return Launch(kernel, pointers, [statement], length, split.length, granule, cycles
-    )
+    return Launch(kernel, pointers, [statement], length, split.length, granule, cycles)

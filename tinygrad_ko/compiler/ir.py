@@ -36,8 +36,8 @@ class Buffer:
     def home(self) -> tuple[Buffer, int]:
         """The buffer that owns this one's memory, and the offset there."""
         buffer, offset = self, 0
-        while buffer.within is not None:
-            buffer, offset = buffer.within.buffer, offset + buffer.within.offset
+        while (place := buffer.within) is not None:
+            buffer, offset = place.buffer, offset + place.offset
         return buffer, offset
 
     def with_contents(self) -> list[Buffer]:

@@ -108,7 +108,8 @@ class _LauncherWriter:
         lines = [
             "try:",
             *[f"    {line}" for line in checks],
-            "except (LookupError, AttributeError, ValueError, TypeError, OverflowError): return MISS",
+            "except (LookupError, AttributeError, ValueError, TypeError, OverflowError):",
+            "    return MISS",
             *self._aliasing(),
             *self._run(),
             *self._commit(),
@@ -123,13 +124,15 @@ class _LauncherWriter:
 
         def unpack(name: str, structure: trees.Structure, checks_type: bool = True) -> None:
             if structure.kind is None:
-                return leaves.append(name)
+                leaves.append(name)
+                return
             if checks_type:
                 lines.append(f"if type({name}) is not {self.name(structure.kind)}: return MISS")
             parts = [f"{name}_{i}" for i in range(len(structure.children))]
             is_dict = issubclass(structure.kind, dict)
             if not parts:
-                return lines.append(f"if {name}: return MISS")
+                lines.append(f"if {name}: return MISS")
+                return
             if is_dict:
                 lines.append(f"if tuple({name}) != {self.name(structure.keys)}: return MISS")
             lines.append(f"{', '.join(parts)}, = {name}{'.values()' * is_dict}")
@@ -169,10 +172,8 @@ class _LauncherWriter:
         admit = f"admit({x}, {shape}, {dtype})"
         fits = f"{x}.shape == {shape} and {x}.dtype is {dtype} and {x}.flags.c_contiguous"
         if source.kind == "live":
-            return [
-                f"{x} = array({self.name(source.holder[0])}[{self.name(source.holder[1])}], {dtype})",
-                f"if {x}.ndim: return MISS",
-            ]
+            mapping, key = map(self.name, source.holder)
+            return [f"{x} = array({mapping}[{key}], {dtype})", f"if {x}.ndim: return MISS"]
         if source.kind == "grad":
             return [f"{x} = raw({self._holder(source.holder)}._grad)", f"{x} = {admit}"]
         if source.kind == "tensor":
@@ -199,9 +200,8 @@ class _LauncherWriter:
         ]
         changed = {e.holder: None for e in capture.effects if isinstance(e.holder, Tensor)}
         if changes_argument:
-            return [
-                f"if not all_distinct(({', '.join(tensors)},), {self.name(capture.guards.tensors)}): return ALARM"
-            ]
+            others = self.name(capture.guards.tensors)
+            return [f"if not all_distinct(({', '.join(tensors)},), {others}): return ALARM"]
         tensors = [f"v{i}" for i, value in enumerate(inputs) if isinstance(value, Tensor)]
         return [f"if {v} in {self.name(changed)}: return ALARM" for v in tensors if changed]
 

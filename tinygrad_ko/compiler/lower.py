@@ -214,7 +214,9 @@ class _Lowering(Builder):
         self, entry: Entry, a: View, b: View, spec: str, zero_wins: bool = False
     ) -> View:
         dtype = entry.result.dtype
-        uses = [self.products[self.origins.get(x, x)] for x in map(self.tape.resolve, entry.operands)]
+        uses = [
+            self.products[self.origins.get(x, x)] for x in map(self.tape.resolve, entry.operands)
+        ]
         problem = Problem(self.cast(a, dtype), self.cast(b, dtype), *parse(spec), *uses)
         return lower_contraction(self, problem, zero_wins)
 
@@ -256,7 +258,7 @@ class _Lowering(Builder):
     # Indexing by arrays
 
     def _offsets(self, view: View, indices: tuple[Any, ...]) -> View:
-        """The places in `view` that `indices` name. One out of range raises the alarm and reads 0."""
+        """The places in `view` that `indices` name. One out of range raises the alarm."""
         total = None
         for index, length, stride in zip(indices, view.shape, view.strides, strict=False):
             index, limit, zero = self._typed(index, INDEX), self.constant(length), self.constant(0)

@@ -22,7 +22,7 @@ _COPY, _TRANSPOSE, _GATHER = 0.1, 0.25, 2.0
 
 
 class Problem(NamedTuple):
-    """`out[batch, rows, columns] = sum over inner of a[batch, rows, inner] * b[batch, inner, columns]`."""
+    """`out[batch, rows, columns]` sums `a[batch, rows, inner] * b[batch, inner, columns]`."""
 
     a: View
     b: View
@@ -34,7 +34,9 @@ class Problem(NamedTuple):
     b_uses: int
 
     def swapped(self) -> Problem:
-        return Problem(self.b, self.a, self.b_labels, self.a_labels, self.out_labels, self.b_uses, self.a_uses)
+        return Problem(
+            self.b, self.a, self.b_labels, self.a_labels, self.out_labels, self.b_uses, self.a_uses
+        )
 
     def dim(self, label: str) -> tuple[int, int, int]:
         """The length of an axis, and its strides in `a` and `b`."""
@@ -74,7 +76,9 @@ class Problem(NamedTuple):
 
         mark = "#" * bool(blocks)
         a, b = cut(self.a, self.a_labels), cut(self.b, self.b_labels)
-        return Problem(a, b, mark + self.a_labels, mark + self.b_labels, mark + self.out_labels, 1, 1)
+        return Problem(
+            a, b, mark + self.a_labels, mark + self.b_labels, mark + self.out_labels, 1, 1
+        )
 
 
 class _Plan(NamedTuple):
@@ -149,7 +153,9 @@ def _splits_columns(builder: Builder, problem: Problem, panel: int) -> bool:
     if not rows or (height < 24 and width > 2 * height):
         return True
     # Weights change with each step, so a thread that needs them all must fetch them all.
-    moved_by_rows = width * terms / max(problem.b_uses // 2, 1) * (problem.b.buffer in builder.state)
+    moved_by_rows = (
+        width * terms / max(problem.b_uses // 2, 1) * (problem.b.buffer in builder.state)
+    )
     moved_by_columns = height * width + height * terms * (problem.a.buffer.external is None)
     share = math.ceil(math.ceil(width / (panel or 1)) / builder.threads) * (panel or 1)
     balanced = share * builder.threads < 1.15 * width

@@ -42,7 +42,11 @@ def plan_memory(stages: Sequence[Stage], alarm: Buffer) -> MemoryPlan:
     scratch_bytes, shared_needs = 0, []
     for stage in stages:
         local_needs = [
-            {p.buffer: stage.task_step(x, p) * p.buffer.dtype.itemsize for p in x.pointers if p.buffer in local}
+            {
+                p.buffer: stage.task_step(x, p) * p.buffer.dtype.itemsize
+                for p in x.pointers
+                if p.buffer in local
+            }
             for x in stage.launches
         ]
         scratch_bytes = max(scratch_bytes, _allocate(local_needs, scratch))

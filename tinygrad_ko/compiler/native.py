@@ -28,8 +28,8 @@ _recent: deque[list[Function]] = deque(maxlen=64)  # spares a function that is t
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a job
     os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit
-    )  # type: ignore[attr-defined]
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
 
 
 def _machine(target: Target) -> Any:
@@ -41,9 +41,7 @@ def _machine(target: Target) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
     kind = llvm.Target.from_triple(target.triple)
-    return kind.create_target_machine(
-        target.cpu, target.features, 2, "pic", "small", jit=True
-    )
+    return kind.create_target_machine(target.cpu, target.features, 2, "pic", "small", jit=True)
 
 
 def object_code(source: str, target: Target) -> bytes:

@@ -65,7 +65,7 @@ class Program:
         self.tables = self.write_tables()
 
     def write_tables(self, after: Callable[[Launch | None], list[int]] | None = None) -> Array:
-        """The stages, then their calls. `after(launch)` adds calls; with None, to a task's start."""
+        """The stages, then their calls. `after(launch)` adds calls, `after(None)` at the start."""
         stages = self.plan.stages
         heads, calls = [], list[int]()
         for stage in stages:
@@ -85,14 +85,17 @@ class Program:
         return tables
 
     def _call(self, stage: Stage, launch: Launch, code: Code) -> list[int]:
-        words = [self.functions[code.body].address, code.count, len(launch.pointers)]
+        words = [self.functions[code.body].address, code.trips, len(launch.pointers)]
         for pointer in launch.pointers:
             words += self._pointer(pointer, stage.task_step(launch, pointer))
         return words
 
     def _pointer(self, pointer: Pointer, step: int) -> list[int]:
         (buffer, start), memory = pointer.buffer.home(), self.plan.memory
-        offset, step = (start + pointer.offset) * buffer.dtype.itemsize, step * buffer.dtype.itemsize
+        offset, step = (
+            (start + pointer.offset) * buffer.dtype.itemsize,
+            step * buffer.dtype.itemsize,
+        )
         if buffer.external is not None:
             return [buffer.external, offset, step, 0]
         if buffer.constant is not None:

@@ -100,7 +100,11 @@ class _Scheduler:
         needs.update((stage, False) for other in woken for stage in self._needs(other))
         latest, new = max((stage.position for stage in needs), default=-1), _stage_for(launch)
         host = self.stages[latest] if latest >= self.fence else new
-        if host is not new and needs.get(host, True) and _can_join(host, new, self.threads, host is self.stages[-1]):
+        if (
+            host is not new
+            and needs.get(host, True)
+            and _can_join(host, new, self.threads, host is self.stages[-1])
+        ):
             _narrow(host, new)
         else:
             host, new.launches, new.position = new, [], len(self.stages)
@@ -122,7 +126,12 @@ class _Scheduler:
         return needs
 
     def _can_wait(self, launch: Launch) -> bool:
-        builds_on_waiting = any(self.awaited[b] for p in launch.pointers if not p.writes for b in p.buffer.with_contents())
+        builds_on_waiting = any(
+            self.awaited[b]
+            for p in launch.pointers
+            if not p.writes
+            for b in p.buffer.with_contents()
+        )
         return isinstance(launch.kernel, Loop) and (launch.cycles < 500 or not builds_on_waiting)
 
     def _wake(self, user: Launch) -> list[Launch]:
@@ -148,7 +157,10 @@ class _Scheduler:
         chained: list[Launch] = []
         for launch in reversed(launches):
             written = {p.buffer for p in launch.pointers if p.writes} - {self.alarm}
-            own_part = all(len(reaches[b]) == 1 and None not in reaches[b] and b.within is None for b in written)
+            own_part = all(
+                len(reaches[b]) == 1 and None not in reaches[b] and b.within is None
+                for b in written
+            )
             feeds_earlier = any(p.buffer in written for other in before for p in other.pointers)
             new = _stage_for(launch)
             if (
@@ -184,7 +196,9 @@ def _stage_for(launch: Launch) -> Stage:
     touched = {p.buffer: min(abs(p.step) * launch.units, p.buffer.size) for p in launch.pointers}
     own_bytes = sum(buffer.dtype.itemsize * size for buffer, size in touched.items())
     most = launch.units
-    if isinstance(launch.kernel, Contraction) and not (launch.kernel.outer or launch.kernel.splits_columns):
+    if isinstance(launch.kernel, Contraction) and not (
+        launch.kernel.outer or launch.kernel.splits_columns
+    ):
         # Each task reads all of the other operand, so it needs enough rows to make that pay.
         rows = 24 if _shared_bytes(launch) < _CHAINED_OPERAND_BYTES else 96
         most = min(most, launch.kernel.height // rows)

@@ -62,7 +62,11 @@ def _sliced_early(statements: list[Statement]) -> list[Statement]:
             for user, index in sorted(uses, key=lambda use: positions[anchors.get(use[0], use[0])]):
                 view = user.sources[index]
                 first_users.setdefault(view, anchors.get(user, user))
-                user.sources = (*user.sources[:index], parts[view].target, *user.sources[index + 1 :])
+                user.sources = (
+                    *user.sources[:index],
+                    parts[view].target,
+                    *user.sources[index + 1 :],
+                )
             for view, part in parts.items():
                 anchors[part] = first_users[view]
                 inserted[first_users[view]].append(part)
@@ -92,7 +96,7 @@ def _parts(whole: Statement, uses: list[tuple[Statement, int]]) -> dict[View, St
 
 
 def _without_concatenation(statements: list[Statement]) -> list[Statement]:
-    """A result that is copied whole into a run of a larger buffer is put there in the first place."""
+    """A result that is copied whole into a run of a larger buffer is put there at once."""
     overwritten = {s.target.buffer for s in statements if s.detail != "disjoint"}
     containers = {s.target.buffer for s in statements if s.detail == "disjoint"}
     kept = []

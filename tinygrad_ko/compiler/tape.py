@@ -40,7 +40,7 @@ class Entry(NamedTuple):
 
 
 def is_opaque(op: Op) -> bool:
-    """Whether the kernel is someone else's code, which may do anything and must run at each call."""
+    """Whether the kernel is someone else's code, which may do anything, so must run each time."""
     return op not in _engine_ops()
 
 
@@ -70,7 +70,9 @@ class Tape:
         values: dict[Slot, Value] = dict(zip(self.inputs, inputs, strict=True))
         values.update((slot, as_tensor(array)) for slot, array in self.constants.items())
         for entry in self.needed_for([output], self.calls):
-            operands = [values[self.resolve(x)] if type(x) is Slot else x for x in entry.operands]
+            operands: list[Value] = [
+                values[self.resolve(x)] if type(x) is Slot else x for x in entry.operands
+            ]
             pairs = zip(operands, entry.tracked, strict=True)
             operands = [x.detach() if needs_grad(x) and not tracked else x for x, tracked in pairs]
             with using(records=any(entry.tracked)):

@@ -208,7 +208,7 @@ class Guards:
     def _entry(
         self, source: str, subject: str, is_open: bool, place: Place | Callable[[], Any]
     ) -> None:
-        """Require that the expression `source` still gives what it gives now, and go on from there."""
+        """Require that the expression `source` keeps its value, and go on from that value."""
         if isinstance(place, Place):
             if place.identity in self._exempt:
                 return

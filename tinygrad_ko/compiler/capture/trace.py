@@ -73,7 +73,7 @@ class Trace(Journal):
         self.grads_read: dict[Tensor, Tensor | None] = {}
         self.peeked: dict[Tensor, tuple[Array, str]] = {}
         self.tested: set[Slot] = set()  # live numbers that must stay zero, or stay nonzero
-        self.made_tensors = False
+        self.made_tensors, self.writes = False, 0
         self.numbers: dict[tuple[int, Any], Tensor] = {}
         self._follows_live = follows_live
         self._slots: dict[int, tuple[Slot, Any]] = {}
@@ -82,8 +82,10 @@ class Trace(Journal):
         self._views: list[weakref.ReferenceType[Tensor]] = []
         self._constants: set[Slot] = set()
         self._count = self._depth = 0
-        self._earlier = earlier
-        self._layouts: list[tuple[str, Shape, Shape, np.dtype[Any]]] = []  # of each computed result
+        # A second trial only compares structure, so it skips the arithmetic of the first. That also
+        # keeps a user's kernel, which may count calls or draw random numbers, from running twice.
+        self._layouts: dict[Any, tuple[Shape, Shape, np.dtype[Any]]] = {}
+        self._earlier_layouts = earlier._layouts if earlier else {}
 
     # Slots
 
@@ -164,32 +166,21 @@ class Trace(Journal):
             self._views.append(weakref.ref(result))
         return result
 
-    def _run_primitive(self, op: Op, operands: Sequence[Value], params: dict[str, Any], is_constant: bool) -> Tensor:
-        opaque = is_opaque(op)
-        computes = opaque or not (is_constant or op.write_back)
-        hollow = self._hollow(op) if computes else None
-        if hollow is not None:
-            result = attach(op, operands, params, hollow)
+    def _run_primitive(
+        self, op: Op, operands: Sequence[Value], params: dict[str, Any], is_constant: bool
+    ) -> Tensor:
+        opaque, key = (
+            is_opaque(op),
+            (len(self.primitives), op.name, *[getattr(x, "shape", ()) for x in operands]),
+        )
+        if key in self._earlier_layouts and (opaque or not (is_constant or op.write_back)):
+            result = attach(op, operands, params, _zeros(*self._earlier_layouts[key]))
         else:
             result = (self._run_opaque if opaque else super().apply)(op, operands, params)
         if id(result._array) in self._slots:  # the kernel handed its input back
             result = attach(op, operands, params, result._array.view())
-        if computes:
-            self._layouts.append((op.name, result.shape, result._array.strides, result.dtype))
+        self._layouts[key] = result.shape, result._array.strides, result.dtype
         return result
-
-    def _hollow(self, op: Op) -> Array | None:
-        """A second trial only compares structure, so it skips the arithmetic of the first.
-
-        That also keeps a user's kernel, which may count calls or draw randoms, from running twice.
-        """
-        layouts = self._earlier._layouts if self._earlier else []
-        if len(self._layouts) >= len(layouts) or layouts[len(self._layouts)][0] != op.name:
-            self._earlier = None
-            return None
-        _, shape, strides, dtype = layouts[len(self._layouts)]
-        order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
-        return np.zeros([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
 
     def _run_opaque(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
         tracer, token = sys.gettrace(), _inside_kernel.set(True)
@@ -242,6 +233,7 @@ class Trace(Journal):
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         self.slot_of(value)
+        self.writes += 1
         super().write(tensor, value, in_place)
         if in_place:
             self.written_in_place.add(tensor)
@@ -270,6 +262,12 @@ class Trace(Journal):
         for reference in self._views:  # or later writes would go on updating them
             if (view := reference()) is not None:
                 view._view_of = None
+
+
+def _zeros(shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Array:
+    """In the same memory order, which decides whether a later reshape gives a view."""
+    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+    return np.zeros([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
 
 
 def _with_numbers_cast(op: Op, operands: Sequence[Value]) -> list[Value]:

@@ -95,7 +95,7 @@ def capture(attempts: Sequence[Call]) -> Capture:
     return _capture(attempts[-1], Trace(attempts[-1].follows_live))
 
 
-def _capture(call: Call, trace: Trace) -> Capture:
+def _capture(call: Call, trace: Trace, may_retry: bool = True) -> Capture:
     reads = Reads()
     with reads.watching():
         first = _trial(call, trace, [])
@@ -105,7 +105,8 @@ def _capture(call: Call, trace: Trace) -> Capture:
     for position, leaf in enumerate(call.leaves):
         if position not in call.varying:
             guards.watch(leaf, f"argument {position}")
-    second = _trial(call, Trace(call.follows_live, first.trace), lives)
+    with np.errstate(all="ignore"):
+        second = _trial(call, Trace(call.follows_live, first.trace), lives)
 
     name = getattr(call.function, "__name__", type(call.function).__name__)
     if generator := guards.generator_used():
@@ -113,8 +114,21 @@ def _capture(call: Call, trace: Trace) -> Capture:
     if broken := guards.broken():
         raise JitError(f"{name} changes Python state: {broken[0].subject}. {_ADVICE}")
     if difference := _difference(first, second):
+        if may_retry and _work(first.trace) == _work(second.trace):
+            return _capture(call, Trace(call.follows_live), False)  # it may have filled a cache
         raise JitError(f"Two runs of {name} from the same state differ in {difference}. {_ADVICE}")
     return _combine(call, guards, first, second)
+
+
+def _work(trace: Trace) -> tuple[int, list[str]]:
+    """How many writes a run made, and the ops that depend on its arguments."""
+    dependent = {source.slot for source in trace.sources if source.kind == "argument"}
+    names = []
+    for entry in trace.primitives:
+        if any(type(x) is Slot and x in dependent for x in entry.operands):
+            dependent.add(entry.result)
+            names.append(entry.op.name)
+    return trace.writes, names
 
 
 def _trial(call: Call, trace: Trace, lives: Sequence[Place]) -> Outcome:
@@ -228,9 +242,9 @@ def _difference(first: Outcome, second: Outcome) -> str:
 def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Capture:
     trace = second.trace
     for position, value in enumerate(call.inputs()):
-        if isinstance(value, Tensor) and role_of(value._node) not in ((), (True,)):
-            if second.stand_ins[position] in trace.grads_before:
-                raise MustRunEagerly("its backward pass goes on into the graph of an argument")
+        in_a_graph = isinstance(value, Tensor) and role_of(value._node) not in ((), (True,))
+        if in_a_graph and second.stand_ins[position] in trace.grads_before:
+            raise MustRunEagerly("its backward pass goes on into the graph of an argument")
     positions: dict[Tensor, int] = {tensor: i for i, tensor in enumerate(second.stand_ins)}
     earlier = {s.holder for s in first.trace.sources if s.kind == "tensor"}
     earlier.update(first.trace.written, first.trace.grads_before)

@@ -6,8 +6,8 @@ All tables are arrays of 64-bit words:
 - a *stage*: tasks, threads, calls of each task, calls of the last task;
 - a *call*: function, count, number of pointers, then for each pointer its base's number, its
   offset, its step per task and its step per thread. A zero ends the list;
-- the *pool*: one 128-byte line each for [in use, acquire, release, yield], [tasks done], then for each thread
-  [tasks left, stage, base addresses, asleep, lock, its number, the pool].
+- the *pool*: one 128-byte line each for [in use, acquire, release, yield], [tasks done], then for
+  each thread [tasks left, stage, base addresses, asleep, lock, its number, the pool].
 
 "Tasks left" packs the next task, the end and the number of threads into one word. A thread takes
 from the front of its own range and from the back of the others', so each keeps to the same rows

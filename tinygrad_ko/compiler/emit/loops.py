@@ -72,7 +72,9 @@ class _LoopEmitter(LoopNest):
         floats = [step.dtype.itemsize for step in loop.body if step.dtype.kind == "f"]
         self.lanes = min(target.lanes(min(floats, default=4)), power_of_two_above(loop.shape[-1]))
         self.uniform = self._uniform_steps()
-        collides = self.root.op == "scatter" and self.root.inputs[0] not in self.uniform
+        collides = self.root.op == "scatter" and not (
+            self.root.inputs[0] in self.uniform and loop.strides[-1][-1]
+        )
         if collides or (self.root.op == "scan" and self.last in loop.carried):
             self.lanes = 1
         self.blocked[self.last] = self.lanes

@@ -11,7 +11,6 @@ from tinygrad_ko.compiler.emit.writer import Code, Vector, Writer
 from tinygrad_ko.compiler.kernels import Axis, Contraction
 from tinygrad_ko.compiler.target import Target
 
-
 #: Hardware prefetchers lose track of steps this long, so the code asks for its data ahead.
 _FAR_BYTES, _STEPS_AHEAD = 512, 12
 
@@ -31,7 +30,7 @@ def emit_contraction(kernel: Contraction, target: Target) -> Code:
 
 
 def _block_length(length: int, most: int) -> int:
-    """The size of equal blocks of at most `most`; one that leaves no remainder, if nearly as big."""
+    """The size of even blocks, at most `most`; a divisor of `length` if one is nearly as big."""
     divisors = (n for n in range(min(most, length), most * 2 // 3, -1) if length % n == 0)
     return next(divisors, math.ceil(length / math.ceil(length / most)))
 
@@ -153,7 +152,9 @@ class _TileEmitter:
         def step(at: Pointers, sums: list[Vector]) -> list[Vector]:
             columns = [self._load(at.b, i * self.lanes, count) for i, count in enumerate(counts)]
             if abs(stride) * self.dtype.itemsize >= _FAR_BYTES:
-                self.writer.prefetch(self.writer.moved(at.a, self.dtype, rows[-1][0] + _STEPS_AHEAD * stride))
+                self.writer.prefetch(
+                    self.writer.moved(at.a, self.dtype, rows[-1][0] + _STEPS_AHEAD * stride)
+                )
             pending, updated = iter(sums), []
             for offset, _ in rows:
                 element = self._load(at.a, offset, stride=0)

@@ -158,7 +158,7 @@ class Code(NamedTuple):
     body: str
     declarations: frozenset[str]
     #: The first loop's trip count is an argument, so that more kernels have the same text.
-    count: int
+    trips: int
 
 
 class Writer:
