@@ -127,7 +127,8 @@ def resolve(spec: Spec) -> Initializer:
     """The initializer that a `weight_init=` argument stands for."""
     if isinstance(spec, str) and spec in NAMES:
         return NAMES[spec]()
-    if spec is constant or any(spec is factory for factory in NAMES.values()):
+    factories: list[object] = [constant, *NAMES.values()]
+    if any(spec is factory for factory in factories):
         name = getattr(spec, "__name__", "")
         raise TypeError(f"nn.init.{name} makes an initializer, so call it: nn.init.{name}(...).")
     if not callable(spec):

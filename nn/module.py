@@ -107,20 +107,23 @@ class Module:
         buffers = ((name, getattr(self, name, None)) for name in self._is_saved)
         return [(name, buffer) for name, buffer in buffers if isinstance(buffer, tk.Tensor)]
 
-    def _walk(self, prefix: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Module]]:
-        """Every path to a module, except those through a child's reference to its parent."""
+    def _walk(self, prefix: str, seen: set[int], aliases: bool) -> Iterator[tuple[str, Module]]:
+        """Each module once or, with `aliases`, by every path that does not lead back up."""
+        seen.add(id(self))
         yield prefix, self
-        above = (*above, id(self))
         for name, child in self._own(Module):
-            if id(child) not in above:
-                yield from child._walk(_joined(prefix, name), above)
+            if id(child) not in seen:
+                yield from child._walk(_joined(prefix, name), seen, aliases)
+        if aliases:
+            seen.remove(id(self))
 
     def _gather(
         self, own: Callable[[Module], Iterable[tuple[str, Item]]], prefix: str, recurse: bool
     ) -> Iterator[tuple[str, Item]]:
-        for path, module in self._walk(prefix) if recurse else [(prefix, self)]:
-            for name, item in own(module):
-                yield _joined(path, name), item
+        modules = self.named_modules(prefix) if recurse else [(prefix, self)]
+        return _distinct(
+            (_joined(path, name), item) for path, module in modules for name, item in own(module)
+        )
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The modules that this one holds directly."""
@@ -128,19 +131,19 @@ class Module:
 
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
         """This module and all below it, each once."""
-        return _distinct(self._walk(prefix))
+        return self._walk(prefix, set(), aliases=False)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """Each parameter once, under its first name, such as `encoder.0.weight`."""
-        return _distinct(self._gather(lambda module: module._own(Parameter), prefix, recurse))
+        return self._gather(lambda module: module._own(Parameter), prefix, recurse)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True
     ) -> Iterator[tuple[str, tk.Tensor]]:
         """Each buffer once, under its first name."""
-        return _distinct(self._gather(Module._own_buffers, prefix, recurse))
+        return self._gather(Module._own_buffers, prefix, recurse)
 
     def children(self) -> Iterator[Module]:
         """`named_children` without the names."""
@@ -160,7 +163,7 @@ class Module:
 
     def get_submodule(self, target: str) -> Module:
         """The module at a dotted path, such as `encoder.0`."""
-        for path, module in self._walk(""):
+        for path, module in self._walk("", set(), aliases=True):
             if path == target:
                 return module
         raise AttributeError(f"{type(self).__name__} has no module named {target!r}.")
@@ -176,8 +179,11 @@ class Module:
 
         Further training does not change a snapshot. A tied weight stands under each of its names.
         """
-        state = self._gather(Module._own_state, "", recurse=True)
-        return {prefix + name: tensor if keep_vars else tensor.detach() for name, tensor in state}
+        return {
+            prefix + _joined(path, name): tensor if keep_vars else tensor.detach()
+            for path, module in self._walk("", set(), aliases=True)
+            for name, tensor in module._own_state()
+        }
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True

@@ -41,15 +41,6 @@ def add_into(fresh: Value, other: Value) -> Value:
     return fresh + other
 
 
-def total(x: Value, axes: tk.Shape) -> Value:
-    """The sum over `axes`, kept with length 1. An ndarray is summed in its memory's order."""
-    if type(x) is not np.ndarray or x.flags.c_contiguous:
-        return tk.sum(x, axes, keepdims=True)
-    order = sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
-    sums = tk.sum(x.transpose(order), tuple(map(order.index, axes)), keepdims=True)
-    return sums.transpose(np.argsort(order))
-
-
 def unrolled(small: Value, x: Value) -> Value:
     """`small`, such as a bias, repeated over one example of a large ndarray `x`.
 

@@ -30,7 +30,6 @@ from nn.functional._shared import (
     floating,
     joined,
     laid_out_like,
-    total,
     unrolled,
     with_shape,
 )
@@ -106,7 +105,7 @@ def _weight_gradient(grad: Value, x: Value, shape: Shape, **geometry: Any) -> Va
         if _is_depthwise(shape, groups):
             axes, shifts = (0, *range(2, x.ndim)), _shifts(x, kernel, **geometry)
             grad = laid_out_like(grad, shifts[0])
-            return tk.concatenate([total(tk.chain(grad, shift), axes) for shift in shifts], 2)
+            return tk.stack([tk.sum(tk.chain(grad, shift), axes) for shift in shifts], 1)
         patches = _patches(x, kernel, **geometry)
         return tk.contract(_grouped(grad, 1, groups), patches, spec=spec, zero_wins=True)
 
@@ -179,7 +178,7 @@ def _with_bias(out: Value, bias: Sequence[Value]) -> Value:
 
 
 def _bias_gradient(grad: Value) -> Value:
-    return total(grad, (0, *range(2, grad.ndim))).reshape(grad.shape[1:2])
+    return tk.sum(grad, (0, *range(2, grad.ndim)))
 
 
 def _conv_rule(

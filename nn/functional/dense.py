@@ -20,13 +20,14 @@ def rows(x: Value) -> Value:
 def _linear_rule(
     needed: Sequence[bool], grad: Value, out: Value, x: Value, weight: Value, *bias: Value
 ) -> list[Value]:
-    grad, grads = rows(grad), [None] * len(needed)
+    grad = rows(grad)
+    grads: list[Value] = [None] * len(needed)
     if needed[0]:
         grads[0] = shaped(tk.contract(grad, weight, spec="no,oi->ni", zero_wins=True), x.shape)
     if needed[1]:
         grads[1] = tk.contract(grad, rows(x), spec="no,ni->oi", zero_wins=True)
     if bias and needed[2]:
-        grads[2] = grad.sum(0) if grad.size < 8192 else tk.sum(grad, 0)
+        grads[2] = grad.sum(0) if grad.size < 4096 else tk.sum(grad, 0)  # the same, only quicker
     return grads
 
 

@@ -9,14 +9,16 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._geometry import Size
-from nn.functional._shared import add_into, floating, laid_out_like, shaped, total, with_shape
+from nn.functional._shared import add_into, floating, laid_out_like, shaped, with_shape
 from tinygrad_ko import Shape, Value
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
 
 
 def _mean(x: Value, axes: Shape) -> Value:
-    return total(x, axes) * (1 / max(math.prod([x.shape[axis] for axis in axes]), 1))
+    return tk.sum(x, axes, keepdims=True) * (
+        1 / max(math.prod([x.shape[axis] for axis in axes]), 1)
+    )
 
 
 def _standardized(x: Value, axes: Shape, eps: float, centred: bool) -> tuple[Value, Value]:
@@ -46,9 +48,9 @@ def _normalization(name: str, centred: bool = True) -> tk.Op:
             lengths = (1,) * (x.ndim - weight.ndim) + weight.shape
             shared = tuple(axis for axis, n in enumerate(lengths) if n == 1)
             if needed[1]:
-                grads[1] = total(tk.chain(grad, unit), shared).reshape(weight.shape)
+                grads[1] = tk.sum(tk.chain(grad, unit), shared).reshape(weight.shape)
             if len(affine) == 2 and needed[2]:
-                grads[2] = total(grad, shared).reshape(weight.shape)
+                grads[2] = tk.sum(grad, shared).reshape(weight.shape)
             grad = grad * weight
         if needed[0]:
             along = tk.chain(_mean(tk.chain(grad, unit), axes), unit)

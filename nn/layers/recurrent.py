@@ -76,7 +76,8 @@ class RNNCell(_Cell):
 
     def forward(self, input: Value, hx: Value = None) -> Value:
         state = self._zeros(input) if hx is None else hx
-        return F.rnn_cell(input, state, *self._weights(), nonlinearity=self.nonlinearity)
+        w_ih, w_hh, b_ih, b_hh = self._weights()
+        return F.rnn_cell(input, state, w_ih, w_hh, b_ih, b_hh, self.nonlinearity)
 
 
 class GRUCell(_Cell):
