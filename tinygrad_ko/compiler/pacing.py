@@ -14,7 +14,7 @@ from typing import Any
 #: Seconds of work between reviews: for the way that was faster, and for a try of the other.
 _STAY, _TRY = 0.1, 0.003
 #: Calls that take longer than this gain from any share of another core.
-_ALWAYS_SHARED = 0.005
+_ALWAYS_SHARED = 0.05
 
 
 class Pacer:

@@ -1,0 +1,54 @@
+"""The manual's examples run, print what it says they print, and its links lead somewhere."""
+
+import doctest
+import linecache
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import tinygrad_ko as tk
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\s*```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    tk.manual_seed(0)
+    namespace = {"__name__": "__main__"}
+    for code, expected in EXAMPLE.findall(page.read_text("utf-8")):
+        lines = code.splitlines(keepends=True)
+        monkeypatch.setitem(linecache.cache, "example.py", (len(code), None, lines, "example.py"))
+        exec(compile(code, "example.py", "exec"), namespace)
+        printed, flags = capsys.readouterr().out, doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+        if expected:
+            assert doctest.OutputChecker().check_output(expected, printed, flags), f"{code}\n{printed}"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [page.name for page in ROOT.glob("docs/*.md") if page.name not in readme] == []
+
+
+def test_the_typed_script_runs(capsys):
+    runpy.run_path(ROOT / "tests/typed_script.py")
+    assert capsys.readouterr().out.startswith("pass digraph")
