@@ -14,6 +14,8 @@ __all__ = [
 ]  # fmt: skip
 
 ELEMENTWISE = tk.Family.ELEMENTWISE
+_LINEAR_TERM = math.sqrt(2 / math.pi)  # of GELU's tanh form
+_CUBIC_TERM = 0.044715 * _LINEAR_TERM
 
 
 def relu(input: Value, inplace: bool = False) -> Value:
@@ -88,10 +90,6 @@ def softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
 def logsigmoid(input: Value) -> Value:
     """`log(sigmoid(x))`, without the loss of small probabilities."""
     return -_softplus(-floating(input))
-
-
-_LINEAR_TERM = math.sqrt(2 / math.pi)
-_CUBIC_TERM = 0.044715 * _LINEAR_TERM
 
 
 def _normal_cdf(x: Value, approximate: str) -> Value:

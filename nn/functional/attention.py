@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 import tinygrad_ko as tk
-from nn.functional._shared import add_into, floating, with_shape
+from nn.functional._shared import add_into, blocks, floating, with_shape
 from nn.functional.dense import linear
 from nn.functional.losses import in_dtype_of
 from nn.functional.noise import dropout
@@ -29,30 +30,44 @@ def _weights(query: Value, key: Value, bias: Sequence[Value], scale: float) -> V
     return tk.softmax(add_into(scores, bias[0]) if bias else scores)
 
 
-def _attention_rule(
-    needed: Sequence[bool],
-    grad: Value,
-    out: Value,
-    query: Value,
-    key: Value,
-    value: Value,
-    *bias: Value,
-    scale: float,
-) -> list[Value]:
-    weights = _weights(query, key, bias, scale)  # recomputed: L x S values are a lot to keep
-    average = tk.sum(tk.chain(grad, out), -1, keepdims=True)
-    for_scores = tk.chain_either(add_into(_product(grad, value, ".lv,.sv->.ls"), -average), weights)
+def _in_blocks(function: Callable[..., list[Value]], *arrays: Value, bias: Sequence[Value]) -> Any:
+    """`function(*arrays, *bias)`, for a few examples at a time: the scores are large."""
+    query, key = arrays[:2]
+    runs = blocks(query, *arrays, *bias, growth=2 * key.shape[-2] // max(key.shape[-1], 1))
+    if query.ndim == 2 or len(runs) == 1:
+        return function(*arrays, *bias)
+    bias = [np.broadcast_to(mask, (*query.shape[:-1], key.shape[-2])) for mask in bias]
+    results = [function(*(array[run] for array in (*arrays, *bias))) for run in runs]
     return [
-        _product(for_scores, key, ".ls,.se->.le") * scale if needed[0] else None,
-        _product(for_scores, query, ".ls,.le->.se") * scale if needed[1] else None,
-        _product(grad, weights, ".lv,.ls->.sv") if needed[2] else None,
-        *[for_scores] * len(bias),
+        None if parts[0] is None else np.concatenate(parts) for parts in zip(*results, strict=True)
     ]
 
 
+def _attention_rule(
+    needed: Sequence[bool], grad: Value, out: Value, *inputs: Value, scale: float
+) -> Any:
+    def gradients(
+        q: Value, k: Value, v: Value, grad: Value, out: Value, *bias: Value
+    ) -> list[Value]:
+        weights = _weights(q, k, bias, scale)  # recomputed: L x S values are a lot to keep
+        average = tk.sum(tk.chain(grad, out), -1, keepdims=True)
+        for_scores = tk.chain_either(add_into(_product(grad, v, ".lv,.sv->.ls"), -average), weights)
+        return [
+            _product(for_scores, k, ".ls,.se->.le") * scale if needed[0] else None,
+            _product(for_scores, q, ".ls,.le->.se") * scale if needed[1] else None,
+            _product(grad, weights, ".lv,.ls->.sv") if needed[2] else None,
+            *(for_scores if need else None for need in needed[3:]),
+        ]
+
+    return _in_blocks(gradients, *inputs[:3], grad, out, bias=inputs[3:])
+
+
 @tk.composite(joint_rule=_attention_rule)
-def _attention(query: Value, key: Value, value: Value, *bias: Value, scale: float) -> Value:
-    return _product(_weights(query, key, bias, scale), value, ".ls,.sv->.lv", zero_wins=False)
+def _attention(*inputs: Value, scale: float) -> Value:
+    def attend(q: Value, k: Value, v: Value, *bias: Value) -> list[Value]:
+        return [_product(_weights(q, k, bias, scale), v, ".ls,.sv->.lv", zero_wins=False)]
+
+    return _in_blocks(attend, *inputs[:3], bias=inputs[3:])[0]
 
 
 def causal_mask(rows: int, columns: int, dtype: np.dtype[np.floating]) -> tk.Array:

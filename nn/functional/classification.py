@@ -21,6 +21,8 @@ class LabelError(IndexError, ValueError):
 @tk.composite(family=tk.Family.ELEMENTWISE, name="check_labels")
 def _checked(labels: Value, classes: int, ignore_index: int | None = None) -> Value:
     """`labels` as int32, with -1 for those to ignore."""
+    if _all_count(labels, classes, ignore_index):
+        return labels.astype(np.int32)
     message = f"Label {{}} is out of range: with {classes} classes, labels are 0 to {classes - 1}."
     if labels.dtype.kind != "i":
         labels = tk.astype(labels, np.int64)
@@ -32,9 +34,11 @@ def _checked(labels: Value, classes: int, ignore_index: int | None = None) -> Va
     return tk.where(ignored, -1, tk.astype(labels, np.int32))
 
 
-def _all_count(labels: Value, classes: int, ignore_index: int) -> bool:
+def _all_count(labels: Value, classes: int, ignore_index: int | None) -> bool:
     """Whether one look at an ndarray shows that no label is wrong or to be ignored."""
-    if type(labels) is not np.ndarray or labels.dtype != np.int64 or 0 <= ignore_index < classes:
+    if type(labels) is not np.ndarray or labels.dtype != np.int64:
+        return False
+    if ignore_index is not None and 0 <= ignore_index < classes:
         return False
     return bool(labels.size and labels.view(np.uint64).max() < classes)
 
