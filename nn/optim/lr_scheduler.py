@@ -40,7 +40,8 @@ class LRScheduler:
     def _advance(self) -> None:
         self.last_epoch += 1
         for group in self.optimizer.param_groups[len(self.base_lrs) :]:  # new to this schedule
-            self.base_lrs.append(group.setdefault("initial_lr", group["lr"]))
+            group.setdefault("initial_lr", group["lr"])
+            self.base_lrs.append(group["initial_lr"])
         self._set(self.get_lr())
 
     def _set(self, rates: Iterable[float]) -> None:

@@ -188,7 +188,7 @@ def test_early_stopping_keeps_the_best_weights_and_a_plateau_lowers_the_rate():
         ({"data": []}, "no batch"),
         ({"data": iter(in_order()), "epochs": 2}, "generator"),
         ({"validation": iter(in_order())}, "generator"),
-        ({"validation": (np.where(X == X[20, 0], np.nan, X), T)}, "NaN in batch 2"),
+        ({"validation": (np.where(X[20, 0] == X, np.nan, X), T)}, "NaN in batch 2"),
         ({"batch_size": 0}, "batch_size"),
         ({"batch_size": 51, "drop_last": True}, "drop_last"),
         ({"epochs": 0}, "epochs"),
