@@ -16,7 +16,9 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\s*```text\n(.*?)^```)?", re.MU
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda page: page.name
+)
 def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     tk.manual_seed(0)
@@ -27,7 +29,9 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
         exec(compile(code, "example.py", "exec"), namespace)
         printed, flags = capsys.readouterr().out, doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
         if expected:
-            assert doctest.OutputChecker().check_output(expected, printed, flags), f"{code}\n{printed}"
+            assert doctest.OutputChecker().check_output(expected, printed, flags), (
+                f"{code}\n{printed}"
+            )
 
 
 def anchors(page):

@@ -15,7 +15,8 @@ class Net(nn.Module):
         self.out = nn.Linear(8, 3)
 
     def forward(self, x: tk.Tensor) -> tk.Tensor:
-        return self.out(tk.tanh(self.hidden(x)))
+        logits: tk.Tensor = self.out(tk.tanh(self.hidden(x)))
+        return logits
 
 
 model = Net()
@@ -25,7 +26,7 @@ optimizer = nn.optim.SGD(model.parameters(), lr=0.1)
 @tk.jit
 def step(x: tk.Tensor, t: tk.Tensor) -> tk.Tensor:
     optimizer.zero_grad()
-    loss = nn.functional.cross_entropy(model(x), t)
+    loss: tk.Tensor = nn.functional.cross_entropy(model(x), t)
     loss.backward()
     optimizer.step()
     return loss
@@ -34,7 +35,7 @@ def step(x: tk.Tensor, t: tk.Tensor) -> tk.Tensor:
 x, t = tk.Tensor(np.ones((5, 4))), tk.Tensor([0, 1, 2, 0, 1])
 assert_type(step(x, t), tk.Tensor)
 assert_type((2 * x @ x.T).sum(axis=0)[1:], tk.Tensor)
-assert_type(tk.softmax(tk.exp(x)), tk.Tensor)
+assert_type(tk.exp(x).softmax(-1), tk.Tensor)
 assert_type(model.hidden.weight.grad, tk.Tensor | None)
 assert_type(nn.fit(model, (x, t), epochs=1, progress=False), nn.History)
 print(tk.gradcheck(model, x).status, tk.draw(model, x).source)

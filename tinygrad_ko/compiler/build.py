@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.compiler.ir import BOOL, Buffer, DType, Statement, View, dense_strides, merged
+from tinygrad_ko.compiler.ir import (
+    BOOL,
+    Buffer,
+    DType,
+    Statement,
+    View,
+    broadcast_shapes,
+    dense_strides,
+    merged,
+)
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.graph import Array, Shape
 
@@ -58,7 +67,7 @@ class Builder:
 
     def map(self, op: str, dtype: DType, *operands: View, order: Shape | None = None) -> View:
         """`op` of broadcast operands, laid out like the largest and oldest of them."""
-        shape = np.broadcast_shapes(*(x.shape for x in operands))
+        shape = broadcast_shapes(*(x.shape for x in operands))
         views = [x.broadcast(shape) for x in operands]
         if order is None:
             order = min(views, key=lambda x: (-x.distinct, x.buffer.serial)).order()

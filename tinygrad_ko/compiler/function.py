@@ -21,6 +21,7 @@ from tinygrad_ko.compiler.explain import Explanation, Profile, profile
 from tinygrad_ko.compiler.launcher import ALARM, MISS, Launcher, make_launcher
 from tinygrad_ko.compiler.program import Plan, Program
 from tinygrad_ko.compiler.target import host
+from tinygrad_ko.garbage import collection_paused
 from tinygrad_ko.modes import current_mode
 from tinygrad_ko.tensor import Tensor, as_tensor, check_dtype
 
@@ -95,11 +96,12 @@ class Compiled(Generic[Arguments, Result]):
                 self._latest = variant.launch
                 return result
         self._learn_what_varies()
-        try:
-            captured = self._capture(args, kwargs)
-        except MustRunEagerly:
-            return ALARM
-        launch = make_launcher(captured, Program(self._plan(captured)), records, Compiled)
+        with collection_paused():
+            try:
+                captured = self._capture(args, kwargs)
+            except MustRunEagerly:
+                return ALARM
+            launch = make_launcher(captured, Program(self._plan(captured)), records, Compiled)
         captured.forget_arguments()
         self.compilations += 1
         self._latest = launch
@@ -146,7 +148,8 @@ class Compiled(Generic[Arguments, Result]):
             attempts.insert(
                 0, attempts[0]._replace(varying=sorted(arrays + numbers), places=places)
             )
-        return capture(attempts)
+        with collection_paused():  # the finalizers that it runs are no part of the function
+            return capture(attempts)
 
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
         """Eager mode raises the right error, or finds the result that native code could not."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -78,6 +79,23 @@ def merged(dims: Iterable[tuple[int, ...]]) -> list[tuple[int, ...]]:
     return result
 
 
+# Long programs ask the same few questions of their views many thousand times.
+@functools.lru_cache(maxsize=4096)
+def _flattened(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+    dims = merged(zip(shape, strides, strict=True))
+    return tuple([dim[0] for dim in dims]), tuple([dim[1] for dim in dims])
+
+
+@functools.lru_cache(maxsize=4096)
+def _order(shape: Shape, strides: Shape) -> Shape:
+    real = [axis for axis, n in enumerate(shape) if n > 1 and strides[axis]]
+    ranked = iter(sorted(real, key=lambda axis: -abs(strides[axis])))
+    return tuple([next(ranked) if axis in real else axis for axis in range(len(shape))])
+
+
+broadcast_shapes = functools.lru_cache(maxsize=4096)(np.broadcast_shapes)
+
+
 class View(NamedTuple):
     """As in NumPy, but with strides and offset counted in elements."""
 
@@ -117,14 +135,12 @@ class View(NamedTuple):
 
     def is_whole(self) -> bool:
         """Whether this walks through all of its buffer, in order."""
-        flat = self.flattened()
-        return not flat.offset and flat.strides in ((), (1,)) and self.size == self.buffer.size
+        dense = _flattened(self.shape, self.strides)[1] in ((), (1,))
+        return dense and not self.offset and self.size == self.buffer.size
 
     def order(self) -> Shape:
         """The axes from outermost to innermost in memory. Broadcast axes keep their places."""
-        real = [axis for axis, n in enumerate(self.shape) if n > 1 and self.strides[axis]]
-        ranked = iter(sorted(real, key=lambda axis: -abs(self.strides[axis])))
-        return tuple([next(ranked) if axis in real else axis for axis in range(len(self.shape))])
+        return _order(self.shape, self.strides)
 
     def permuted(self, axes: Sequence[int]) -> View:
         shape, strides = [self.shape[i] for i in axes], [self.strides[i] for i in axes]
@@ -136,7 +152,7 @@ class View(NamedTuple):
 
     def flattened(self) -> View:
         """The same walk through memory, with as few axes as possible."""
-        return self.with_dims(merged(zip(self.shape, self.strides, strict=True)))
+        return View(self.buffer, *_flattened(self.shape, self.strides), self.offset)
 
     def broadcast(self, shape: Shape) -> View:
         if shape == self.shape:

@@ -2,32 +2,18 @@
 
 from __future__ import annotations
 
-import gc
 import math
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from tinygrad_ko.diagrams.diagram import Diagram
+    from tinygrad_ko.garbage import collection_paused
+from tinygrad_ko.diagrams.diagram import Diagram
 
 _CHOICES = {"view": ("textbook", "model"), "overlay": ("gradients", "backward", "fusion")}
 _FOLD_ABOVE = 12  # boxes
 _MIN_NODES = 8
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Steps live until the picture is done, so searching them for garbage only doubles the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def draw(
@@ -79,7 +65,7 @@ def draw(
     limit = grouping.SLIDE_BOXES if heat else _FOLD_ABOVE  # colours are best seen side by side
     fold_above = limit if fold is None else 0 if fold else math.inf
     closing = grouping.Closing(depth, depth is None and not values, depth is None)
-    with _collector_paused():
+    with collection_paused():
         trace = capture.capture(target, args, sys._getframe(1), values or heat, overlay)
         root = grouping.arrange(trace, None if of_ops else closing, fold_above, max_nodes)
         composed = picture.compose(trace, root, values, heat)

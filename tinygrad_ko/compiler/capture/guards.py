@@ -7,7 +7,6 @@ globals which that code names, through the attributes which it names, and all co
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
 import operator
 import os
@@ -48,15 +47,12 @@ class Reads:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        previous, collects = sys.gettrace(), gc.isenabled()
-        gc.disable()  # what a collection runs is no part of the function
+        previous = sys.gettrace()
         sys.settrace(self._on_call)
         try:
             yield
         finally:
             sys.settrace(previous)
-            if collects:
-                gc.enable()
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> None:
         code = frame.f_code

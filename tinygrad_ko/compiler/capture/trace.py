@@ -267,6 +267,8 @@ class Trace(Journal):
 def _zeros(shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Array:
     """In the same memory order, which decides whether a later reshape gives a view."""
     order = sorted(range(len(shape)), key=lambda axis: -abs(strides[axis]))
+    if order == sorted(order):
+        return np.zeros(shape, dtype)
     return np.zeros([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
 
 
