@@ -238,12 +238,11 @@ def _outer_plan(problem: Problem, target: Target) -> _Plan:
     vectors = min(range(min(widest, across), 0, -1), key=step_cycles)
     repeats = problem.count(batch + columns) / width
     cycles = repeats * height * (terms * step_cycles(vectors) + across) + _layout_cycles(problem)
-    # A panel that is read many times should be dense, or it evicts itself from the cache.
+    # A panel that is read many times is copied if its rows straddle cache lines or share sets.
     step = abs(problem.dims(inner)[-1][2]) * itemsize
-    scattered = across > vectors and terms * step > 1 << 17 and height >= 48
-    packs = stride != 1 or (
-        scattered and len(column_dims) == 1 and (step % 1024 == 0 or height >= 192)
-    )
+    awkward = height >= 384 if step % 64 else step % 2048 == 0 and height >= 48 and terms > 128
+    is_large = across > vectors and terms * step > 1 << 17 and len(column_dims) == 1
+    packs = stride != 1 or (is_large and awkward)
     if packs:
         rate = _COPY if stride == 1 else _TRANSPOSE if 1 in problem.b.strides else _GATHER
         cycles += problem.b.size * rate / max(problem.b_uses // 2, 1)
