@@ -59,13 +59,15 @@ def rows(counts):
         print(f"{count:>9,} rows: train {training}, accuracy {accuracy:.3f}; predict {predicting}")
 
 
-def mnist(root, epochs):
-    """784-100-10 with Adam on batches of 200: the defaults of MLPClassifier, less its penalty."""
+def mnist(root, epochs, dtype, alpha):
+    """784-100-10 with Adam on batches of 200, as is the default of MLPClassifier."""
     from sklearn.neural_network import MLPClassifier, MLPRegressor
 
     (x, t), (x_test, t_test) = nn.data.load_mnist(root=root)
+    x = x.astype(dtype)
     ours = {"epochs": epochs, "batch_size": 200, "optimizer": nn.optim.Adam, "random_state": 0}
-    theirs = {"max_iter": epochs, "n_iter_no_change": epochs, "alpha": 0, "random_state": 0}
+    ours["weight_decay"] = alpha / 200  # scikit-learn divides its penalty by the batch size
+    theirs = {"max_iter": epochs, "n_iter_no_change": epochs, "alpha": alpha, "random_state": 0}
     for model in (
         nn.NetClassifier(**ours),
         nn.NetRegressor(**ours),
@@ -87,6 +89,8 @@ if __name__ == "__main__":
     parser.add_argument("folder", nargs="?", help="MNIST's files; by default they are downloaded")
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--dtype", default="float32", choices=["float32", "float64"])
+    parser.add_argument("--alpha", type=float, default=1e-4, help="the L2 penalty")
     options = parser.parse_args()
     root = options.folder or (options.what == "mnist" and fetch("mnist"))
     with tempfile.TemporaryDirectory() as cache:
@@ -94,4 +98,4 @@ if __name__ == "__main__":
         if options.what == "rows":
             rows(options.rows)
         else:
-            mnist(root, options.epochs)
+            mnist(root, options.epochs, options.dtype, options.alpha)

@@ -6,8 +6,11 @@ import dataclasses
 import math
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 import nn
 import tinygrad_ko as tk
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 
 _DEFAULTS = Settings(hidden=(128, 64), activation="relu", init="lecun", optimizer="adam", lr=0.003)
 _TRIAL_STEPS = 3000
+_TRIAL_ROWS = 150  # fewer held-out rows than this say little, so small tables get several trials
 _EAGER_ROWS = 2000  # so few are trained on before compiling would have finished
 _TEST_PARTS = 5  # without --folds, one row in five is held out
 _FORMULA = re.compile(r"\s*(?![-+][\d.,]+([eE][-+]?\d+)?%?\Z)[-+=@].*\w", re.S)
@@ -48,13 +52,7 @@ def train(path: Path, out: Path, seed: int, settings: Settings, table: TrainOpti
     splits = split_rows(target, table.folds or _TEST_PARTS, seed)[: table.folds or 1]
     predictions, fold_scores = [], []
     for number, (training, test) in enumerate(splits, 1):
-        rows = inputs.iloc[training]
-        preparer = _preparer(table).fit(rows)
-        if number == 1:
-            preparer.transform(inputs.iloc[test])  # to refuse a bad cell before training
-            if not table.folds:
-                say(preparer.report())
-        model, history = _fit(preparer, rows, target.iloc[training], settings, seed)
+        model, history = _fit(inputs, target, training, test, table, settings, seed)
         predictions.append(model.predict(inputs.iloc[test]).iloc[:, 0])
         if table.folds:
             fold_scores.append(scores(target.iloc[test], predictions[-1]))
@@ -62,9 +60,8 @@ def train(path: Path, out: Path, seed: int, settings: Settings, table: TrainOpti
     predicted = pd.concat(predictions)
     result = scores(target.loc[predicted.index], predicted)
     if table.folds:
-        preparer = _preparer(table).fit(inputs)
-        say(preparer.report())
-        model, history = _fit(preparer, inputs, target, settings, seed)
+        training = np.arange(len(target))
+        model, history = _fit(inputs, target, training, test[:0], table, settings, seed)
     if unlearnt := model.target.classes and set(target.cat.categories) - set(model.target.classes):
         note(f"No training row has the class {sorted(unlearnt)[0]!r}. --folds trains on all rows.")
     say(f"On {len(predicted):,} held-out rows: {_shown(result)}")
@@ -72,14 +69,14 @@ def train(path: Path, out: Path, seed: int, settings: Settings, table: TrainOpti
         **{f"test_{name}": value for name, value in result.items()},
         "target": target.name,
         "classes": model.target.classes or None,
-        "train_rows": len(target) if table.folds else len(training),
+        "train_rows": len(training),
         "test_rows": len(predicted),
         "folds": fold_scores or None,
-        "columns": preparer.report().splitlines(),
+        "columns": model.preparer.report().splitlines(),
         "notes": notes,
     }
     arrays, metadata = model.state()
-    example = preparer.transform(inputs.head(2))
+    example = model.preparer.transform(inputs.head(2))
     write_run(out, model.network, example, history, metrics, metadata, arrays)
 
 
@@ -121,15 +118,29 @@ def _preparer(table: TrainOptions) -> TablePreparer:
 
 
 def _fit(
-    preparer: TablePreparer, rows: pd.DataFrame, values: pd.Series, given: Settings, seed: int
+    inputs: pd.DataFrame,
+    values: pd.Series,
+    training: tk.Array,
+    test: tk.Array,
+    table: TrainOptions,
+    given: Settings,
+    seed: int,
 ) -> tuple[TableModel, nn.History]:
-    """Unless a length is given, a trial that holds out a fifth of the rows finds one."""
+    """Everything is learnt from the `training` rows. The `test` rows only get a curve."""
     from nn.tables import TableModel
-    from nn.tables.scoring import split_rows
     from nn.tables.target import Target
 
-    target = Target.fit(values)
-    x, t = preparer.transform(rows), target.encode(values)
+    preparer = _preparer(table).fit(inputs.iloc[training])
+    target = Target.fit(values.iloc[training])
+    is_final = not (table.folds and len(test))
+    if is_final:
+        say(preparer.report())
+    if target.classes:
+        test = test[target.encode(values.iloc[test]) >= 0]
+    (x, t), held_out = (
+        (preparer.transform(inputs.iloc[rows]), target.encode(values.iloc[rows]))
+        for rows in (training, test)
+    )
     # A fixed prior on the weights, which counts for less as the rows become more.
     defaults = dataclasses.replace(
         _DEFAULTS, weight_decay=1 / len(x), batch_size=64 if len(x) < 20_000 else 256
@@ -158,14 +169,26 @@ def _fit(
 
     epochs = settings.epochs or math.ceil((settings.steps or _TRIAL_STEPS) / batches)
     if not (settings.epochs or settings.steps):
-        epochs = min(max(epochs, 20), 500)
-        if len(x) >= 5 * _TEST_PARTS:
-            kept, held = split_rows(values, _TEST_PARTS, seed)[0]
-            stopping = {"validation": (x[held], t[held]), "patience": min(epochs // 4, 20)}
-            _, trial = run((x[kept], t[kept]), epochs, anneal=False, **stopping)
-            epochs = math.ceil(1.5 * ((trial.best_epoch or 0) + 1))  # at half the rate on average
-    network, history = run((x, t), epochs, anneal=True, steps=settings.steps)
+        epochs = _best_length(run, x, t, values.iloc[training], min(max(epochs, 20), 500), seed)
+    curves = {"test": held_out} if is_final and len(test) else None
+    network, history = run((x, t), epochs, anneal=True, steps=settings.steps, validation=curves)
     return TableModel(preparer, target, network.eval(), layout), history
+
+
+def _best_length(
+    run: Callable[..., Any], x: tk.Array, t: tk.Array, values: pd.Series, most: int, seed: int
+) -> int:
+    """In epochs, from trials that hold out a fifth of the rows and stop early."""
+    from nn.tables.scoring import split_rows
+
+    if len(x) < 5 * _TEST_PARTS:
+        return most
+    trials, lengths = math.ceil(_TRIAL_ROWS * _TEST_PARTS / len(x)), []
+    for kept, held in split_rows(values, _TEST_PARTS, seed)[:trials]:
+        stopping = {"validation": (x[held], t[held]), "patience": min(most // 4, 20)}
+        _, trial = run((x[kept], t[kept]), most, anneal=False, **stopping)
+        lengths.append(trial.best_epoch + 1)
+    return math.ceil(1.5 * np.mean(lengths))  # longer, because the real run lowers its rate
 
 
 def predict(checkpoint: Path, file: Path, table: PredictOptions) -> None:

@@ -71,12 +71,6 @@ class _NetEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _train(self, x: Array, t: Array, outputs: int, loss: Callable[..., Any]) -> None:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        validation = None
-        if self.patience is not None:
-            x, x_held, t, t_held = train_test_split(
-                x, t, test_size=self.validation_fraction, random_state=seed
-            )
-            validation = x_held, t_held
         callers_state = tk.get_rng_state()
         tk.manual_seed(seed)
         try:
@@ -86,6 +80,14 @@ class _NetEstimator(BaseEstimator):  # type: ignore[misc]
                     f"The module must give (rows, {outputs}) for these targets, one column for "
                     f"each class or quantity, but gives {shape} for one row."
                 )
+            if x.dtype.kind == "f":  # once, and not for each batch
+                x = x.astype(next(module.parameters(), x).dtype, copy=False)
+            validation = None
+            if self.patience is not None:
+                x, x_held, t, t_held = train_test_split(
+                    x, t, test_size=self.validation_fraction, random_state=seed
+                )
+                validation = x_held, t_held
             size = sum(parameter.size for parameter in module.parameters()) + _STEP_OVERHEAD
             work = self.epochs * len(x) / min(self.batch_size, 64) * size
             make_optimizer = self.optimizer or optim.AdamW

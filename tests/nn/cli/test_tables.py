@@ -82,7 +82,7 @@ def test_a_regressor_gives_back_the_units(cli, table):
 
 def test_changing_the_test_rows_changes_nothing_that_was_fitted(cli, table):
     def fitted(table):
-        metrics, _ = train(cli, table, "price", "--whiten", "--max-correlation", 0.9)
+        metrics, _ = train(cli, table, "price", "--whiten", "--max-correlation", 0.9, "--lr", 0.1)
         stored = nn.read_checkpoint("run/model.safetensors")
         arrays = {**stored.weights, **stored.arrays}
         return metrics["test_r2"], stored.metadata, {k: v.tobytes() for k, v in arrays.items()}
