@@ -79,6 +79,8 @@ class Released(NamedTuple):
     dtype: np.dtype[Any]
 
 
+_new_tuple = tuple.__new__  # a third of the time of a NamedTuple's own constructor
+
 #: Arrays up to this size, and their gradients, outlive the backward pass, for diagrams.
 KEPT_SIZE = 16
 
@@ -133,25 +135,21 @@ class Node:
     def release(self, grad: Any) -> None:
         """Free the saved arrays, keeping the structure and whatever is tiny."""
         self.released = True
-        value = self.value
+        value, args = self.value, self.args
         if value.size > KEPT_SIZE:
-            self.value = Released(value.shape, value.dtype)
+            self.value = _new_tuple(Released, (value.shape, value.dtype))
         else:
             self.grad = grad
-        for arg in self.args:
+        index = 0
+        for arg in args:
             if type(arg) is ndarray and arg.size > KEPT_SIZE:
-                self.args = [_unless_large(arg) for arg in self.args]
-                break
+                args[index] = _new_tuple(Released, (arg.shape, arg.dtype))
+            index += 1  # noqa: SIM113  (quicker than enumerate, and every node comes by here)
 
 
 def new_leaf() -> Node:
     """A node that no op made."""
     return Node(None, [], [], {}, None)
-
-
-def _unless_large(arg: Any) -> Any:
-    large = type(arg) is ndarray and arg.size > KEPT_SIZE
-    return Released(arg.shape, arg.dtype) if large else arg
 
 
 def ancestors(outputs: Iterable[Node], since: int = 0) -> list[Node]:

@@ -134,4 +134,4 @@ def _name_the_op(error: Exception, op: Op, args: list[Any]) -> None:
         error.args = (f"{op.name} of {shapes}: {error.args[0]}",)
 
 
-Op.__call__ = apply  # type: ignore[method-assign, assignment]
+Op.__call__ = apply  # type: ignore[method-assign]

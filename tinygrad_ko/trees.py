@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 #: Far above any real nesting of arguments; a container that holds itself reaches it at once.
 MAX_DEPTH = 100
+_BRANCHES = (list, tuple, dict)
 
 
 class Structure(NamedTuple):
@@ -52,7 +53,7 @@ class Structure(NamedTuple):
         return self._items(tree, what, spreads=True)
 
     def _items(self, tree: Any, what: str, spreads: bool) -> list[Any]:
-        nested = isinstance(tree, list | tuple | dict)
+        nested = isinstance(tree, _BRANCHES)
         if self.kind is NoneType:
             return []
         if self.kind is None and not (nested and spreads):
@@ -62,13 +63,12 @@ class Structure(NamedTuple):
         keys = self.keys or range(len(self.children))
         found = set(tree if isinstance(tree, dict) else range(len(tree))) if nested else None
         if self.kind is None or found != set(keys):
-            wanted, given = self.build(repeat(_PLACE)), flatten(tree)[1].build(repeat(_PLACE))
+            wanted, given = self.build(repeat("*")), flatten(tree)[1].build(repeat("*"))
             raise ValueError(f"Expected {what} in the form {wanted}, but got {given}.")
         pairs = zip(keys, self.children, strict=True)
         return [x for key, child in pairs for x in child._items(tree[key], what, spreads)]
 
 
-_PLACE = "*"
 LEAF = Structure(None)
 
 
@@ -81,7 +81,7 @@ def flatten(tree: Any, skip_none: bool = False) -> tuple[list[Any], Structure]:
 def _flatten(tree: Any, leaves: list[Any], skip_none: bool, depth: int) -> Structure:
     if tree is None and skip_none:
         return Structure(NoneType)
-    if not isinstance(tree, list | tuple | dict):
+    if not isinstance(tree, _BRANCHES):
         leaves.append(tree)
         return LEAF
     if depth > MAX_DEPTH:

@@ -42,7 +42,10 @@ def _tie(view: Tensor, op: Op, base: Tensor, params: dict[str, Any]) -> None:
     view._view_of = tuple.__new__(ViewOf, (base, base._array, op, params))  # a third of the time
     if base._views is None:
         base._views = {}
-    base._views[id(view)] = weakref.ref(view)  # ids are reused, so dead entries do not pile up
+    # Ids are reused, so dead entries do not pile up. A reused one goes to the end, because `jit`
+    # needs views to be refreshed in the same order at each run.
+    base._views.pop(id(view), None)
+    base._views[id(view)] = weakref.ref(view)
 
 
 def rebind(tensor: Tensor, value: Tensor, in_place: bool = False) -> None:

@@ -63,6 +63,29 @@ def test_values_and_gradients_match_a_loop(f, axes):
         assert_allclose(got, expected, atol=1e-12)
 
 
+@pytest.mark.parametrize("f", FUNCTIONS)
+@pytest.mark.slow
+def test_a_compiled_map_gives_the_same_gradients(f):
+    slopes = tk.vmap(tk.grad(lambda *args: tk.sin(f(*args)).sum(), 1))
+    compiled = tk.jit(slopes)
+    for x, y in ((X, Y), (Y, X)):
+        assert_allclose(compiled(x, y, INDEX), slopes(x, y, INDEX), atol=1e-10)
+
+
+def test_an_example_may_write_to_what_it_made():
+    def f(w, x):
+        w *= 2
+        w += x
+        y = tk.checkpoint(tk.exp, w)
+        y += x
+        return y.sum()
+
+    expected = [tk.grad(f)(Y[0, 0], x) for x in X[0]]
+    mapped = tk.vmap(tk.grad(f), (None, 0))
+    for run in (mapped, tk.jit(mapped)):
+        assert_allclose(run(Y[0, 0], X[0]), expected)
+
+
 def test_axes_trees_and_keywords():
     def f(pair, shared, *, extra, flag):
         return {"sum": pair["a"] + pair["b"] + extra, "constant": shared * flag, "none": None}
@@ -113,7 +136,7 @@ def test_reading_an_example_is_refused(read):
         tk.vmap(read)(X[:, 0, 0])
 
 
-def test_writing_an_example_to_shared_state_is_refused_and_undone():
+def test_writing_an_example_to_shared_state_is_refused():
     total, w = tk.zeros(3, 4), tk.Tensor(1.0, requires_grad=True)
     with pytest.raises(RuntimeError, match="all examples share"):
         tk.vmap(total.__iadd__)(X)
@@ -150,11 +173,12 @@ def test_a_composite_keeps_its_own_rule_and_a_hook_still_runs():
         return tk.rint(x)
 
     def f(x):
+        x.register_hook(lambda grad: -grad)
         y = rounded(x)
         y.register_hook(lambda grad: grad / tk.linalg.norm(grad))
         return y
 
-    assert_allclose(tk.grad(lambda x: tk.vmap(f)(x).sum())(X[0]), np.full((3, 4), 3.5))
+    assert_allclose(tk.grad(lambda x: tk.vmap(f)(x).sum())(X[0]), np.full((3, 4), -3.5))
 
 
 def test_per_example_gradients_of_a_module():

@@ -63,6 +63,14 @@ def test_an_update_between_forward_and_backward_does_not_change_the_gradient():
     assert (w.grad.tolist(), w.tolist()) == ([2, 4, 6], [0, 1, 2])
 
 
+@pytest.mark.parametrize("f", [lambda x: x, lambda x: x.T * np.ones((50, 40))])
+def test_a_write_through_a_reshaped_gradient_is_not_lost(f):
+    x = leaf(np.ones((40, 50)))
+    f(x).sum().backward()
+    x.grad.reshape(-1)[1] = 5
+    assert x.grad[0, :3].tolist() == [1, 5, 1]
+
+
 def test_gradients_accumulate_and_are_independent():
     a, b = leaf(), leaf()
     for _ in range(2):

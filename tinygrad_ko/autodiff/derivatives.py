@@ -7,6 +7,7 @@ ndarrays, unless an argument is a Tensor or the result must stay in a graph or a
 from __future__ import annotations
 
 import functools
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,14 +16,14 @@ import numpy as np
 
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.forward import add_up, sweep_forward
-from tinygrad_ko.autodiff.mapping import run_batch
+from tinygrad_ko.autodiff.mapping import holds_tensors, is_module, run_batch
 from tinygrad_ko.autodiff.reverse import seed_for, sweep
 from tinygrad_ko.graph import Node, Value, ancestors, between, new_leaf, next_serial
 from tinygrad_ko.modes import is_grad_enabled, is_traced, using
 from tinygrad_ko.ops.elementwise import as_float, identity
 from tinygrad_ko.ops.shapes import concatenate, moveaxis
 from tinygrad_ko.recording import needs_grad
-from tinygrad_ko.tensor import Tensor, as_tensor, is_numeric, to_numpy, wrap
+from tinygrad_ko.tensor import Tensor, as_tensor, to_numpy, wrap
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -41,7 +42,7 @@ class Recording:
         self, function: Function, primals: Any, has_aux: bool = False, others: Any = ()
     ) -> None:
         since = next_serial()
-        self._given_tensors = _holds_tensors((primals, others))
+        self._given_tensors = holds_tensors((primals, others))
         arguments = trees.map_leaves(_fresh, primals)
         inputs, self.input_form = trees.flatten(trees.map_leaves(_named, arguments), True)
         self.inputs = [wrap(x._array, x._node) for x in inputs]  # the function may write to them
@@ -90,7 +91,8 @@ class Recording:
     def forward(self, seeds: dict[int, Tensor]) -> list[Tensor]:
         """The tangents of all outputs, from those of the inputs with these numbers."""
         pairs = [(self._sources[index], seed) for index, seed in seeds.items()]
-        found: dict[Any, Value] = sweep_forward(add_up(pairs), self.path, self._records(seeds))
+        records = self._records(seeds)
+        found: dict[Any, Value] = sweep_forward(add_up(pairs), self.path, records, set(self._ends))
         return list(map(_or_zeros, map(found.get, self._ends), self.outputs))
 
     def _records(self, seeds: dict[int, Tensor]) -> bool:
@@ -99,23 +101,15 @@ class Recording:
     def pullback(self, cotangents: Any) -> Any:
         """The gradients of the arguments, from a tree of gradients shaped as the result."""
         seeds = _seeds(self.output_form.match(cotangents, "the cotangents"), self.outputs)
-        given = _holds_tensors(cotangents)
+        given = holds_tensors(cotangents)
         return self.input_form.build(self.export(x, given) for x in self.backward(seeds))
-
-
-def _is_module(value: Any) -> bool:
-    return hasattr(value, "named_parameters")
-
-
-def _holds_tensors(tree: Any) -> bool:
-    return any(isinstance(leaf, Tensor) or _is_module(leaf) for leaf in trees.flatten(tree)[0])
 
 
 def _fresh(value: Any) -> Any:
     """`value` as a Tensor with a node of its own. Integers count as the floats that they equal."""
-    if value is None or _is_module(value):
+    if value is None or is_module(value):
         return value
-    if not is_numeric(value):
+    if not (isinstance(value, numbers.Number) or hasattr(value, "__array__")):
         raise TypeError(
             f"Cannot differentiate with respect to a {type(value).__name__}. Pass arrays, real "
             "numbers, Modules, or lists, tuples and dicts of them; choose the argument by argnums."
@@ -127,7 +121,7 @@ def _fresh(value: Any) -> Any:
 
 
 def _named(value: Any) -> Any:
-    if _is_module(value):
+    if is_module(value):
         return {name: x for name, x in value.named_parameters() if x.requires_grad}
     return value
 
@@ -162,19 +156,19 @@ def _record(
     function: Function, argnums: Argnums, has_aux: bool, args: Sequence[Any], kwargs: Any
 ) -> Recording:
     """Call `function`, with the arguments `argnums` as the inputs."""
-    numbers = [operator.index(n) for n in np.atleast_1d(argnums)]
-    if not all(-len(args) <= n < len(args) for n in numbers):
+    places = [operator.index(n) for n in np.atleast_1d(argnums)]
+    if not all(-len(args) <= n < len(args) for n in places):
         raise TypeError(f"argnums is {argnums}, but {len(args)} argument(s) came by position.")
-    numbers = [n % len(args) for n in numbers]
-    if len(set(numbers)) < len(numbers):
+    places = [n % len(args) for n in places]
+    if len(set(places)) < len(places):
         raise ValueError(f"argnums is {argnums}, which names an argument twice.")
 
     def of_chosen(*chosen: Any) -> Any:
-        given = dict(zip(numbers, chosen, strict=True))
+        given = dict(zip(places, chosen, strict=True))
         return function(*(given.get(n, arg) for n, arg in enumerate(args)), **kwargs)
 
-    others = [arg for n, arg in enumerate(args) if n not in numbers], kwargs
-    recording = Recording(of_chosen, tuple(args[n] for n in numbers), has_aux, others)
+    others = [arg for n, arg in enumerate(args) if n not in places], kwargs
+    recording = Recording(of_chosen, tuple(args[n] for n in places), has_aux, others)
     if not isinstance(argnums, Sequence):
         (recording.input_form,) = recording.input_form.children
     return recording

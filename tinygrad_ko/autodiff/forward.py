@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -21,11 +21,15 @@ from tinygrad_ko.tensor import Tensor, as_tensor, wrap
 
 
 def sweep_forward(
-    seeds: dict[Node, Value], path: Iterable[Node], create_graph: bool
+    seeds: dict[Node, Value],
+    path: Sequence[Node],
+    create_graph: bool,
+    targets: Collection[object] | None = None,
 ) -> dict[Node, Value]:
-    """Carry the tangents in `seeds` along `path`. A node whose tangent is zero has no entry."""
+    """Carry the tangents in `seeds` along `path` to `targets`, or all nodes. Zeros get no entry."""
     as_tensors = create_graph or current_mode.get().observer is not None
     found = {node: seed if as_tensors else raw(seed) for node, seed in seeds.items()}
+    last_user = {parent: node for node in path for parent in node.inputs}
     with using(records=create_graph), np.errstate(all="ignore"):
         for node in path:
             if node.op is None or node in seeds:
@@ -39,6 +43,9 @@ def sweep_forward(
                 if result is not None:
                     result = _like(result, node.value)
                     found[node] = as_tensor(result) if as_tensors else raw(result)
+            for parent in node.inputs:
+                if targets and parent and last_user[parent] is node and parent not in targets:
+                    found.pop(parent, None)
     return found
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import gc
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from tinygrad_ko.autodiff.tape import Step, Tape
 from tinygrad_ko.graph import Array, Family, Op, Value, new_leaf
 from tinygrad_ko.modes import is_grad_enabled, is_traced, observing
 from tinygrad_ko.ops.contraction import contract, matmul
+from tinygrad_ko.ops.elementwise import identity
 from tinygrad_ko.ops.reductions import summed
 from tinygrad_ko.ops.shapes import moveaxis, sliced
 from tinygrad_ko.recording import needs_grad
@@ -47,8 +47,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             return results
 
         results = run_batch(one_example, operands, [axis is not None for axis in axes])
-        given_tensors = any(isinstance(leaf, Tensor) for leaf in leaves)
-        keep = given_tensors or is_traced() or any(map(needs_grad, results))
+        keep = holds_tensors(leaves) or is_traced() or any(map(needs_grad, results))
         for index, axis in enumerate(form.spread(out_axes, "out_axes")):
             if isinstance(result := results[index], Tensor):
                 if axis is None:
@@ -58,6 +57,16 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         return form.build(results)
 
     return mapped_function
+
+
+def is_module(value: Any) -> bool:
+    """Whether `value` is a Module, for which all that counts here is its parameters."""
+    return hasattr(value, "named_parameters")
+
+
+def holds_tensors(tree: Any) -> bool:
+    """Whether a transform that is given `tree` gives Tensors, and not ndarrays."""
+    return any(isinstance(leaf, Tensor) or is_module(leaf) for leaf in trees.flatten(tree)[0])
 
 
 def _is_array(value: Any) -> bool:
@@ -99,13 +108,18 @@ class _Example(Tape):
         self.size = size
         self.mapped: set[int] = set()  # the slots whose values have the batch's axis
         self._index: Tensor | None = None
-        self._written: dict[int, tuple[weakref.ref[Tensor], tuple[Any, Any, Any]]] = {}
+        self._made: WeakValueDictionary[int, Array] = WeakValueDictionary()  # alike for all
+        self._written: dict[int, tuple[Tensor, bool]] = {}  # with whether it is the example's own
 
     def first_of(self, batch: Tensor) -> Tensor:
         """The example that stands for all of `batch`."""
         first = sliced(batch, key=(0,)) if self.size else summed(batch, axis=(0,), keepdims=False)
         example = wrap(first._array, first._node)
-        self.mark(example, self.add_source(wrap(batch._array, batch._node)))
+        slot = self.add_source(wrap(batch._array, batch._node))
+        self.mapped.add(slot)
+        if first.requires_grad:  # a step, to carry any hook that the function registers
+            slot = self.add(identity, (slot,), {}, first._node)
+        self.mark(example, slot)
         return example
 
     def mark(self, tensor: Tensor, slot: int) -> None:
@@ -124,7 +138,10 @@ class _Example(Tape):
     def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
         if op is matmul and op.body is not None:  # a contraction batches with no further ado
             return as_tensor(op.body(*operands))
-        return super().apply(op, operands, params)
+        result = super().apply(op, operands, params)
+        if not self.knows(result):
+            self._made[id(result._array)] = result._array
+        return result
 
     def example_indices(self) -> list[Tensor]:
         if self._index is None:
@@ -139,29 +156,31 @@ class _Example(Tape):
             )
         super().read(tensor, how)
 
+    def create(self, tensor: Tensor) -> None:
+        self._made[id(tensor._array)] = tensor._array
+        super().create(tensor)
+
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
-        self._watch(tensor, value)
+        self._check_write(tensor, value)
         super().write(tensor, value, in_place)
 
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
-        self._watch(tensor, grad)
+        self._check_write(tensor, grad)
         super().write_grad(tensor, grad)
 
-    def _watch(self, tensor: Tensor, value: Tensor | None) -> None:
-        earlier = self._written.get(id(tensor))
-        if self.knows(value) and (earlier is None or earlier[0]() is None):
-            state = tensor._array, tensor._node, tensor._grad
-            self._written[id(tensor)] = weakref.ref(tensor), state
-
-    def undo_writes(self) -> bool:
-        """Restore the Tensors that outlive the call with one example's values. Were there any?"""
-        if any(reference() is not None for reference, _ in self._written.values()):
-            gc.collect()
-        survivors = [(reference(), state) for reference, state in self._written.values()]
-        for tensor, state in survivors:
-            if tensor is not None:
-                tensor._array, tensor._node, tensor._grad = state
-        return any(tensor is not None for tensor, _ in survivors)
+    def _check_write(self, tensor: Tensor, value: Tensor | None) -> None:
+        """A Tensor is shared if it came from outside: its first write finds an older array."""
+        if id(tensor) not in self._written:
+            node = tensor._node
+            fresh_leaf = node and not (node.op or node.owner) and node.serial > self._since
+            own = fresh_leaf or self.knows(tensor) or id(tensor._array) in self._made
+            self._written[id(tensor)] = tensor, bool(own)
+        if self.knows(value) and not self._written[id(tensor)][1]:
+            raise RuntimeError(
+                "Inside vmap, one example's values cannot be written to a Tensor, or its .grad, "
+                "that all examples share. Return them, or write to a .copy(). Use tk.grad in place "
+                "of .backward(), and put layers with running statistics in eval() mode."
+            )
 
     def total_of(self, slot: int) -> int:
         """The slot of a sum over the batch, taken inside the product that made it, if any."""
@@ -208,18 +227,8 @@ def run_batch(
     size = len(operands[mapped.index(True)])
     tape = _Example(size)
     examples = [tape.first_of(x) if has else x for has, x in zip(mapped, operands, strict=True)]
-    try:
-        with observing(tape):
-            results = [_snapshot(result) for result in function(*examples)]
-    finally:
-        del examples
-        wrote_outside = tape.undo_writes()
-    if wrote_outside:
-        raise RuntimeError(
-            "Inside vmap, one example's values were written to a Tensor, or its .grad, that all "
-            "examples share. Return them instead: use tk.grad in place of .backward(), and put "
-            "layers with running statistics in eval() mode."
-        )
+    with observing(tape):
+        results = [as_tensor(x) if is_numeric(x) else x for x in function(*examples)]
     slots = {}
     for index, result in enumerate(results):
         total = index < len(totalled) and totalled[index]
@@ -233,12 +242,6 @@ def run_batch(
     for index, output in zip(slots, outputs, strict=True):
         results[index] = output
     return results
-
-
-def _snapshot(result: Any) -> Any:
-    if isinstance(result, Tensor):
-        return wrap(result._array, result._node)
-    return as_tensor(result) if is_numeric(result) else result
 
 
 def _on_any_arrays(

@@ -251,7 +251,7 @@ def backward(output: Tensor, gradient: Value, retain_graph: bool, create_graph: 
         else:
             with _accumulating:
                 earlier = raw(tensor._grad)
-                tensor._grad = np.asarray(grad if earlier is None else earlier + grad)
+                tensor._grad = np.asarray(grad if earlier is None else earlier + grad, order="C")
 
 
 def gradients(
