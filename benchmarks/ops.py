@@ -6,6 +6,7 @@ Every engine gets float32 and one thread. A time is the best of several rounds, 
 """
 
 import argparse
+import functools
 import os
 import time
 from collections.abc import Callable
@@ -28,12 +29,14 @@ class Case(NamedTuple):
     side: int = 1000
 
 
-def rows_of(x):
-    return np.arange(len(x)) ** 2 % len(x)
+@functools.cache
+def rows_of(side):
+    return np.arange(side) ** 2 % side
 
 
-def columns_of(x):
-    return np.add.outer(rows_of(x), rows_of(x)) % len(x)
+@functools.cache
+def columns_of(side):
+    return np.add.outer(rows_of(side), 3 * np.arange(side)) % side
 
 
 CASES = {
@@ -66,8 +69,8 @@ CASES = {
     "concatenate": Case(lambda xp, x, y: xp.concatenate([x, y], axis=1)),
     "tile": Case(lambda xp, x, y: xp.tile(x, (2, 2))),
     "slice": Case(lambda xp, x, y: x[1:, ::2] + 1),
-    "index rows": Case(lambda xp, x, y: x[rows_of(x)]),
-    "index elements": Case(lambda xp, x, y: x[np.arange(len(x))[:, None], columns_of(x)]),
+    "index rows": Case(lambda xp, x, y: x[rows_of(len(x))]),
+    "index elements": Case(lambda xp, x, y: x[columns_of(len(x)).T, columns_of(len(x))]),
     "matmul": Case(lambda xp, x, y: x @ y, side=500),
     "einsum": Case(lambda xp, x, y: xp.einsum("ij,ij->i", x, y)),
     "norm": Case(lambda xp, x, y: xp.linalg.norm(x, axis=1)),

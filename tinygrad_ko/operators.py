@@ -53,7 +53,7 @@ def _in_place(function: Callable[..., Value]) -> Callable[..., Tensor]:
 
 
 def _cast_to(dtype: str) -> Callable[[Any], Tensor]:
-    return lambda self: self.astype(dtype, copy=False)
+    return lambda self: self.to(dtype)
 
 
 def _spread(lengths: tuple[Any, ...]) -> Any:
@@ -249,7 +249,12 @@ class Operators:
     def numel(self) -> int:
         return cast("Tensor", self).size
 
-    half, float, double, long = map(_cast_to, ("float16", "float32", "float64", "int64"))
+    def to(self, dtype: Any) -> Tensor:
+        """`astype`, which gives the Tensor itself if it has that dtype already."""
+        return self.astype(dtype, copy=False)
+
+    half, float, double = map(_cast_to, ("float16", "float32", "float64"))
+    bool, int, long = map(_cast_to, ("bool", "int32", "int64"))
 
     # NumPy's protocols
 

@@ -34,6 +34,8 @@ def float64(x):
 UNLIKE = {
     "cbrt", "copyto", "divmod", "full", "identity", "linspace", "logspace", "pad", "put",
     "quantile", "take", "tri",
+    "empty", "empty_like",  # they leave the values to chance
+    "linalg.svd",  # it drops the gradient of the full matrices' further columns
 }  # fmt: skip
 #: Where PyTorch's NumPy layer lacks a function, or takes a detour outside the graph.
 NATIVE = {
@@ -60,7 +62,6 @@ NATIVE = {
     ),
     "linalg.eigh": lambda a, side: on_lower_triangle(torch.linalg.eigh)(oriented(a, side)),
     "linalg.eigvalsh": lambda a, side: on_lower_triangle(torch.linalg.eigvalsh)(oriented(a, side)),
-    "linalg.svd": torch.linalg.svd,
     "linalg.svdvals": torch.linalg.svdvals,
     "linalg.matrix_norm": torch.linalg.matrix_norm,
 }
@@ -114,8 +115,9 @@ def test_the_table(row):
         "x.gather(2, x.argmax(dim=2, keepdim=True)[:1])",
         "x.topk(2, dim=1)[0] * x.dim() * x.numel()",
         "x.norm(dim=1) + x.norm(1) + xp.linalg.norm(x, dim=1)",
+        "xp.linalg.svd(x.clamp(max=2), full_matrices=False).Vh.abs()",
         "x.bmm(x.mT)[0].mm(x[0]).tril()",
-        "x.float().double().cumsum(dim=1) + x.long()",
+        "x.float().double().cumsum(dim=1) + x.long() * x.int().bool().to(x.dtype)",
         "x.clone().add_(x, alpha=2).mul_(3).sub_(1).div_(2).clamp_(max=4)",
         "x.clone().zero_().copy_(x[0]).masked_fill_(x < 1, 0) + x.clone().fill_(2)",
     ],

@@ -168,7 +168,7 @@ def test_narrow_types_do_not_overflow_on_the_way(wrap):
         tk.take,
         lambda x, i: tk.take_along_axis(x, i, 0),
         lambda x, i: tk.with_item(x, i, 1.0),
-        lambda x, i: np.add.at(x.copy(), i, 1.0),
+        lambda x, i: (np.add.at(x, i, 1.0), x),
     ],
 )
 def test_an_index_out_of_range_is_an_error(use, wrong, wrap):

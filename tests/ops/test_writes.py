@@ -93,7 +93,7 @@ def test_functions_without_a_rule_still_write():
         "np.broadcast_to(x.T, (2, 3, 3))[0] = 5",
         "np.nan_to_num(x, copy=False)",
         "np.nancumsum(x, 0, None, x)",
-        "np.modf(x, x, x)",
+        "np.modf(x, x, x + 1)",
         "np.median(x, 0, x[0][:2])",
         "np.maximum.at(x, 0, v)",
         "v += 1",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _widened(arrays: Sequence[Value], *shapes: Callable[[Shape], Shape]) -> list[Value]:
+def _widened(arrays: Iterable[Value], *shapes: Callable[[Shape], Shape]) -> list[Value]:
     """Each array of a rank below `len(shapes)`, reshaped by the function for that rank."""
     parts = map(as_array, arrays)
     return [

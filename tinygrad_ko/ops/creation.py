@@ -45,7 +45,7 @@ def tensor(data: Any, dtype: DTypeLike | None = None, requires_grad: bool = Fals
     return Tensor(data, requires_grad, dtype)
 
 
-def _from_numpy(make: Callable[..., Any]) -> Callable[..., Tensor]:
+def _from_numpy(make: Any) -> Callable[..., Tensor]:
     @functools.wraps(make, assigned=("__name__", "__qualname__"), updated=())
     def create(*args: Any, requires_grad: bool = False, **kwargs: Any) -> Tensor:
         return Tensor(make(*args, **kwargs), requires_grad)
@@ -122,7 +122,7 @@ def linspace(
             points = with_slice(points, astype(stop, points.dtype), key=(-1,))
         points = moveaxis(points, 0, axis)
     else:
-        points, step = np.linspace(start, stop, num, endpoint, True, dtype, axis)
+        points, step = np.linspace(start, stop, num, endpoint, retstep=True, dtype=dtype, axis=axis)
     result = array(points, dtype, requires_grad=requires_grad)
     return (result, step) if retstep else result
 

@@ -22,11 +22,11 @@ _BLIND = {
     np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.common_type, np.iscomplexobj,
     np.isrealobj, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from, np.einsum_path,
 }  # fmt: skip
-_REDUCTIONS = {
+_REDUCTIONS: dict[Any, str] = {
     np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min",
     np.logical_and: "all", np.logical_or: "any", np.logaddexp: "logsumexp",
 }  # fmt: skip
-_ACCUMULATIONS = {np.add: "cumsum", np.multiply: "cumprod"}
+_FOLDS = {"reduce": _REDUCTIONS, "accumulate": {np.add: "cumsum", np.multiply: "cumprod"}}
 #: Options that say how to store a result, and not what it is.
 _LAYOUT = {"order", "subok", "device"}
 
@@ -68,7 +68,7 @@ def call_ufunc(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) -> 
             inputs = [ops.astype(x, dtype, copy=False) for x in inputs]
         with np.errstate(all=None if mask is True else "ignore"):
             return _deliver(op(*inputs, **options), out, mask)
-    elif name := {"reduce": _REDUCTIONS, "accumulate": _ACCUMULATIONS}.get(method, {}).get(ufunc):
+    elif name := _FOLDS.get(method, {}).get(ufunc):
         fold = getattr(ops, name)
         options = {"axis": 0} | {k: v for k, v in options.items() if k == "axis" or v is not None}
         if _parameters(fold)[1] >= set(options):

@@ -93,7 +93,7 @@ positive = elementwise(np.positive, passes)
 multiply = elementwise(
     np.multiply, lambda grad, out, x, y: chain(grad, y), lambda grad, out, x, y: chain(grad, x)
 )
-divide = elementwise(
+divide: Op = elementwise(
     np.divide,
     lambda grad, out, x, y: chain(grad, 1 / y if type(y) in (int, float) and y else divide(1, y)),
     lambda grad, out, x, y: chain(grad, -out / y),

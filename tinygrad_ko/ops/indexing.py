@@ -29,7 +29,7 @@ from tinygrad_ko.tensor import Tensor
 __all__ = ["gather", "getitem", "scatter_add", "take", "take_along_axis", "with_item"]
 
 
-def _gather(x: Array, *indices: Array) -> Array:
+def _gather(x: Array, *indices: Any) -> Array:
     if type(indices[0]) is int:
         raise TypeError(
             "this takes index arrays. For PyTorch's gather, write x.gather(dim, index)."

@@ -67,7 +67,7 @@ def in_blocks(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return kernel
 
 
-def reduction(ufunc: np.ufunc) -> Callable[..., Any]:
+def reduction(ufunc: Any) -> Callable[..., Any]:
     """`ufunc.reduce`, which restarts its inner loop for every row, however short."""
 
     def kernel(x: Any, axis: Shape, keepdims: bool) -> Any:

@@ -168,7 +168,7 @@ def vector_norm(x: Value, *, axis: Any = None, keepdims: bool = False, ord: floa
         return reductions.sum(absolute(sign(x)), axis, keepdims=keepdims)
     extremes = {math.inf: reductions.max, -math.inf: reductions.min, 1: reductions.sum}
     if ord in extremes:
-        return extremes[ord](absolute(x), axis, keepdims=keepdims)  # type: ignore[operator]
+        return extremes[ord](absolute(x), axis, keepdims=keepdims)
     return reductions.sum(absolute(x) ** float(ord), axis, keepdims=keepdims) ** (1 / float(ord))
 
 

@@ -72,16 +72,20 @@ def diagflat(v: Value, k: int = 0) -> Value:
     return diag(ravel(v), k)
 
 
+def _up_to(m: Value, k: int) -> Array:
+    return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
+
+
 def tril(m: Value, k: int = 0) -> Value:
     """`m` with zeros above its `k`-th diagonal."""
     m = as_array(m)
-    return where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, m.dtype.type(0))
+    return where(_up_to(m, k), m, m.dtype.type(0))
 
 
 def triu(m: Value, k: int = 0) -> Value:
     """`m` with zeros below its `k`-th diagonal."""
     m = as_array(m)
-    return where(~np.tri(*m.shape[-2:], k=k - 1, dtype=bool), m, m.dtype.type(0))
+    return where(~_up_to(m, k - 1), m, m.dtype.type(0))
 
 
 def matrix_transpose(x: Value) -> Value:

@@ -122,7 +122,7 @@ def _checked(parameter: Value, holds: Value, message: str) -> Value:
     return checked if isinstance(parameter, Tensor) else parameter  # a number stays weakly typed
 
 
-def random(size: Any = None, dtype: DTypeLike | None = None) -> Tensor:
+def random(size: Any = None, dtype: Any = None) -> Tensor:
     """Floats drawn uniformly from [0, 1)."""
     dtype = np.dtype(dtype)
     if dtype.kind != "f":
@@ -147,7 +147,7 @@ def uniform(
     low, high = as_operand(low), as_operand(high)
     dtype = _float_type(dtype, low, high)
     draw = random(_shape(size, low, high), dtype)
-    return (draw * (high - low) + low).astype(dtype, copy=False)
+    return as_tensor(draw * (high - low) + low).to(dtype)
 
 
 def normal(
@@ -158,7 +158,7 @@ def normal(
     scale = _checked(scale, scale >= 0, "A standard deviation cannot be {}.")
     dtype = _float_type(dtype, loc, scale)
     draw = standard_normal(_shape(size, loc, scale), dtype)
-    return (draw * scale + loc).astype(dtype, copy=False)
+    return as_tensor(draw * scale + loc).to(dtype)
 
 
 def exponential(scale: Value = 1.0, size: Any = None, dtype: DTypeLike | None = None) -> Tensor:
@@ -166,20 +166,20 @@ def exponential(scale: Value = 1.0, size: Any = None, dtype: DTypeLike | None = 
     scale = as_operand(scale)
     scale = _checked(scale, scale >= 0, "The mean of an exponential draw cannot be {}.")
     dtype = _float_type(dtype, scale)
-    return (-log(1 - random(_shape(size, scale), dtype)) * scale).astype(dtype, copy=False)
+    return as_tensor(-log(1 - random(_shape(size, scale), dtype)) * scale).to(dtype)
 
 
 def bernoulli(p: Value = 0.5, size: Any = None) -> Tensor:
     """Booleans that are true with probability `p`."""
     p = as_operand(p)
     p = _checked(p, (p >= 0) & (p <= 1), "A probability must lie in [0, 1], but one is {}.")
-    return random(_shape(size, p), np.float32) < p
+    return as_tensor(random(_shape(size, p), np.float32) < p)
 
 
 def randint(low: int, high: int | None = None, size: Any = None, dtype: DTypeLike = int) -> Tensor:
     """Integers drawn uniformly from [low, high), or from [0, low)."""
     low, high = (0, operator.index(low)) if high is None else map(operator.index, (low, high))
-    limits = np.iinfo(dtype)  # type: ignore[arg-type]
+    limits = np.iinfo(dtype)
     if not limits.min <= low < high <= limits.max + 1 or high - low > 2**63:
         raise ValueError(f"Cannot draw {limits.dtype} from [{low}, {high}).")
     offsets = _bits(_shape(size), wide=True) % np.uint64(high - low)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -62,13 +62,13 @@ def flatten(a: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
     return copy(reshape(a, (*a.shape[:start], length, *a.shape[end + 1 :])))
 
 
-def chunk(a: Value, chunks: int, axis: int = 0) -> Sequence[Value]:
+def chunk(a: Value, chunks: int, axis: int = 0) -> tuple[Value, ...]:
     """At most `chunks` parts of equal length, of which the last may be shorter."""
     if chunks < 1:
         raise ValueError(f"An array cannot be split into {chunks} chunks.")
     length = as_array(a).shape[axis]
     step = -(-length // chunks)
-    return array_split(a, range(step, length, step) if length else chunks, axis)
+    return tuple(array_split(a, range(step, length, step) if length else chunks, axis))
 
 
 def masked_fill(a: Value, mask: Value, value: Value) -> Value:
