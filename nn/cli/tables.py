@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -188,7 +189,7 @@ def _best_length(
         stopping = {"validation": (x[held], t[held]), "patience": min(most // 4, 20)}
         _, trial = run((x[kept], t[kept]), most, anneal=False, **stopping)
         lengths.append(trial.best_epoch + 1)
-    return math.ceil(1.5 * np.mean(lengths))  # longer, because the real run lowers its rate
+    return math.ceil(1.5 * fmean(lengths))  # longer, because the real run lowers its rate
 
 
 def predict(checkpoint: Path, file: Path, table: PredictOptions) -> None:

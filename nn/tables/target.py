@@ -126,7 +126,7 @@ class Target:
     def decode(self, outputs: Array) -> Array:
         """The labels or amounts that a network's outputs stand for."""
         if self.classes:
-            return np.array(self.classes, object).take(outputs.argmax(axis=1))
+            return np.asarray(np.array(self.classes, object)[outputs.argmax(axis=1)])
         return np.asarray(outputs[:, 0].astype(float) * self.scale + self.centre)
 
     def format(self, amount: float) -> str:
