@@ -7,9 +7,10 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, Literal
 
+from tinygrad_ko.garbage import collection_paused
+
 if TYPE_CHECKING:
-    from tinygrad_ko.garbage import collection_paused
-from tinygrad_ko.diagrams.diagram import Diagram
+    from tinygrad_ko.diagrams.diagram import Diagram
 
 _CHOICES = {"view": ("textbook", "model"), "overlay": ("gradients", "backward", "fusion")}
 _FOLD_ABOVE = 12  # boxes

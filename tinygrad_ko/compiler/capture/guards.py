@@ -127,10 +127,12 @@ def role_of(node: Node | None) -> tuple[Any, ...]:
     return (node.op is None, *(node.hooks or ()))
 
 
-def _generator_state(generator: Any) -> str:
+def _generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return repr(generator.bit_generator.state)
-    return repr(generator.getstate() if hasattr(generator, "getstate") else generator.get_state())
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    return [x.tobytes() if isinstance(x, np.ndarray) else x for x in generator.get_state()]
 
 
 class Guards:
@@ -147,7 +149,7 @@ class Guards:
         self._names = {"__call__", "__wrapped__"}
         self._seen: dict[int, bool] = {}
         self._pending: deque[tuple[Any, str, bool, Place | None]] = deque()
-        self._generators: list[tuple[Any, str, str]] = []
+        self._generators: list[tuple[Any, Any, str]] = []
         for generator, subject in ((np.random, "np.random"), (random, "the random module")):
             self._generators.append((generator, _generator_state(generator), subject))
         for code in reads.code:
