@@ -100,6 +100,16 @@ def test_bugs_that_hide(forward, rule, x):
     assert (report.status, report.op) == ("fail", "hidden"), report
 
 
+@pytest.mark.parametrize("steps", [30, 60, 100])
+def test_chaos_is_no_failure(steps):
+    def logistic_map(x):
+        for _ in range(steps):
+            x = 3.9 * x * (1 - x)
+        return x
+
+    assert tk.gradcheck(logistic_map, 0.3)
+
+
 def test_a_zero_gradient_behind_coarse_rounding_is_no_pass():
     op = Ours.custom("stairs", lambda x: (np.sin(x) + 1e8) - 1e8, lambda g, y, x: 0 * g)
     assert not any(tk.gradcheck(op, x) for x in (X, X * 1e-7))
@@ -216,11 +226,20 @@ def test_arguments_of_every_kind():
         return {"loss": nn.functional.cross_entropy(logits, labels), mode: logits.sum(axis)}
 
     report = tk.gradcheck(f, {"w": [X, X[0]]}, np.array([0, 3, 1]), 2.0, 1, "total")
-    assert report and "params['w'][0], params['w'][1], scale and of" in report.summary
+    assert report and "params['w'][0], params['w'][1], scale." in report.summary
     assert tk.gradcheck(nn.functional.dropout, X, 0.5)
     assert tk.gradcheck(lambda x, p: x * float(p), X, 0.5)
     for x in (3, 3.0, np.array([3, 4]), tk.Tensor([3, 4]), np.float32(3)):
         assert tk.gradcheck(lambda x: x**2, x) and not tk.gradcheck(sine(), x)
+
+
+def test_a_python_float_is_checked_unless_it_is_a_setting():
+    scaled = tk.custom_op(np.multiply)
+    scaled.vjp(lambda grad, out, x, factor: (grad * factor, None))
+    assert tk.gradcheck(scaled, X, 2.0)
+    assert tk.gradcheck(scaled, X, np.array(2.0)).op == "multiply"
+    scaled.vjp(lambda grad, out, x, factor: (grad * factor, (grad * x).mean()))
+    assert tk.gradcheck(scaled, X, 2.0).op == "multiply"
 
 
 def test_only_marked_arguments_are_checked_where_some_are():

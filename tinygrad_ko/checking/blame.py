@@ -47,7 +47,7 @@ class Culprit(NamedTuple):
         assert node.op is not None
         number = _spelled(made.value.flat[self.element])
         headline = f"{node.op.name} made {number} in the {'back' if backward else 'for'}ward pass."
-        count = np.count_nonzero(~np.isfinite(made.value))
+        count = int(np.count_nonzero(~np.isfinite(made.value)))
         shape = made.value.shape
         place = f"{number} at {list(position(self.element, shape))}" if shape else number
         details = [("gradient" if backward else "result", f"{place}{_share(count, shape)}")]
@@ -69,7 +69,7 @@ class Culprit(NamedTuple):
 def _lines_up(node: Node, shape: tuple[int, ...], result: tuple[int, ...]) -> bool:
     """Whether an input's elements correspond to those of the bad array."""
     if node.op is not None and node.op.family is Family.ELEMENTWISE:
-        return result == node.value.shape
+        return bool(result == node.value.shape)
     return shape == result == node.value.shape and len(node.args) == 1
 
 

@@ -328,7 +328,7 @@ _NOISE = "its gradient is too small beside its value to show through rounding"
 def locate(direction: Array, miss: Callable[[Array], float]) -> int:
     """Halve the moving elements down to the one that does most to make `miss(direction)` large."""
 
-    def miss_of(elements: Array, lengths: Array | float) -> float:
+    def miss_of(elements: Array | int, lengths: Array | float) -> float:
         part = np.zeros_like(direction)
         part[elements] = lengths
         return float(np.nan_to_num(abs(miss(part))))
@@ -337,4 +337,4 @@ def locate(direction: Array, miss: Callable[[Array], float]) -> int:
     few = FEW if elements.size <= FEW else 4
     while elements.size > few:
         elements = max(np.array_split(elements, 2), key=lambda half: miss_of(half, direction[half]))
-    return int(max(elements, key=lambda element: miss_of(element, 1.0)))
+    return max(map(int, elements), key=lambda element: miss_of(element, 1.0))

@@ -105,6 +105,8 @@ class HandwrittenCheck:
                 return report.adding("pattern", pattern or "")
         output = self._forward(inputs)
         weights = _incoming(upstream, output)
+        if not weights.any():
+            return GradcheckReport("inconclusive", "upstream is zero, and so is any gradient.")
         if not np.array_equal(output, self._forward(inputs), equal_nan=True):
             return GradcheckReport("inconclusive", "f gives another result at each call.")
         leaves = [self._leaves[position] for position in self._positions]

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_ko import trees
+from tinygrad_ko.autodiff.reverse import sweep
 from tinygrad_ko.checking.replay import dry_run, generators_of, named_leaves
-from tinygrad_ko.graph import Array, Node, Op, Value, new_leaf, next_serial
+from tinygrad_ko.graph import Array, Node, Op, Value, between, new_leaf, next_serial
 from tinygrad_ko.modes import Observer, is_grad_enabled, observing, using
 from tinygrad_ko.ops.elementwise import cast, stop_gradient, untracked_view
 from tinygrad_ko.ops.shapes import concatenate
@@ -79,7 +80,7 @@ def _wide(x: Value) -> Value:
 
 
 def _parameters(module: Any) -> list[tuple[str, Tensor]]:
-    named = getattr(module, "named_parameters", tuple)()
+    named: Any = getattr(module, "named_parameters", tuple)()
     return [(name, x) for name, x in named if needs_grad(x)]
 
 
@@ -95,6 +96,18 @@ def _name_of(tensor: Tensor) -> str:
 def leaves_at(arrays: Sequence[Array]) -> list[Tensor]:
     """New Tensors that require a gradient."""
     return [wrap(array, new_leaf()) for array in arrays]
+
+
+def nodes_of(tensors: Sequence[Tensor]) -> list[Node]:
+    """The nodes of those `tensors` that require a gradient."""
+    return [x._node for x in tensors if x._node is not None and x.requires_grad]
+
+
+def swept(leaves: Sequence[Tensor], output: Tensor, weights: Array) -> dict[Node, Array]:
+    """The gradient at every node from `leaves` to `output`."""
+    path = between(nodes_of(leaves), nodes_of([output]))
+    seeds = {node: weights.copy() for node in nodes_of([output])}
+    return sweep(seeds, set(path), path=path)
 
 
 class Recorded:
@@ -120,15 +133,20 @@ class Recorded:
             self._choose(lambda x: _kind(x) in ("i", "u"))
 
     def _takes_python_floats(self) -> bool:
-        """Try them as variables. A setting, such as a dropout rate, often cannot be a Tensor."""
+        """Try them as variables. A setting, such as a dropout rate, takes no gradient."""
         if not any(type(x) is float for x in self._given):
             return False
         try:
             with using(differentiating=True):  # so that float() refuses
                 self._choose(lambda x: _kind(x) == "f")
+            leaves = leaves_at(self.values)
+            output = self(leaves)
+            reached = swept(leaves, output, np.ones(output.shape))
         except Exception:
             return False
-        return True
+        missed = {x for x, y in zip(self.variables, leaves, strict=True) if y._node not in reached}
+        pairs = zip(self._given, self._leaves, strict=True)
+        return not any(type(given) is float and leaf in missed for given, leaf in pairs)
 
     def _choose(self, wanted: Callable[[Any], bool]) -> None:
         """Make variables of the `wanted` arguments, then of all else that a call turns up."""
@@ -164,7 +182,7 @@ class Recorded:
                 assert tensor._node is not None
                 undo.remember(variable)
                 tensor._node.name = name
-                tensor._node.owner = variable._node and variable._node.owner
+                tensor._node.owner = getattr(variable._node, "owner", None)
                 variable._array, variable._node = tensor._array, tensor._node
                 variable._grad = variable._view_of = variable._views = None
             watcher = _Watcher(tensors)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko.autodiff.forward import sweep_forward
-from tinygrad_ko.autodiff.reverse import gradients, sweep
+from tinygrad_ko.autodiff.reverse import gradients
 from tinygrad_ko.checking.comparison import (
     Claim,
     Finding,
@@ -21,7 +21,7 @@ from tinygrad_ko.checking.comparison import (
     random_weights,
     typical_size,
 )
-from tinygrad_ko.checking.recorded import leaves_at
+from tinygrad_ko.checking.recorded import leaves_at, nodes_of, swept
 from tinygrad_ko.checking.replay import dry_run
 from tinygrad_ko.checking.report import GradcheckReport, failure, listed, position
 from tinygrad_ko.checking.slopes import EPSILON
@@ -32,18 +32,6 @@ from tinygrad_ko.tensor import Tensor, wrap
 
 #: A function from leaf Tensors to one Tensor.
 Run = Callable[[Sequence[Tensor]], Tensor]
-
-
-def nodes_of(tensors: Sequence[Tensor]) -> list[Node]:
-    """The nodes of those `tensors` that require a gradient."""
-    return [x._node for x in tensors if x._node is not None and x.requires_grad]
-
-
-def swept(leaves: Sequence[Tensor], output: Tensor, weights: Array) -> dict[Node, Array]:
-    """The gradient at every node from `leaves` to `output`."""
-    path = between(nodes_of(leaves), nodes_of([output]))
-    seeds = {node: weights.copy() for node in nodes_of([output])}
-    return sweep(seeds, set(path), path=path)
 
 
 def subject_of(run: Run, inputs: list[Array], rtol: float) -> Subject:

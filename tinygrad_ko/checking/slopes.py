@@ -53,8 +53,8 @@ class Line:
 
     def extrapolated(self, step: float) -> float:
         """The slope at a step that is known to suit, without an error bar."""
-        fine, coarse = ((self.rise(h) - self.rise(-h)) / (2 * h) for h in (step, step * RATIO))
-        return _to_zero(fine, coarse, order=2)
+        central = [(self.rise(h) - self.rise(-h)) / (2 * h) for h in (step, step * RATIO)]
+        return _to_zero(central, order=2)
 
     def measure(self, claimed: float, size: float, goal: float) -> Slope:
         """The slope, to within `goal * size` where `claimed` is right and rounding allows.
@@ -93,9 +93,9 @@ class Line:
             pairs = [rises[level + i] for i in range(3)]
             central = [(up - down) / (2 * h) for (up, down), h in zip(pairs, steps, strict=True)]
             bend = [(up + down) / (2 * h) for (up, down), h in zip(pairs, steps, strict=True)]
-            value, rough = _to_zero(*central[:2], order=2), _to_zero(*central[1:], order=2)
+            value, rough = _to_zero(central[:2], order=2), _to_zero(central[1:], order=2)
             # Half the gap between the slopes to the left and to the right: zero where f is smooth.
-            kink, rough_kink = _to_zero(*bend[:2], order=1), _to_zero(*bend[1:], order=1)
+            kink, rough_kink = _to_zero(bend[:2], order=1), _to_zero(bend[1:], order=1)
             residual = (abs(value - rough) + abs(kink)) * steps[0]
             if not math.isfinite(residual):
                 rungs.append(_Rung(UNKNOWN, level, math.inf))
@@ -105,14 +105,15 @@ class Line:
             margin = 4 * error + (self.unseen / steps[0] if flat else 0)
             if abs(kink) > 8 * abs(kink - rough_kink):
                 margin += 1000 * abs(kink)  # several kinks at once may nearly cancel
-            if level > 3 and not flat and error > 0.1 * abs(value):
+            if not flat and error > 0.1 * abs(value) and (level > 3 or noise > self.unseen):
                 margin = math.inf  # seen from afar, any bounded function looks level
             rungs.append(_Rung(Slope(value, error, steps[0], flat), level, margin))
         return rungs
 
 
-def _to_zero(fine: float, coarse: float, order: int) -> float:
+def _to_zero(neighbours: list[float], order: int) -> float:
     """Richardson's extrapolation of a quantity whose error grows as step ** order."""
+    fine, coarse = neighbours
     return fine + (fine - coarse) / (RATIO**order - 1)
 
 

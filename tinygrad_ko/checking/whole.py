@@ -11,16 +11,14 @@ import numpy as np
 from tinygrad_ko.autodiff.reverse import pull
 from tinygrad_ko.checking.anomaly import AnomalyError, detect_anomaly
 from tinygrad_ko.checking.comparison import Claim, Finding, Point, examine, shaken
-from tinygrad_ko.checking.recorded import Cut, Recorded, leaves_at
+from tinygrad_ko.checking.recorded import Cut, Recorded, leaves_at, nodes_of, swept
 from tinygrad_ko.checking.report import GradcheckReport, failure, listed, undecided, whereabouts
 from tinygrad_ko.checking.rules import (
     OneOp,
     RuleCheck,
     backward_pass_of,
-    nodes_of,
     repeats,
     subject_of,
-    swept,
     wrong_rule,
 )
 from tinygrad_ko.graph import Node, ancestors, between
@@ -94,13 +92,10 @@ class WholeCheck:
                 doubt = doubt.adding("op", f"{_name(node)}: {reason}")
                 doubt = replace(doubt, details=doubt.details + whereabouts(node))
             return doubt.adding("cut", listed(f"{cut.how} at {cut.source}" for cut in cuts[:1]))
-        used = [
-            name for name, x in zip(self.names, self.leaves, strict=True) if x._node in self.path
-        ]
-        count = self.rules.count
-        summary = (
-            f"the gradients of {listed(used)} and of {count} op{'s' * (count != 1)} are right."
-        )
+        on_path = set(self.path)
+        used = [name for name, x in zip(self.names, self.leaves, strict=True) if x._node in on_path]
+        ops = "1 op" if self.rules.count == 1 else f"{self.rules.count:,} ops"
+        summary = f"checked {ops} and the gradient of {listed(used)}."
         moved = listed(map(_name, self.rules.moved))
         return (
             GradcheckReport("pass", summary)
