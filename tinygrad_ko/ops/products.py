@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tinygrad_ko.graph import Shape, Value
+from tinygrad_ko.graph import Family, Shape, Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.arranging import atleast_1d, flip, pad, unstack
 from tinygrad_ko.ops.contraction import contract, matmul
+from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import astype, multiply
+from tinygrad_ko.ops.kernels import has_nan
 from tinygrad_ko.ops.matrices import diagonal
 from tinygrad_ko.ops.shapes import moveaxis, ravel, reshape, squeeze, stack, transpose
 from tinygrad_ko.ops.windows import windows
@@ -192,6 +194,31 @@ def cross(a: Value, b: Value, *, axis: int = -1) -> Value:
     return stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], axis)
 
 
+def _shifts(x: Value, length: int) -> Value:
+    return windows(x, size=(length,), stride=(1,), dilation=(1,))
+
+
+def _signal_rule(grad: Value, out: Value, a: Value, v: Value) -> Value:
+    grad, v = pad(grad, len(v) - 1), flip(v)
+    if type(grad) is type(v) is np.ndarray and not has_nan(result := np.correlate(grad, v)):
+        return result
+    return contract(_shifts(grad, len(v)), v, spec="ij,j->i", zero_wins=True)
+
+
+def _filter_rule(grad: Value, out: Value, a: Value, v: Value) -> Value:
+    if type(grad) is type(a) is np.ndarray and not has_nan(result := np.correlate(a, grad)):
+        return result
+    return contract(grad, _shifts(a, len(v)), spec="i,ij->j", zero_wins=True)
+
+
+@composite(
+    _signal_rule, _filter_rule, family=Family.BILINEAR, kernel=np.correlate, name="correlate"
+)
+def correlated(a: Value, v: Value) -> Value:
+    """The dot product of `v` with each window of `a`. The kernel never stores the windows."""
+    return matmul(_shifts(a, len(v)), v)
+
+
 def convolve(a: Value, v: Value, mode: str = "full") -> Value:
     """The convolution of two vectors; `mode` is "full", "same" or "valid"."""
     a, v = sorted(atleast_1d(a, v), key=len, reverse=True)
@@ -202,7 +229,7 @@ def convolve(a: Value, v: Value, mode: str = "full") -> Value:
             "convolve takes two vectors that are not empty, and the mode 'full', 'same' or "
             f"'valid'; not shapes {a.shape} and {v.shape} with {mode!r}."
         )
-    return windows(pad(a, widths[mode]), size=v.shape, stride=(1,), dilation=(1,)) @ flip(v)
+    return correlated(pad(a, widths[mode]), flip(v))
 
 
 def correlate(a: Value, v: Value, mode: str = "valid") -> Value:

@@ -73,7 +73,7 @@ def _product_before(x: Value, axis: int) -> Value:
 
 def product_of_others(x: Value, axis: Shape) -> Value:
     """For each element, the product of the others. It never divides, so zeros are no trouble."""
-    result = np.ones((), x.dtype)
+    result = np.ones(() if axis else x.shape, x.dtype)
     for each in axis:
         after = _reversed(_product_before(_reversed(x, each), each), each)
         result = _product_before(x, each) * after * result
@@ -82,7 +82,11 @@ def product_of_others(x: Value, axis: Shape) -> Value:
 
 
 def _prod_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
-    return chain(with_kept_axes(grad, x, axis), product_of_others(x, axis)) if axis else grad
+    grad, out = with_kept_axes(grad, x, axis), with_kept_axes(out, x, axis)
+    # Plain arrays are neither traced nor differentiated again, so they may take a short cut.
+    if type(x) is np.ndarray and (np.isfinite(out) & (abs(out) >= np.finfo(x.dtype).tiny)).all():
+        return chain(grad, out / x)
+    return chain(grad, product_of_others(x, axis))
 
 
 def _scan(terms: Value, factors: Value, axis: int) -> Value:
