@@ -112,7 +112,7 @@ def test_chaos_is_no_failure(steps):
 
 def test_a_zero_gradient_behind_coarse_rounding_is_no_pass():
     op = Ours.custom("stairs", lambda x: (np.sin(x) + 1e8) - 1e8, lambda g, y, x: 0 * g)
-    assert not any(tk.gradcheck(op, x) for x in (X, X * 1e-7))
+    assert not any(tk.gradcheck(op, x) for x in awkward_inputs())
 
 
 def test_a_failure_names_module_line_element_and_parameters():

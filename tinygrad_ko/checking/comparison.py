@@ -81,7 +81,10 @@ def _examine_input(point: Point, index: int) -> Finding:
                 continue
             if there.status == "fail":
                 return replace(there, moved=True)
-            if gradient.any() and trial is not trials[0] and not there.point.gradients[index].any():
+            # Level ground elsewhere says nothing about a slope that is there at the given point.
+            seen = found.slope is not None and abs(found.slope.value) > 10 * found.slope.error
+            far = trial is not trials[0] and gradient.any()
+            if (seen or far) and not there.point.gradients[index].any():
                 continue
             return found if lucky or not _is_finite(gradient, x) else replace(there, moved=True)
     if found.status == "inconclusive" and subject.thorough:

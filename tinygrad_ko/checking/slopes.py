@@ -129,7 +129,7 @@ def _choose(rungs: list[_Rung], claimed: float) -> _Rung:
         rivals = [other.slope for other in backing if _overrules(other, rung, claimed)]
         if not rivals:
             return rung._replace(slope=rung.slope._replace(refutes=True))
-        if all(rival.flat and rival.step < _FINE for rival in rivals):
+        if claimed == 0 and all(rival.step < _FINE for rival in rivals):
             return rung  # a tiny plateau or a stair of rounding: there is no telling which
     return (backing or [rung for rung in rungs if rung not in against] or rungs)[0]
 
