@@ -86,6 +86,7 @@ def fit(
         NonFiniteLoss: With the cause, and with the model back at its last good weights.
     """
     _check_counts(epochs=epochs, steps=steps, patience=patience, checkpoint_every=checkpoint_every)
+    _check_kinds(loss, optimizer, scheduler)
     ranks = world() if distributed else World()
     source = source_of(data, model, batch_size, ranks.size > 1, drop_last)
     if not isinstance(validation, Mapping):
@@ -99,6 +100,7 @@ def fit(
     path = _checkpoint_path(checkpoint, checkpoint_every, resume)
     resuming = _is_resuming(path, resume, ranks)
 
+    _check_nothing_is_left_out(model)
     loss = default_loss(model, source) if loss is None else loss
     metrics = default_metrics(loss) if metrics is None else metrics
     if optimizer is None:
@@ -151,6 +153,29 @@ def _check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
             raise ValueError(f"{name} must be a whole number from 1 up, but is {count!r}.")
+
+
+def _check_kinds(loss: object, optimizer: object, scheduler: object) -> None:
+    if loss is not None and (isinstance(loss, type) or not callable(loss)):
+        raise TypeError(f"loss is called as loss(output, t), like nn.MSELoss(); not {loss!r}.")
+    if not isinstance(optimizer, Optimizer | None):
+        example = "nn.optim.Adam(model.parameters())"
+        raise TypeError(f"optimizer is an object such as {example}; not {optimizer!r}.")
+    if not isinstance(scheduler, LRScheduler | None):
+        example = "nn.optim.lr_scheduler.StepLR(optimizer, 10)"
+        raise TypeError(f"scheduler is an object such as {example}; not {scheduler!r}.")
+
+
+def _check_nothing_is_left_out(model: Module) -> None:
+    """A plain Tensor would be neither trained nor saved."""
+    known = {*model.parameters(), *model.buffers()}
+    for module in model.modules():
+        for name, tensor in module._own(tk.Tensor):
+            if tensor.requires_grad and tensor.is_leaf and tensor not in known:
+                raise TypeError(
+                    f"{type(module).__name__}.{name} requires a gradient but is a plain Tensor. "
+                    "Wrap it in nn.Parameter to train it, or else use register_buffer."
+                )
 
 
 def _checkpoint_path(given: PathLike | None, every: int | None, resume: bool | None) -> Path | None:

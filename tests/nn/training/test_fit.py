@@ -152,6 +152,13 @@ def test_accuracy_counts_only_the_labels_that_are_not_ignored():
     )
 
 
+def test_a_weight_that_is_no_parameter_is_not_passed_over_in_silence():
+    model = nn.Linear(4, 3)
+    model.gains = [tk.Tensor(1.0, requires_grad=True)]
+    with pytest.raises(TypeError, match="Linear.gains.0 .* nn.Parameter"):
+        fit(model)
+
+
 def test_a_part_left_in_evaluation_mode_stays_so():
     model = network(frozen := nn.BatchNorm1d(8).eval())
     fit(model, validation=(X, T), epochs=2)
@@ -191,6 +198,10 @@ def test_early_stopping_keeps_the_best_weights_and_a_plateau_lowers_the_rate():
         ({"validation": (np.where(X[20, 0] == X, np.nan, X), T)}, "NaN in batch 2"),
         ({"batch_size": 0}, "batch_size"),
         ({"batch_size": 51, "drop_last": True}, "drop_last"),
+        ({"loss": "mse"}, "loss is called as"),
+        ({"loss": nn.CrossEntropyLoss}, "loss is called as"),
+        ({"optimizer": nn.optim.Adam}, "optimizer is an object"),
+        ({"scheduler": "cosine"}, "scheduler is an object"),
         ({"epochs": 0}, "epochs"),
         ({"resume": True}, "pass checkpoint="),
         ({"optimizer": nn.optim.SGD(network().parameters())}, "none of this model's"),
