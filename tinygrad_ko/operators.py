@@ -145,6 +145,11 @@ class Operators:
 
     def transpose(self, *axes: Any) -> Tensor:
         """See `tk.transpose`. The axes may be spread over several arguments."""
+        if len(axes) == self.dim() == 2 and axes == (-2, -1):
+            raise ValueError(
+                "As in NumPy, transpose(-2, -1) would leave a matrix as it is. "
+                "To exchange the two axes, use .mT or swapaxes."
+            )
         return cast("Tensor", tk.ops.transpose(self, _spread(axes) if axes else None))
 
     def flatten(self, start_dim: Any = 0, end_dim: int = -1, *, order: str = "C") -> Tensor:
@@ -202,7 +207,10 @@ class Operators:
     triu = _method("triu")
     unbind = _method("unbind")
     unsqueeze = _method("unsqueeze")
-    mm, bmm, permute, t = matmul, matmul, transpose, transpose
+    mm, bmm, t = matmul, matmul, transpose
+    eq, ne, lt, le, gt, ge = __eq__, __ne__, __lt__, __le__, __gt__, __ge__
+    add, sub, mul, div, neg = __add__, __sub__, __mul__, __truediv__, __neg__
+    device = "cpu"
     mul_, div_, pow_ = __imul__, __itruediv__, __ipow__
     clamp_, masked_fill_ = _in_place(clamp), _in_place(masked_fill)
     fill_ = copy_ = _in_place(lambda self, value: value)
@@ -223,6 +231,24 @@ class Operators:
     def view(self, *shape: Any) -> Tensor:
         """`reshape`. Unlike an ndarray's `view`, it takes no dtype."""
         return self.reshape(*shape) if shape else self[...]
+
+    def permute(self, *axes: Any) -> Tensor:
+        """See `tk.transpose`."""
+        return self.transpose(_spread(axes))
+
+    def view_as(self, other: Value) -> Tensor:
+        return self.reshape(other.shape)
+
+    reshape_as = view_as
+
+    def expand_as(self, other: Value) -> Tensor:
+        return self.expand(other.shape)
+
+    def type_as(self, other: Value) -> Tensor:
+        return self.to(other.dtype)
+
+    def cpu(self) -> Tensor:
+        return cast("Tensor", self)
 
     def expand(self, *shape: Any) -> Tensor:
         """`tk.broadcast_to`, where -1 keeps a length."""
@@ -251,6 +277,9 @@ class Operators:
 
     def to(self, dtype: Any) -> Tensor:
         """`astype`, which gives the Tensor itself if it has that dtype already."""
+        if isinstance(dtype, str) and dtype.startswith(("cpu", "cuda", "mps")):
+            tk.ops.spellings.check_device(dtype)
+            return self.cpu()
         return self.astype(dtype, copy=False)
 
     half, float, double = map(_cast_to, ("float16", "float32", "float64"))

@@ -3,6 +3,7 @@
 import sys
 from typing import TYPE_CHECKING
 
+from tinygrad_ko.ops import creation as creation
 from tinygrad_ko.ops import dispatch as dispatch
 from tinygrad_ko.ops import linalg as linalg
 from tinygrad_ko.ops import random as random
@@ -21,16 +22,17 @@ from tinygrad_ko.ops.selecting import *
 from tinygrad_ko.ops.shapes import *
 from tinygrad_ko.ops.softmax import *
 from tinygrad_ko.ops.spellings import *
-from tinygrad_ko.ops.spellings import accepting_dim
+from tinygrad_ko.ops.spellings import accepting_device, accepting_dim
 from tinygrad_ko.ops.statistics import *
 from tinygrad_ko.ops.windows import *
 from tinygrad_ko.ops.writing import *
 
 if not TYPE_CHECKING:  # type checkers follow the imports above, but not a computed list
     _families = [module for name, module in sys.modules.items() if name.startswith(f"{__name__}.")]
-    __all__ = ["linalg", "random"]
-    for _family in _families:
-        for _name in getattr(_family, "__all__", ()):
-            _scope = vars(linalg) if _family is linalg else globals()
-            _scope[_name] = accepting_dim(_name, _scope[_name])
-            __all__ += [_name] * (_family is not linalg)
+    _names = [name for m in _families if m is not linalg for name in getattr(m, "__all__", ())]
+    __all__ = ["linalg", "random", *_names]
+
+    globals().update({name: accepting_dim(name, globals()[name]) for name in _names})
+    vars(linalg).update({name: accepting_dim(name, vars(linalg)[name]) for name in linalg.__all__})
+    for _name in creation.__all__ + random.__all__:
+        globals()[_name] = accepting_device(globals()[_name])

@@ -16,8 +16,8 @@ from tinygrad_ko.recording import as_array, as_operand
 from tinygrad_ko.tensor import Tensor
 
 __all__ = [
-    "arange", "array", "asarray", "empty", "empty_like", "eye", "full", "full_like", "identity",
-    "linspace", "logspace", "ones", "ones_like", "tensor", "tri", "zeros", "zeros_like",
+    "arange", "array", "asarray", "empty", "empty_like", "eye", "from_numpy", "full", "full_like",
+    "identity", "linspace", "logspace", "ones", "ones_like", "tensor", "tri", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -45,7 +45,10 @@ def tensor(data: Any, dtype: DTypeLike | None = None, requires_grad: bool = Fals
     return Tensor(data, requires_grad, dtype)
 
 
-def _from_numpy(make: Any) -> Callable[..., Tensor]:
+from_numpy = tensor  # unlike PyTorch's, a copy
+
+
+def _as_tensors(make: Any) -> Callable[..., Tensor]:
     @functools.wraps(make, assigned=("__name__", "__qualname__"), updated=())
     def create(*args: Any, requires_grad: bool = False, **kwargs: Any) -> Tensor:
         return Tensor(make(*args, **kwargs), requires_grad)
@@ -54,7 +57,7 @@ def _from_numpy(make: Any) -> Callable[..., Tensor]:
     return create
 
 
-arange, eye, identity, tri = map(_from_numpy, (np.arange, np.eye, np.identity, np.tri))
+arange, eye, identity, tri = map(_as_tensors, (np.arange, np.eye, np.identity, np.tri))
 
 
 def full(

@@ -176,8 +176,10 @@ def bernoulli(p: Value = 0.5, size: Any = None) -> Tensor:
     return as_tensor(random(_shape(size, p), np.float32) < p)
 
 
-def randint(low: int, high: int | None = None, size: Any = None, dtype: DTypeLike = int) -> Tensor:
+def randint(low: int, high: Any = None, size: Any = None, dtype: DTypeLike = int) -> Tensor:
     """Integers drawn uniformly from [low, high), or from [0, low)."""
+    if isinstance(high, tuple | list) and size is None:  # PyTorch's randint(high, size)
+        high, size = None, high
     low, high = (0, operator.index(low)) if high is None else map(operator.index, (low, high))
     limits = np.iinfo(dtype)
     if not limits.min <= low < high <= limits.max + 1 or high - low > 2**63:

@@ -15,6 +15,7 @@ from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import as_float, astype, chain, where
 from tinygrad_ko.ops.shapes import broadcast, concatenated, cut, reshape, reshaped
 from tinygrad_ko.recording import as_array
+from tinygrad_ko.tensor import Tensor
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "cumprod", "cumsum", "max", "mean", "min",
@@ -28,6 +29,8 @@ def axes_of(x: Value, axis: Any) -> Shape:
         return tuple(range(x.ndim))
     if type(axis) is int:
         return () if x.ndim == 0 and axis in (0, -1) else (normalize_axis_index(axis, x.ndim),)
+    if isinstance(axis, Tensor):
+        raise TypeError("An axis cannot be a Tensor. To compare two, use tk.maximum or tk.minimum.")
     return tuple(sorted(normalize_axis_tuple(axis, x.ndim)))
 
 

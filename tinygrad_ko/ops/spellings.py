@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_ko.graph import Value
 from tinygrad_ko.ops.arranging import array_split, unstack
+from tinygrad_ko.ops.contraction import matmul
 from tinygrad_ko.ops.elementwise import astype, copy, where
 from tinygrad_ko.ops.functions import clip
 from tinygrad_ko.ops.indexing import take_along_axis
@@ -19,7 +20,7 @@ from tinygrad_ko.ops.statistics import argsort
 from tinygrad_ko.recording import as_array
 
 __all__ = [
-    "cat", "chunk", "clamp", "clone", "flatten", "masked_fill", "permute", "topk",
+    "bmm", "cat", "chunk", "clamp", "clone", "flatten", "masked_fill", "mm", "permute", "topk",
     "unbind", "unsqueeze",
 ]  # fmt: skip
 
@@ -48,6 +49,23 @@ def accepting_dim(name: str, function: Callable[..., Any]) -> Callable[..., Any]
         pairs = (("dim", "axis"), ("keepdim", "keepdims"))
         renamed = {ours: kwargs.pop(theirs) for theirs, ours in pairs if theirs in kwargs}
         return function(*args, **renamed, **kwargs)
+
+    return respelled
+
+
+def check_device(device: Any) -> None:
+    """Refuse any device but the CPU."""
+    if device is not None and str(device) != "cpu":
+        raise ValueError(f"Tensors live on the device 'cpu', not on {device!r}.")
+
+
+def accepting_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, also taking `device=`."""
+
+    @functools.wraps(function)
+    def respelled(*args: Any, device: Any = None, **kwargs: Any) -> Any:
+        check_device(device)
+        return function(*args, **kwargs)
 
     return respelled
 
@@ -89,7 +107,12 @@ def gather_along(a: Value, dim: int, index: Value) -> Value:
     return take_along_axis(a, index, dim)
 
 
-def topk(a: Value, k: int, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
+class TopkResult(NamedTuple):
+    values: Value
+    indices: Value
+
+
+def topk(a: Value, k: int, axis: int = -1, largest: bool = True) -> TopkResult:
     """The `k` largest or smallest elements along `axis`, in order, and their indices."""
     a = as_array(a)
     axis = normalize_axis_index(axis, a.ndim)
@@ -97,9 +120,10 @@ def topk(a: Value, k: int, axis: int = -1, largest: bool = True) -> tuple[Value,
         raise ValueError(f"Cannot take {k} elements from axis {axis} of shape {a.shape}.")
     order = argsort(a, axis)
     indices = cut(cut(order, axis, None, None, -1) if largest else order, axis, 0, k)
-    return take_along_axis(a, indices, axis), indices
+    return TopkResult(take_along_axis(a, indices, axis), indices)
 
 
+bmm = mm = matmul
 cat, clamp, clone, permute, unbind, unsqueeze = (
     concatenate, clip, copy, transpose, unstack, expand_dims,
 )  # fmt: skip
