@@ -5,15 +5,28 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from numpy import bool as bool
+from numpy import e as e
+from numpy import float16 as float16
+from numpy import float32 as float32
+from numpy import float64 as float64
+from numpy import inf as inf
+from numpy import int8 as int8
+from numpy import int16 as int16
+from numpy import int32 as int32
+from numpy import int64 as int64
+from numpy import nan as nan
+from numpy import newaxis as newaxis
+from numpy import pi as pi
+from numpy import uint8 as uint8
+
 from tinygrad_ko import autodiff as autodiff
 from tinygrad_ko import ops as ops
 from tinygrad_ko import recording as recording
 from tinygrad_ko import shortcuts as _shortcuts
 from tinygrad_ko import trees as trees
 from tinygrad_ko.autodiff import *
-from tinygrad_ko.checking import *
 from tinygrad_ko.compiler import *
-from tinygrad_ko.diagrams import *
 from tinygrad_ko.graph import Array as Array
 from tinygrad_ko.graph import Family as Family
 from tinygrad_ko.graph import Op as Op
@@ -22,6 +35,7 @@ from tinygrad_ko.graph import Value as Value
 from tinygrad_ko.modes import Observer as Observer
 from tinygrad_ko.modes import enable_grad as enable_grad
 from tinygrad_ko.modes import is_grad_enabled as is_grad_enabled
+from tinygrad_ko.modes import is_traced as is_traced
 from tinygrad_ko.modes import live as live
 from tinygrad_ko.modes import no_grad as no_grad
 from tinygrad_ko.modes import observing as observing
@@ -35,11 +49,40 @@ from tinygrad_ko.tensor import as_tensor as as_tensor
 
 _shortcuts.install()
 
+long, device = int64, str  # as in `torch.long` and `torch.device("cpu")`
+
+_LOADED_ON_USE = {
+    "checking": "AnomalyError GradcheckReport detect_anomaly gradcheck gradient_descent "
+    "numerical_gradient",
+    "diagrams": "RenderError draw",
+    "checking.replay": "dry_run",
+}
+_PYTORCH_NAMES = {
+    "nn": "`import nn`", "optim": "nn.optim", "save": "nn.save", "load": "nn.load",
+    "float": "tk.float32", "autograd": "tk.gradients and tk.custom_op", "cuda": "the CPU",
+    "allclose": "np.allclose", "norm": "tk.linalg.norm", "compile": "tk.jit",
+    "inference_mode": "tk.no_grad",
+}  # fmt: skip
+
 if TYPE_CHECKING:
     from tinygrad_ko import testing as testing
+    from tinygrad_ko.checking import *
+    from tinygrad_ko.checking.replay import dry_run as dry_run
+    from tinygrad_ko.diagrams import *
+
+    __version__: str
 else:
 
     def __getattr__(name):
-        if name == "testing":  # only test suites need it
+        if name == "testing":
             return importlib.import_module(f"{__name__}.testing")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
+        for module, names in _LOADED_ON_USE.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        advice = f". Use {_PYTORCH_NAMES[name]}." if name in _PYTORCH_NAMES else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")
+
+    def __dir__():
+        return [*globals(), "testing", *" ".join(_LOADED_ON_USE.values()).split()]

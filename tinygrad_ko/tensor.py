@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import numbers
+import warnings
 import weakref
 from collections.abc import Callable
+from sys import _getframe
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +17,7 @@ import tinygrad_ko as tk
 from tinygrad_ko.graph import Array, Node, Shape, Value, new_leaf
 from tinygrad_ko.modes import current_mode, no_grad
 from tinygrad_ko.operators import Operators
+from tinygrad_ko.origin import is_library
 from tinygrad_ko.views import ViewOf, rebind
 
 
@@ -165,6 +168,14 @@ class Tensor(Operators):
         grad = self._grad
         if grad is not None and not isinstance(grad, Tensor):
             grad = self._grad = wrap(grad)
+        if grad is None and not self.is_leaf and not is_library[_getframe(1).f_code.co_filename]:
+            assert self._node is not None
+            if self._node.owner is None:
+                warnings.warn(
+                    "Only a leaf gets a .grad, and this Tensor is the result of an op. Update a "
+                    "leaf with `w.data -= ...`, not `w = w - ...`; or call retain_grad().",
+                    stacklevel=2,
+                )
         return grad
 
     @grad.setter

@@ -35,7 +35,9 @@ def _checked(labels: Value, classes: int, ignore_index: int | None = None) -> Va
 
 
 def _all_count(labels: Value, classes: int, ignore_index: int | None) -> bool:
-    """Whether one look at an ndarray shows that no label is wrong or to be ignored."""
+    """Whether one look at the numbers shows that no label is wrong or to be ignored."""
+    if isinstance(labels, tk.Tensor) and not tk.is_traced():
+        labels = labels.numpy()
     if type(labels) is not np.ndarray or labels.dtype != np.int64:
         return False
     if ignore_index is not None and 0 <= ignore_index < classes:

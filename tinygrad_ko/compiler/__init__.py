@@ -21,13 +21,16 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def jit(function: Callable[Arguments, Result]) -> Compiled[Arguments, Result]:
+def jit(
+    function: Callable[Arguments, Result], *, threads: int | None = None
+) -> Compiled[Arguments, Result]:
     """Compile `function`, with any backward pass and optimizer update in it, to native code.
 
     Each call gives what the eager call would give, or a `JitError` that says why it cannot.
+    `threads` limits this one function, below `get_num_threads()`.
     """
     from tinygrad_ko.compiler.function import Compiled
 
     if not callable(function):
         raise TypeError(f"jit needs a function or a Module, not {type(function).__name__}.")
-    return function if isinstance(function, Compiled) else Compiled(function)
+    return function if isinstance(function, Compiled) else Compiled(function, threads)

@@ -50,9 +50,11 @@ def _is_array(value: Any) -> bool:
 class Compiled(Generic[Arguments, Result]):
     """A function that `jit` has wrapped."""
 
-    def __init__(self, function: Callable[Arguments, Result]) -> None:
+    def __init__(
+        self, function: Callable[Arguments, Result], most_threads: int | None = None
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.__wrapped__ = function
+        self.__wrapped__, self._most_threads = function, most_threads
         #: How many times the function has been traced and compiled.
         self.compilations = 0
         self._latest: Launcher = _never
@@ -76,7 +78,7 @@ class Compiled(Generic[Arguments, Result]):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.__wrapped__,)
+        return Compiled, (self.__wrapped__, self._most_threads)
 
     def explain(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Explanation:
         """Describe the kernels that this call would run, without running it."""
@@ -110,7 +112,8 @@ class Compiled(Generic[Arguments, Result]):
         return ALARM if result is MISS else result
 
     def _plan(self, captured: Capture) -> Plan:
-        return Plan(captured.tape, host(), threads.get_num_threads())
+        available = threads.get_num_threads()
+        return Plan(captured.tape, host(), max(min(available, self._most_threads or available), 1))
 
     def _learn_what_varies(self) -> None:
         """A float or an array that has changed once becomes an input, so it can change freely."""
