@@ -180,6 +180,24 @@ def test_number_arguments_stop_causing_recompilation():
     assert f.compilations <= 3
 
 
+def test_a_counter_that_shares_its_name_with_a_method_is_harmless():
+    script = {"trainer": Trainer(compiled=False), "X": X, "T": T, "tk": tk}
+    exec("f = tk.jit(lambda: trainer.step(X, T))", script)
+    for script["step"] in range(5):
+        script["f"]()
+    assert script["f"].compilations == 1
+
+
+@pytest.mark.parametrize("make", [int, np.float64, tk.Tensor])
+def test_values_that_keep_changing_stop_causing_recompilation(make):
+    space = types.SimpleNamespace()
+    f = tk.jit(lambda x: x + space.value)
+    for number in range(8):
+        space.value = make(number)
+        np.testing.assert_allclose(f(X), X + number, atol=1e-6)
+    assert f.compilations <= 3
+
+
 def test_endless_retracing_is_reported():
     name = ""
     f = tk.jit(lambda x: x + len(name))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -45,6 +46,14 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, Tensor) or (
         isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiubc"
     )
+
+
+def _changes_to_vary(value: Any) -> float:
+    """After how many changes a value becomes an input. An int is often a size, so it waits."""
+    if type(value) is float or (type(value) is np.ndarray and value.dtype.kind in "fiub"):
+        return 1
+    is_data = type(value) is Tensor and not value.requires_grad
+    return 2 if is_data or type(value) is int or isinstance(value, np.number) else math.inf
 
 
 class Compiled(Generic[Arguments, Result]):
@@ -116,21 +125,27 @@ class Compiled(Generic[Arguments, Result]):
         return Plan(captured.tape, host(), max(min(available, self._most_threads or available), 1))
 
     def _learn_what_varies(self) -> None:
-        """A float or an array that has changed once becomes an input, so it can change freely."""
+        """A number or an array that changes becomes an input, so that it can change freely."""
         if not self._variants:
             return
         for condition in self._variants[0].capture.guards.broken():
             place = condition.place
-            if place is not None and place.holds(float, np.ndarray):
-                self._places[place.identity] = place
             self._retraces[condition.subject] += 1
+            if place is not None and self._retraces[condition.subject] >= _changes_to_vary(
+                place.get()
+            ):
+                self._places[place.identity] = place
             if self._retraces[condition.subject] == _RETRACES_BEFORE_WARNING:
-                warnings.warn(
-                    f"jit keeps tracing {getattr(self, '__name__', 'a function')} again because "
-                    f"{condition.subject} changes. The results are right but slow: pass it as an "
-                    "array argument, or keep it where the function does not look.",
-                    stacklevel=4,
-                )
+                self._warn(f"{condition.subject} changes")
+        if self.compilations == 2 * _MOST_VARIANTS:
+            self._warn("its arguments keep differing in shape, or are new objects each time")
+
+    def _warn(self, cause: str) -> None:
+        warnings.warn(
+            f"jit keeps tracing {getattr(self, '__name__', 'a function')} again because {cause}. "
+            "The results are right but slow. Pass what varies as arrays of a few fixed shapes.",
+            stacklevel=5,
+        )
 
     def _capture(self, args: Any, kwargs: Any) -> Capture:
         leaves, structure = trees.flatten((args, kwargs))
@@ -142,10 +157,12 @@ class Compiled(Generic[Arguments, Result]):
             elif type(leaf) in (int, float):
                 seen = self._numbers_seen[index]
                 seen.update([leaf] * (len(seen) < 3))
-                if len(seen) >= (2 if type(leaf) is float else 3):
+                if len(seen) > _changes_to_vary(leaf):
                     numbers.append(index)
         plain = Call(self.__wrapped__, leaves, structure, arrays, [], follows_live=False)
-        places = [place for place in self._places.values() if place.holds(float, np.ndarray)]
+        places = [
+            place for place in self._places.values() if _changes_to_vary(place.get()) < math.inf
+        ]
         attempts = [plain._replace(follows_live=True), plain]
         if numbers or places:
             attempts.insert(

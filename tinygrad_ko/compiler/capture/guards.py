@@ -6,6 +6,7 @@ globals which that code names, through the attributes which it names, and all co
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import operator
@@ -38,6 +39,13 @@ def _is_foreign(file: str) -> bool:
     return file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
 
 
+@functools.lru_cache(maxsize=1024)
+def _globals_in(code: CodeType) -> list[str]:
+    """Unlike `co_names`, this does not take the `step` in `optimizer.step` for a global."""
+    kinds = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
+    return [step.argval for step in dis.get_instructions(code) if step.opname in kinds]
+
+
 class Reads:
     """The names in the code that ran, and the objects whose attributes it may reach by any name."""
 
@@ -60,7 +68,7 @@ class Reads:
             return
         self.code[code] = frame.f_globals
         if not _DYNAMIC_ACCESS.isdisjoint(code.co_names):
-            named = [frame.f_globals.get(name) for name in code.co_names]
+            named = [frame.f_globals.get(name) for name in _globals_in(code)]
             for value in [*frame.f_locals.values(), *named]:
                 if not isinstance(value, Tensor | np.ndarray | ModuleType | type):
                     self.open_objects[id(value)] = value
@@ -89,12 +97,12 @@ class Place(NamedTuple):
         holder = self.container.cell if type(self.container) is CellAsMapping else self.container
         return id(holder), self.key
 
-    def holds(self, *kinds: type) -> bool:
-        """Whether there is still a value here, of exactly one of these types."""
+    def get(self) -> Any:
+        """The value here, or None if it has gone."""
         try:
-            return type(self.container[self.key]) in kinds
+            return self.container[self.key]
         except (LookupError, ValueError):
-            return False
+            return None
 
 
 class Condition(NamedTuple):
@@ -158,7 +166,7 @@ class Guards:
             (id(scope), name): scope
             for code, scope in reads.code.items()
             if not code.co_filename.startswith(LIBRARY_FOLDERS)  # whose globals never change
-            for name in code.co_names
+            for name in _globals_in(code)
         }
         for (_, name), scope in named.items():
             if name in scope:
