@@ -114,7 +114,7 @@ def as_operand(value: Any) -> Value:
 
 
 def as_array(value: Any) -> Value:
-    """Like `as_operand`, but numbers become 0-d arrays: the result always has a shape."""
+    """`value` as a Tensor if it is or holds one, else as an ndarray."""
     if type(value) is ndarray or isinstance(value, Tensor):
         return value
     operand = as_operand(value)

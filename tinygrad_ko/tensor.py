@@ -167,7 +167,8 @@ class Tensor(Operators):
             observer.read_grad(self)
         grad = self._grad
         if grad is not None and not isinstance(grad, Tensor):
-            grad = self._grad = wrap(grad)
+            # In C order, so that a write through `p.grad.reshape(-1)` reaches it.
+            grad = self._grad = wrap(grad if grad.flags.c_contiguous else grad.copy())
         if grad is None and not self.is_leaf and not is_library[_getframe(1).f_code.co_filename]:
             assert self._node is not None
             if self._node.owner is None:

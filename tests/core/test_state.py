@@ -304,3 +304,16 @@ assert tk.testing.assert_gradients
 
 def test_a_live_number_promotes_nothing():
     assert (tk.ones(2, dtype=np.float32) * tk.live({"lr": np.cos(1)}, "lr")).dtype == np.float32
+
+
+def test_a_write_through_a_flattened_gradient_reaches_it():
+    w = tk.Tensor(np.ones((40, 50)), requires_grad=True)
+    (w.T * np.ones((50, 40))).sum().backward()
+    w.grad.reshape(-1)[1] = 7
+    assert w.grad[0, 1].item() == 7
+
+
+def test_the_gradient_of_a_result_comes_with_a_hint():
+    w = tk.Tensor(1.0, requires_grad=True) * 2
+    with pytest.warns(UserWarning, match="Only a leaf"):
+        assert w.grad is None

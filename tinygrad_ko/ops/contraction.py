@@ -36,6 +36,7 @@ class _AsMatmul(NamedTuple):
     out_shape: Shape
     out_axes: Shape
     flipped: bool  # computed as (right.T @ left.T), so that the result comes out in C order
+    is_plain: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -64,6 +65,7 @@ def _plan(spec: str, left_shape: Shape, right_shape: Shape) -> _AsMatmul:
         tuple(lengths[label] for label in order),
         tuple(map(order.index, out)),
         flipped,
+        not batch and len(rows) == len(columns) == len(inner) == 1 and lengths[inner[0]] > 1,
     )
 
 
@@ -76,6 +78,11 @@ def _product(left: Array, right: Array, flipped: bool) -> Array:
 
 def _contract(a: Array, b: Array, spec: str, zero_wins: bool = False) -> Array:
     plan = _plan(spec, a.shape, b.shape)
+    if plan.is_plain:  # two matrices, for which the reshapes would cost more than a small product
+        left, right = a.transpose(plan.left_axes), b.transpose(plan.right_axes)
+        out: Array = right.T @ left.T if plan.flipped else left @ right
+        if not (zero_wins and has_nan(out)):
+            return out
     left = a.transpose(plan.left_axes).reshape(plan.left_shape)
     right = b.transpose(plan.right_axes).reshape(plan.right_shape)
     out = _product(left, right, plan.flipped)

@@ -39,6 +39,10 @@ def _is_foreign(file: str) -> bool:
     return file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
 
 
+def _file_of(module: ModuleType | None) -> str:
+    return str(getattr(module, "__file__", None) or "<frozen")
+
+
 @functools.lru_cache(maxsize=1024)
 def _globals_in(code: CodeType) -> list[str]:
     """Unlike `co_names`, this does not take the `step` in `optimizer.step` for a global."""
@@ -245,7 +249,7 @@ class Guards:
         elif isinstance(value, functools.partial):
             self._reach([value.func, value.args, value.keywords], subject, is_open)
         elif isinstance(value, ModuleType):
-            if not _is_foreign(getattr(value, "__file__", None) or "<frozen"):
+            if not _is_foreign(_file_of(value)):
                 self._visit_attributes(value, subject, False)
         elif isinstance(value, type):
             self._visit_class(value)
@@ -291,9 +295,7 @@ class Guards:
 
     def _visit_class(self, kind: type) -> None:
         module = sys.modules.get(kind.__module__)
-        if kind.__module__ != "__main__" and _is_foreign(
-            getattr(module, "__file__", None) or "<frozen"
-        ):
+        if kind.__module__ != "__main__" and _is_foreign(_file_of(module)):
             return
         for key, value in vars(kind).items():
             function = getattr(value, "fget", None) or getattr(value, "__func__", value)
