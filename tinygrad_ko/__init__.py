@@ -46,6 +46,7 @@ from tinygrad_ko.recording import as_array as as_array
 from tinygrad_ko.tensor import HookHandle as HookHandle
 from tinygrad_ko.tensor import Tensor as Tensor
 from tinygrad_ko.tensor import as_tensor as as_tensor
+from tinygrad_ko.undo import dry_run as dry_run
 
 _shortcuts.install()
 
@@ -55,7 +56,6 @@ _LOADED_ON_USE = {
     "checking": "AnomalyError GradcheckReport detect_anomaly gradcheck gradient_descent "
     "numerical_gradient",
     "diagrams": "RenderError draw",
-    "checking.replay": "dry_run",
 }
 _PYTORCH_NAMES = {
     "nn": "`import nn`", "optim": "nn.optim", "save": "nn.save", "load": "nn.load",
@@ -67,7 +67,6 @@ _PYTORCH_NAMES = {
 if TYPE_CHECKING:
     from tinygrad_ko import testing as testing
     from tinygrad_ko.checking import *
-    from tinygrad_ko.checking.replay import dry_run as dry_run
     from tinygrad_ko.diagrams import *
 
     __version__: str

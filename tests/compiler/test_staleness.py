@@ -282,7 +282,8 @@ def test_a_cache_filled_by_the_first_call_is_allowed():
     @tk.jit
     def f(x):
         if "table" not in cache:
-            cache["table"] = tk.exp(tk.arange(4.0))
+            cache["table"] = tk.zeros(4)
+            cache["table"][:] = tk.exp(tk.arange(4.0))
         return x * cache["table"]
 
     np.testing.assert_allclose(f(X), X * np.exp(np.arange(4.0)))

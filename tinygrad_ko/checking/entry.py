@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko.checking.handwritten import HandwrittenCheck
-from tinygrad_ko.checking.replay import dry_run, generators_of
+from tinygrad_ko.checking.replay import generators_of
 from tinygrad_ko.checking.report import GradcheckReport
 from tinygrad_ko.checking.whole import WholeCheck
 from tinygrad_ko.modes import using
+from tinygrad_ko.undo import dry_run
 
 
 def gradcheck(

@@ -9,11 +9,12 @@ import numpy as np
 
 from tinygrad_ko import trees
 from tinygrad_ko.checking.comparison import Claim, Subject, examine
-from tinygrad_ko.checking.replay import dry_run, generators_of, named_leaves
+from tinygrad_ko.checking.replay import generators_of, named_leaves
 from tinygrad_ko.checking.report import GradcheckReport, failure, listed, undecided
 from tinygrad_ko.checking.slopes import EPSILON
 from tinygrad_ko.graph import Array
 from tinygrad_ko.tensor import Tensor, check_dtype
+from tinygrad_ko.undo import dry_run
 
 
 def _array(value: Any) -> Array:

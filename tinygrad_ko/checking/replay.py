@@ -1,82 +1,22 @@
-"""Calling a user's function many times, with the same random draws and no lasting effect."""
+"""What must be known of a user's function to call it many times: its generators and its names."""
 
 from __future__ import annotations
 
 import gc
 import inspect
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
 from tinygrad_ko import trees
-from tinygrad_ko.modes import Observer, using
 from tinygrad_ko.origin import ENGINE_FOLDER
 from tinygrad_ko.tensor import Tensor
 
-_SLOTS = ("_array", "_node", "_grad", "_view_of", "_views")
 #: The search for random generators looks at this many objects, the nearest first.
 _MAX_VISITS = 5_000
-
-
-class Undo(Observer):
-    """Remembers each Tensor as it was before its first change."""
-
-    traces = False
-
-    def __init__(self) -> None:
-        self._before: dict[int, tuple[Tensor, list[Any]]] = {}
-        self._new: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-
-    def create(self, tensor: Tensor) -> None:
-        self._new[id(tensor)] = tensor
-
-    def remember(self, tensor: Tensor) -> None:
-        """Have `restore` put `tensor` back as it is now."""
-        self._before.setdefault(id(tensor), (tensor, [getattr(tensor, slot) for slot in _SLOTS]))
-
-    def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
-        # A table or a weight that is made and filled on the first call must stay filled. An
-        # optimizer's new state, which takes its values through `.data`, goes back to its start.
-        if not (id(tensor) in self._new and (in_place or tensor.requires_grad)):
-            self.remember(tensor)
-
-    def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
-        self.remember(tensor)
-
-    def restore(self) -> None:
-        """Undo all changes."""
-        for tensor, state in self._before.values():
-            for slot, value in zip(_SLOTS, state, strict=True):
-                setattr(tensor, slot, value)
-
-
-@contextmanager
-def dry_run(generators: Iterable[Any] = (np.random, random)) -> Iterator[Undo]:
-    """Run a block, then put back every Tensor's values and `.grad`, and the random state."""
-    undo = Undo()
-    states = [(generator, _state_of(generator)) for generator in generators]
-    try:
-        with using(observer=undo):
-            yield undo
-    finally:
-        undo.restore()
-        for generator, state in states:
-            if isinstance(generator, np.random.BitGenerator):
-                generator.state = state
-            else:
-                (getattr(generator, "set_state", None) or generator.setstate)(state)
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.BitGenerator):
-        return generator.state
-    numpy = hasattr(generator, "get_state")
-    return generator.get_state(legacy=False) if numpy else generator.getstate()
 
 
 def generators_of(*roots: Any) -> list[Any]:

@@ -22,13 +22,13 @@ from tinygrad_ko.checking.comparison import (
     typical_size,
 )
 from tinygrad_ko.checking.recorded import leaves_at, nodes_of, swept
-from tinygrad_ko.checking.replay import dry_run
 from tinygrad_ko.checking.report import GradcheckReport, failure, listed, position
 from tinygrad_ko.checking.slopes import EPSILON
 from tinygrad_ko.graph import Array, Node, between
 from tinygrad_ko.modes import using
 from tinygrad_ko.ops.shapes import concatenate
 from tinygrad_ko.tensor import Tensor, wrap
+from tinygrad_ko.undo import dry_run
 
 #: A function from leaf Tensors to one Tensor.
 Run = Callable[[Sequence[Tensor]], Tensor]

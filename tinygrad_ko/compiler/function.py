@@ -17,7 +17,6 @@ from tinygrad_ko.compiler import threads
 from tinygrad_ko.compiler.capture.guards import Place
 from tinygrad_ko.compiler.capture.trace import MustRunEagerly
 from tinygrad_ko.compiler.capture.trials import Call, Capture, capture
-from tinygrad_ko.compiler.capture.undo import all_or_nothing
 from tinygrad_ko.compiler.explain import Explanation, Profile, profile
 from tinygrad_ko.compiler.launcher import ALARM, MISS, Launcher, make_launcher
 from tinygrad_ko.compiler.program import Plan, Program
@@ -25,6 +24,7 @@ from tinygrad_ko.compiler.target import host
 from tinygrad_ko.garbage import collection_paused
 from tinygrad_ko.modes import current_mode
 from tinygrad_ko.tensor import Tensor, as_tensor, check_dtype
+from tinygrad_ko.undo import all_or_nothing
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

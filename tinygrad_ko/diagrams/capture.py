@@ -11,7 +11,7 @@ import numpy as np
 import tinygrad_ko as tk
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.reverse import raw, sweep
-from tinygrad_ko.checking.replay import dry_run, generators_of, named_leaves
+from tinygrad_ko.checking.replay import generators_of, named_leaves
 from tinygrad_ko.diagrams.naming import Named, variables
 from tinygrad_ko.diagrams.recorder import Recorder
 from tinygrad_ko.diagrams.steps import LEAF, Kind, Step, Trace, leaves_of
@@ -19,6 +19,7 @@ from tinygrad_ko.graph import Family, Node, Released
 from tinygrad_ko.modes import observing, using
 from tinygrad_ko.ops.elementwise import identity
 from tinygrad_ko.tensor import Tensor, wrap
+from tinygrad_ko.undo import dry_run
 
 Namespaces = list[dict[str, Any]]
 

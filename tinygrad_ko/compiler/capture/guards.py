@@ -11,6 +11,7 @@ import functools
 import inspect
 import operator
 import os
+import pickle
 import random
 import sys
 import sysconfig
@@ -25,6 +26,7 @@ import numpy as np
 from tinygrad_ko.graph import Array, Node, Op
 from tinygrad_ko.origin import ENGINE_FOLDER, LIBRARY_FOLDERS
 from tinygrad_ko.tensor import Tensor
+from tinygrad_ko.undo import state_of
 
 _ATOMS = (int, float, bool, str, bytes, type(None), np.generic, np.dtype, range, type(...))
 _DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
@@ -139,12 +141,9 @@ def role_of(node: Node | None) -> tuple[Any, ...]:
     return (node.op is None, *(node.hooks or ()))
 
 
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return repr(generator.bit_generator.state)
-    if hasattr(generator, "getstate"):
-        return generator.getstate()
-    return [x.tobytes() if isinstance(x, np.ndarray) else x for x in generator.get_state()]
+def _generator_state(generator: Any) -> bytes:
+    source = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
+    return pickle.dumps(state_of(source))  # only compared
 
 
 class Guards:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -11,13 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_ko import views
-from tinygrad_ko.compiler.capture.undo import Journal
 from tinygrad_ko.compiler.tape import Entry, Slot, is_opaque
 from tinygrad_ko.graph import Array, Family, Op, Shape, Value
 from tinygrad_ko.modes import current_mode, using
 from tinygrad_ko.origin import current_source
 from tinygrad_ko.recording import attach, needs_grad
 from tinygrad_ko.tensor import Tensor, wrap
+from tinygrad_ko.undo import Journal
 
 # Python's own arithmetic on numbers gives numbers, where NumPy's functions give typed scalars.
 _PYTHON_ARITHMETIC = {
@@ -69,11 +70,14 @@ class Trace(Journal):
         self.primitives: list[Entry] = []
         self.number_calls: set[int] = set()  # those that eager mode leaves to Python's arithmetic
         self.sources: list[Source] = []
+        self.written: dict[Tensor, Array] = {}  # with the last value
+        self.write_counts: Counter[Tensor] = Counter()
+        self.grads_touched: dict[Tensor, None] = {}
         self.written_in_place: set[Tensor] = set()
         self.grads_read: dict[Tensor, Tensor | None] = {}
         self.peeked: dict[Tensor, tuple[Array, str]] = {}
         self.tested: set[Slot] = set()  # live numbers that must stay zero, or stay nonzero
-        self.made_tensors, self.writes = False, 0
+        self.made_tensors = False
         self.numbers: dict[tuple[int, Any], Tensor] = {}
         self._follows_live = follows_live
         self._slots: dict[int, tuple[Slot, Any]] = {}
@@ -210,6 +214,7 @@ class Trace(Journal):
         return attach(op, operands, params, inner._array), self.slot_of(inner)
 
     def create(self, tensor: Tensor) -> None:
+        super().create(tensor)
         self.made_tensors = True
         if id(tensor._array) not in self._slots:
             self._constants.add(self.slot_of(tensor))
@@ -233,18 +238,24 @@ class Trace(Journal):
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         self.slot_of(value)
-        self.writes += 1
+        self.written[tensor] = value._array
+        self.write_counts[tensor] += 1
         super().write(tensor, value, in_place)
         if in_place:
             self.written_in_place.add(tensor)
 
     def read_grad(self, tensor: Tensor) -> None:
-        if tensor in self.grads_before:
+        if tensor in self.grads_touched:
             return
-        grad = self.grads_before[tensor] = tensor._grad
+        self.write_grad(tensor, None)
+        grad = tensor._grad
         if grad is not None:
             grad = tensor._grad = self.stand_in(grad, "grad", tensor)
         self.grads_read[tensor] = grad
+
+    def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
+        super().write_grad(tensor, grad)
+        self.grads_touched[tensor] = None
 
     def live(self, mapping: Mapping[Any, Any], key: Any) -> Value:
         value = mapping[key]
@@ -255,8 +266,8 @@ class Trace(Journal):
             self.numbers[id(mapping), key] = self.stand_in(float(value), "live", (mapping, key))
         return self.numbers[id(mapping), key]
 
-    def undo(self) -> None:
-        super().undo()
+    def restore(self) -> None:
+        super().restore()
         for tensor, array in self._swapped:
             tensor._array = array
         for reference in self._views:  # or later writes would go on updating them

@@ -108,27 +108,31 @@ def _capture(call: Call, trace: Trace, may_retry: bool = True) -> Capture:
     with np.errstate(all="ignore"):
         second = _trial(call, Trace(call.follows_live, first.trace), lives)
 
+    for tensor, array in trace.written.items():
+        if trace.is_new(tensor) and tensor not in second.trace.written:
+            tensor._array = array  # a table that the first call made and filled stays filled
+
     name = getattr(call.function, "__name__", type(call.function).__name__)
     if generator := guards.generator_used():
         raise JitError(f"{name} draws from {generator}, which jit would freeze. {_ADVICE}")
     if broken := guards.broken():
         raise JitError(f"{name} changes Python state: {broken[0].subject}. {_ADVICE}")
     if difference := _difference(first, second):
-        if may_retry and _work(first.trace) == _work(second.trace):
+        if may_retry and _work(trace) == _work(second.trace):
             return _capture(call, Trace(call.follows_live), False)  # it may have filled a cache
         raise JitError(f"Two runs of {name} from the same state differ in {difference}. {_ADVICE}")
     return _combine(call, guards, first, second)
 
 
 def _work(trace: Trace) -> tuple[int, list[str]]:
-    """How many writes a run made, and the ops that depend on its arguments."""
+    """How many writes to older Tensors a run made, and the ops that depend on its arguments."""
     dependent = {source.slot for source in trace.sources if source.kind == "argument"}
     names = []
     for entry in trace.primitives:
         if any(type(x) is Slot and x in dependent for x in entry.operands):
             dependent.add(entry.result)
             names.append(entry.op.name)
-    return trace.writes, names
+    return sum(n for tensor, n in trace.write_counts.items() if not trace.is_new(tensor)), names
 
 
 def _trial(call: Call, trace: Trace, lives: Sequence[Place]) -> Outcome:
@@ -154,7 +158,7 @@ def _trial(call: Call, trace: Trace, lives: Sequence[Place]) -> Outcome:
             if place.container[place.key] is not replacement:
                 raise JitError(f"The function assigns to {place.key!r}. {_ADVICE}")
     finally:
-        trace.undo()
+        trace.restore()
         for place, original in originals:
             place.container[place.key] = original
     return outcome
@@ -177,7 +181,7 @@ def _note_outcome(outcome: Outcome, result: Any) -> None:
         outcome.effects.append(Effect(kind, positions.get(tensor, tensor), trace.slot_of(tensor)))
         if not tensor.is_leaf and _has_whole_graph(tensor):
             outcome.tracked_state.append(tensor)
-    for tensor in list(trace.grads_before):
+    for tensor in list(trace.grads_touched):
         grad, read = tensor.grad, trace.grads_read.get(tensor, tensor)
         if grad is not read or (grad is not None and grad in trace.written):
             slot = None if grad is None else trace.slot_of(grad)
@@ -243,11 +247,11 @@ def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Cap
     trace = second.trace
     for position, value in enumerate(call.inputs()):
         in_a_graph = isinstance(value, Tensor) and role_of(value._node) not in ((), (True,))
-        if in_a_graph and second.stand_ins[position] in trace.grads_before:
+        if in_a_graph and second.stand_ins[position] in trace.grads_touched:
             raise MustRunEagerly("its backward pass goes on into the graph of an argument")
     positions: dict[Tensor, int] = {tensor: i for i, tensor in enumerate(second.stand_ins)}
     earlier = {s.holder for s in first.trace.sources if s.kind == "tensor"}
-    earlier.update(first.trace.written, first.trace.grads_before)
+    earlier.update(first.trace.written, first.trace.grads_touched)
     if any(tensor in earlier or tensor in positions for tensor in second.tracked_state):
         raise MustRunEagerly("it stores a value that is still to be differentiated in a Tensor")
 
