@@ -57,6 +57,15 @@ class Module:
         """What the module computes."""
         raise NotImplementedError(f"{type(self).__name__} defines no forward() method.")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a Parameter, and a {type(value).__name__} in its "
+                f"place would be neither trained nor saved. Write `.{name}.data = ...` to change "
+                "its values, or assign an nn.Parameter."
+            )
+        object.__setattr__(self, name, value)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._forward_hooks or self._forward_pre_hooks:
             return self._call_with_hooks(args, kwargs)
@@ -273,6 +282,10 @@ class Module:
         for tensor in (*self.parameters(), *self.buffers()):
             if tensor.dtype.kind == "f":
                 tensor.cast_(dtype)
+        return self
+
+    def cpu(self) -> Self:
+        """The module itself: there is no other device."""
         return self
 
     def double(self) -> Self:

@@ -35,6 +35,8 @@ def diagnose(
     Without `t` they come from a random direction at the output. The model runs in its present
     mode; its gradients, buffers, attributes and the random state are left as they were.
     """
+    if not isinstance(model, Module):
+        raise TypeError(f"diagnose needs an nn.Module, not a {type(model).__name__}.")
     inputs = [_as_input(value) for value in (x if isinstance(x, tuple) else (x,))]
     input_size = _size_of_input(inputs)
     watcher = Watcher(dict(model.named_parameters()))

@@ -19,7 +19,13 @@ class _Container(Module):
 
     def _check(self, item: Any) -> None:
         if not isinstance(item, self._kind):
-            hint = f" Call it: {item.__name__}()." if isinstance(item, type) else ""
+            hint = ""
+            if isinstance(item, type):
+                hint = f" Call it: {item.__name__}()."
+            elif isinstance(item, list | tuple):
+                hint = " Unpack it with a star: *layers."
+            elif callable(item):
+                hint = " Use its layer, such as nn.ReLU(), or call it in a Module's forward()."
             raise TypeError(
                 f"{type(self).__name__} holds instances of nn.{self._kind.__name__}, "
                 f"but got {item!r}.{hint}"

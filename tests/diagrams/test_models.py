@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import nn
 import tinygrad_ko as tk
@@ -75,3 +76,9 @@ def test_a_module_with_two_results_has_two_wires():
     split = Split()
     drawn = tk.draw(lambda x: split(x), X, depth=0, view="model")
     assert wires(drawn)[1:] == [("Split", "4×3", "output[0]"), ("Split", "4×5", "output[1]")]
+
+
+@pytest.mark.parametrize("args", [(), (np.ones((1, 2)), "model.svg")])
+def test_arguments_that_do_not_fit_get_the_right_call(args):
+    with pytest.raises(TypeError, match=r"draw\(model, x, to="):
+        tk.draw(nn.Linear(2, 2), *args)

@@ -160,6 +160,22 @@ def test_sequential_as_a_list():
     assert nn.Sequential({"first": a}).first is a
     with pytest.raises(TypeError, match=r"Call it: ReLU\(\)"):
         nn.Sequential(nn.ReLU)
+    with pytest.raises(TypeError, match="Unpack it"):
+        nn.Sequential([a, b])
+    with pytest.raises(TypeError, match="Use its layer"):
+        nn.Sequential(a, tk.relu)
+
+
+def test_a_parameter_is_not_lost_by_assignment():
+    layer = nn.Linear(2, 2).cpu()
+    weight = layer.weight
+    for value in (np.eye(2), weight - 0.1):
+        with pytest.raises(TypeError, match=r"Linear\.weight is a Parameter.*\.weight\.data ="):
+            layer.weight = value
+    with tk.no_grad():
+        layer.weight -= 0.1
+    layer.bias = None
+    assert [id(parameter) for parameter in layer.parameters()] == [id(weight)]
 
 
 def test_dict_and_parameter_containers():

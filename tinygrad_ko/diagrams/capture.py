@@ -104,7 +104,7 @@ def _run(
     # This comes first because it may leave state behind, which changes the ops of later calls.
     reports = _explained(function, args) if fused else []
     with dry_run(generators_of(function, args)), observing(recorder):
-        returned = function(*structure.build(leaves))
+        returned = _call(function, structure.build(leaves))
         # Copies, because undoing the function's writes would reach the Tensors themselves.
         results = [(path, wrap(x._array, x._node)) for path, x in _tensors(returned)]
     if not recorder.ops and not results:
@@ -117,6 +117,15 @@ def _run(
     if fused:
         _add_kernels(recorder.ops, reports)
     return results
+
+
+def _call(function: Any, args: tuple[Any, ...]) -> Any:
+    try:
+        return function(*args)
+    except TypeError as error:
+        if "positional argument" in str(error):
+            error.add_note("Pass example inputs, and any file by name: draw(model, x, to='g.svg').")
+        raise
 
 
 def _as_input(value: Any, differentiable: bool) -> Tensor:

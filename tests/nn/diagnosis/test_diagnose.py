@@ -233,3 +233,8 @@ def test_it_prints_and_plots(tmp_path):
     assert len(lines) == 17 and lines[-2].startswith("exploding")
     assert len(found.plot(tmp_path / "plot.png").axes) == 3 + 12
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_only_a_module_is_diagnosed():
+    with pytest.raises(TypeError, match="nn.Module, not a TwoLayerNet"):
+        nn.diagnose(nn.TwoLayerNet(2, 2, 2), np.ones((3, 2)))
