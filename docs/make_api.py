@@ -35,7 +35,7 @@ SECTIONS = [
     ("Modules", "nn.md", "nn", "module"),
     ("Layers and losses", "nn.md", "nn", "layers"),
     ("nn.functional", "nn.md", "nn.functional", ("functional", "ops")),
-    ("nn.init", "nn.md", "nn.init", "init"),
+    ("nn.init", "initialization.md", "nn.init", "init"),
     ("nn.optim", "training.md", "nn.optim", "optim"),
     ("nn.optim.lr_scheduler", "training.md", "nn.optim.lr_scheduler", "optim.lr_scheduler"),
     ("nn.utils", "training.md", "nn.utils", "optim"),
@@ -47,7 +47,9 @@ SECTIONS = [
 #: What has no docstring to speak for it, by section.
 NOTES = {
     "Tensors": "`Array` (an ndarray), `Shape` and `Value` (a Tensor, an ndarray or a number) are "
-    "types for annotations.",
+    "types for annotations. From NumPy come `bool`, `uint8`, `int8`, `int16`, `int32`, `int64` "
+    "(also `long`), `float16`, `float32`, `float64`, `e`, `pi`, `inf`, `nan` and `newaxis`. "
+    '`device("cpu")` gives that string.',
     "Compiling": "A compiled function also has `.explain(*args)`, `.profile(*args)` and "
     "`.compilations`.",
     "tk.testing.strategies": "The ready domains are `REALS`, `POSITIVE`, `NONZERO`, `UNIT` and "
@@ -158,7 +160,7 @@ def namespace(path):
 def section(title, manual, path, homes):
     members = {
         name: thing
-        for name, thing in vars(namespace(path)).items()
+        for name, thing in inspect.getmembers(namespace(path))
         if name[0] != "_" and home(thing).startswith(homes)
     }
     if path == "tk.linalg":  # it also holds the ops that it is written from

@@ -30,7 +30,7 @@ def test_the_page_has_every_public_name(path):
     module = script["namespace"](path)
     public = {
         name
-        for name in getattr(module, "__all__", vars(module))
+        for name in getattr(module, "__all__", dir(module))
         if name[0] != "_" and name not in typing.__all__
         if not inspect.ismodule(getattr(module, name))
     }
