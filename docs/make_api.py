@@ -20,7 +20,7 @@ A function with `axis=` also takes PyTorch's `dim=`, with [a few exceptions](pyt
 
 #: A heading, its page of the manual, the namespace, and the packages or modules that it gathers.
 SECTIONS = [
-    ("Tensors", "autodiff.md", "tk", ("tensor", "modes", "recording")),
+    ("Tensors", "autodiff.md", "tk", ("tensor", "modes", "recording", "undo")),
     ("Transforms", "autodiff.md", "tk", "autodiff"),
     ("Compiling", "jit.md", "tk", "compiler"),
     ("Checking", "checking.md", "tk", "checking"),
