@@ -147,6 +147,13 @@ def test_a_constant_index_that_repeats_accumulates():
     assert tk.jit(tk.grad(lambda x: x[[2, 2, 2]].sum()))(np.ones(3)).tolist() == [0, 0, 3]
 
 
+def test_a_bad_index_is_an_error_even_if_nothing_uses_the_result():
+    f = tk.jit(lambda x, index: (x[index], x.sum())[1])
+    f(X, np.array([0]))
+    with pytest.raises(IndexError):
+        f(X, np.array([6]))
+
+
 def test_methods_can_be_compiled():
     class Scaler:
         def __init__(self, factor):

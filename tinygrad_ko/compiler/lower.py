@@ -20,9 +20,12 @@ from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.graph import Family, Shape
 from tinygrad_ko.ops.contraction import contract, parse
 from tinygrad_ko.ops.elementwise import requirement
+from tinygrad_ko.ops.indexing import gather, last_writer, scatter_add
 
 #: Ops on constants are run once, while compiling, up to this many elements.
 _FOLDED_SIZE = 1 << 16
+#: Their checks are kept even if their results are not used.
+_MAY_FAIL = (requirement, gather, scatter_add, last_writer)
 _COMBINERS = {
     "sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum",
     "cumsum": "add", "cumprod": "multiply",
@@ -40,7 +43,7 @@ class _Unsupported(Exception):
 
 def lower(tape: Tape, target: Target, threads: int) -> Lowered:
     """Statements that fill the external buffers: the tape's inputs come first, then its outputs."""
-    checks = [entry.result for entry in tape.primitives if entry.op is requirement]
+    checks = [entry.result for entry in tape.primitives if entry.op in _MAY_FAIL]
     entries = tape.needed_for([*tape.outputs, *checks], tape.primitives)
     lowering = _Lowering(tape, entries, target, threads)
     for entry in entries:

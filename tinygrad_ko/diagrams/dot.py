@@ -19,7 +19,8 @@ Placed = tuple[Groups, str]  # a statement, and the outlines that it belongs in
 
 _STRAIGHT = 400  # an edge's weight; it must beat the 128 with which Graphviz squeezes a cluster
 _LOOP = f'color="{REPEAT}" style=dashed penwidth=1.4'
-_FONT = f'fontname="Helvetica,Arial,DejaVu Sans,sans-serif" fontsize={looks.TEXT}'
+# The widest comes first, so that text still fits where an SVG is viewed with another.
+_FONT = f'fontname="DejaVu Sans,Helvetica,Arial,sans-serif" fontsize={looks.TEXT}'
 
 
 def statements(picture: Picture) -> list[str]:
