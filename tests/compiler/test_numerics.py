@@ -6,6 +6,8 @@ import pytest
 import tinygrad_ko as tk
 
 FLOATS = [np.float32, np.float64]
+FUNCTIONS = ["exp", "log", "tanh", "expm1", "log1p", "sin", "cos", "tan", "sinh", "cosh"]
+FUNCTIONS += ["arcsin", "arccos", "arctan", "arctanh"]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, -2.5, np.inf, -np.inf, np.nan, 1e30, -1e30, 1e-40]
 
 
@@ -31,7 +33,7 @@ def assert_within_ulps(got, exact, ulps):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "expm1", "log1p", "sin", "cos"])
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_are_within_4_ulp(name, dtype):
     x = across_the_range(dtype)
     with np.errstate(all="ignore"):
@@ -55,8 +57,7 @@ def test_power_is_within_4_ulp():
         assert_within_ulps(tk.jit(tk.power)(x, y), x.astype(np.float64) ** y, 4)
 
 
-UNARY = ["exp", "log", "tanh", "expm1", "log1p", "sin", "cos", "sqrt", "sign", "absolute"]
-UNARY += ["negative", "floor", "ceil", "rint", "trunc"]
+UNARY = [*FUNCTIONS, "sqrt", "sign", "absolute", "negative", "floor", "ceil", "rint", "trunc"]
 BINARY = ["power", "divide", "remainder", "floor_divide", "maximum", "minimum", "copysign"]
 BINARY += ["less", "not_equal"]
 

@@ -14,7 +14,7 @@ from typing import Any
 #: Seconds of work between reviews: for the way that was faster, and for a try of the other.
 _STAY, _TRY = 0.1, 0.003
 #: Calls that take longer than this gain from any share of another core.
-_ALWAYS_SHARED = 0.05
+_ALWAYS_SHARED = 0.015
 
 
 class Pacer:
@@ -23,7 +23,7 @@ class Pacer:
     def __init__(self, run: Callable[[Any], int], share: Callable[[bool], None]) -> None:
         self._run, self._share = run, share
         self._means = {True: 0.0, False: 0.0}
-        self._begin(True, _TRY)
+        self._begin(True, _STAY)
 
     def _begin(self, shared: bool, window: float) -> None:
         self._shared, self._window, self._spent = shared, window, 0.0

@@ -74,10 +74,8 @@ def _comparison(relation: str) -> Emitter:
 
 
 _LIBRARY = {
-    "tan": "tan", "arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2",
-    "sinh": "sinh", "cosh": "cosh", "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh",
-    "hypot": "hypot", "cbrt": "cbrt", "fmod": "fmod", "exp2": "exp2", "log2": "log2",
-    "log10": "log10",
+    "arctan2": "atan2", "arcsinh": "asinh", "arccosh": "acosh", "hypot": "hypot", "cbrt": "cbrt",
+    "fmod": "fmod", "exp2": "exp2", "log2": "log2", "log10": "log10",
 }  # fmt: skip
 _FLOAT_ONLY: dict[str, Emitter] = {
     "divide": operator.truediv,
@@ -89,6 +87,13 @@ _FLOAT_ONLY: dict[str, Emitter] = {
     "tanh": maths.tanh,
     "sin": lambda x: maths.sine(x, 0),
     "cos": lambda x: maths.sine(x, 1),
+    "tan": lambda x: maths.sine(x, 0) / maths.sine(x, 1),
+    "arcsin": maths.arcsin,
+    "arccos": maths.arccos,
+    "arctan": maths.arctan,
+    "sinh": maths.sinh,
+    "cosh": maths.cosh,
+    "arctanh": maths.arctanh,
     "power": maths.power,
     "copysign": lambda x, y: x.intrinsic("copysign", y),
     "signbit": lambda x: x.like(1).intrinsic("copysign", x) < 0,
@@ -127,7 +132,8 @@ EMITTERS: dict[str, Emitter] = {
 }
 _CYCLES = {
     "exp": 9, "expm1": 20, "log": 14, "log1p": 20, "tanh": 12, "sin": 20, "cos": 20, "power": 70,
-    "divide": 4, "sqrt": 5, "literal": 0,
+    "divide": 4, "sqrt": 5, "literal": 0, "tan": 40, "arcsin": 25, "arccos": 25, "arctan": 20,
+    "sinh": 25, "cosh": 20, "arctanh": 25,
 }  # fmt: skip
 
 

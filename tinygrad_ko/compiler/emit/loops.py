@@ -71,6 +71,9 @@ class _LoopEmitter(LoopNest):
         self.last, self.root = len(loop.shape) - 1, loop.body[-1]
         floats = [step.dtype.itemsize for step in loop.body if step.dtype.kind == "f"]
         self.lanes = min(target.lanes(min(floats, default=4)), power_of_two_above(loop.shape[-1]))
+        if loop.carried and self.last not in loop.carried and len(loop.body) <= 4:
+            # Going down the columns, a strip of several cache lines suits the prefetchers.
+            self.lanes *= 4 if loop.shape[-1] >= 8 * self.lanes else 1
         self.uniform = self._uniform_steps()
         collides = self.root.op == "scatter" and not (
             self.root.inputs[0] in self.uniform and loop.strides[-1][-1]

@@ -166,3 +166,59 @@ def power(x: Vector, y: Vector) -> Vector:
     odd = whole & ~half.intrinsic("floor").equals(half)
     undefined = (x < 0) & (x > -math.inf) & ~whole
     return undefined.select(math.nan, odd.select(size.intrinsic("copysign", x), size))
+
+
+def _angle(rise: Vector, run: Vector) -> Vector:
+    """arctan(rise / run), for sizes that are not both zero or both infinite."""
+    # Turning by 0, 1 or 2 eighths of a circle leaves a slope below tan(pi / 8).
+    steep, shallow = rise * math.tan(math.pi / 8) > run, rise < run * math.tan(math.pi / 8)
+    shallow |= rise.equals(0)
+    above = steep.select(-run, shallow.select(rise, rise * 0.5 - run * 0.5))
+    slope = above / steep.select(rise, shallow.select(run, rise * 0.5 + run * 0.5))
+    square = slope * slope
+    series = [(-1) ** k / (2 * k + 1) for k in range(1, 10 if _is_single(rise) else 21)]
+    small = slope.multiply_add(square * _polynomial(square, series), slope)
+    eighths = steep.select(2, shallow.select(0, rise.like(1)))
+    high, low = _pieces(_HALF_PI / 2, 20, 2)
+    return eighths.multiply_add(high, eighths.multiply_add(low, small))
+
+
+def arctan(x: Vector) -> Vector:
+    return _angle(x.intrinsic("fabs"), x.like(1)).intrinsic("copysign", x)
+
+
+def _other_side(x: Vector) -> Vector:
+    return ((x + 1) * (-x + 1)).intrinsic("sqrt")
+
+
+def arcsin(x: Vector) -> Vector:
+    return _angle(x.intrinsic("fabs"), _other_side(x)).intrinsic("copysign", x)
+
+
+def arccos(x: Vector) -> Vector:
+    acute = _angle(_other_side(x), x.intrinsic("fabs"))
+    return (x < 0).select(-acute + math.pi, acute)
+
+
+def arctanh(x: Vector) -> Vector:
+    size = x.intrinsic("fabs")
+    return (log1p((size + size) / (-size + 1)) * 0.5).intrinsic("copysign", x)
+
+
+def _half_exp(size: Vector) -> Vector:
+    """exp(size) / 2, which is finite a little further than exp."""
+    root = exp(size * 0.5)
+    return root * 0.5 * root
+
+
+def sinh(x: Vector) -> Vector:
+    size = x.intrinsic("fabs")
+    grown = _small_expm1(_clamped(size, None, 40))
+    moderate = (grown + grown / (grown + 1)) * 0.5
+    return (size > 40).select(_half_exp(size), moderate).intrinsic("copysign", x)
+
+
+def cosh(x: Vector) -> Vector:
+    size = x.intrinsic("fabs")
+    half = (size > 40).select(_half_exp(size), exp(size) * 0.5)
+    return half + x.like(0.25) / half
