@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -110,6 +111,10 @@ class Objective:
             self.totals.data = self.totals + tk.stack(sums)
         return loss
 
+    def prepared(self, function: Callable[..., Tensor], compile: bool) -> Callable[..., Tensor]:
+        """`function` of this rank's rows, compiled if that is asked for and can be done."""
+        return self.sharded(_compiled_if_possible(function) if compile else function)
+
     def sharded(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """`function` of this rank's rows of a batch."""
         sharder = self.sharder
@@ -122,6 +127,24 @@ class Objective:
         if not rows[0]:
             raise ValueError("The data gave no batch. A generator lasts for one pass only.")
         return dict(zip(["loss", *self.metrics], (sums / rows).tolist(), strict=True))
+
+
+def _compiled_if_possible(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    chosen: Callable[..., Tensor] = tk.jit(function)
+
+    def call(*batch: Value) -> Tensor:
+        nonlocal chosen
+        try:
+            return chosen(*batch)
+        except tk.JitError as error:  # raised while tracing, when no Tensor has changed yet
+            advice = "Pass compile=False to silence this."
+            warnings.warn(
+                f"Going on without compiling, which is slower. {error} {advice}", stacklevel=2
+            )
+            chosen = function
+        return function(*batch)
+
+    return call
 
 
 def _number(name: str, value: Value) -> Value:
@@ -141,7 +164,7 @@ class Evaluator:
             with tk.no_grad():
                 return objective(*batch)
 
-        self._measure = objective.sharded(tk.jit(measure) if compile else measure)
+        self._measure = objective.prepared(measure, compile)
 
     def __call__(self, source: Source) -> dict[str, float]:
         with in_mode(self._objective.model, training=False):

@@ -51,7 +51,7 @@ class Stepper:
     ) -> None:
         self.objective, self.optimizer, self.scheduler = objective, optimizer, scheduler
         step = _step_function(objective, optimizer, clip_norm)
-        self.step = objective.sharded(tk.jit(step) if compile else step)
+        self.step = objective.prepared(step, compile)
         self.schedule = None if scheduler is None else scheduler.step
         model = objective.model
         self._tensors = {*model.parameters(), *model.buffers(), *parameters_of(optimizer)}

@@ -95,6 +95,7 @@ JOBS = {
 }
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
     if sys.argv[1] == "early" and os.environ["PMI_RANK"] == "1":
         raise FileNotFoundError("no data on this machine")
     JOBS[sys.argv[1]](Path(sys.argv[2]), nn.world().rank)
