@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -17,6 +18,38 @@ Parameters: TypeAlias = Iterable[Tensor] | Iterable[Group]
 _NEVER_NEGATIVE = (
     "lr", "momentum", "weight_decay", "eps", "alpha", "lr_decay", "initial_accumulator_value",
 )  # fmt: skip
+
+
+_BUILT_IN = "nn.optim.rules"
+
+
+class _EagerUpdates:
+    """Once an eager loop has spent a while on updates, they are compiled, for one pass over memory.
+
+    The built-in rules use only exactly rounded arithmetic, so not a bit changes with that.
+    """
+
+    SECONDS_BEFORE_COMPILING, MOST_COMPILATIONS = 0.02, 8
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.steps = 0
+        self.compiled: Any = None
+
+    def run(self, optimizer: Optimizer) -> None:
+        if self.compiled is not None and self.compiled.compilations < self.MOST_COMPILATIONS:
+            self.compiled(optimizer)
+            return
+        start = time.perf_counter()
+        optimizer._update_all()
+        self.seconds += time.perf_counter() - start
+        self.steps += 1
+        if (
+            self.compiled is None
+            and self.seconds > self.SECONDS_BEFORE_COMPILING
+            and self.steps >= 10
+        ):
+            self.compiled = tk.jit(Optimizer._update_all, threads=1)  # the BLAS has the other cores
 
 
 class Optimizer:
@@ -38,6 +71,7 @@ class Optimizer:
         self.defaults = dict(defaults)
         self.param_groups: list[Group] = []
         self.state: dict[Tensor, dict[str, Tensor]] = {}
+        self._eager_updates = _EagerUpdates()
         for group in items if isinstance(items[0], dict) else [{"params": items}]:
             self.add_param_group(group)
 
@@ -72,13 +106,19 @@ class Optimizer:
         """Update each parameter that has a gradient. `closure` may compute the loss first."""
         loss = None if closure is None else tk.enable_grad()(closure)()
         with tk.no_grad():
-            for group in self.param_groups:
-                lr = tk.live(group, "lr")
-                for param in group["params"]:
-                    grad = param.grad
-                    if grad is not None:
-                        self.update(param, -grad if group.get("maximize") else grad, lr, group)
+            if tk.is_traced() or type(self).__module__ != _BUILT_IN:
+                self._update_all()
+            else:
+                self._eager_updates.run(self)
         return loss
+
+    def _update_all(self) -> None:
+        for group in self.param_groups:
+            lr = tk.live(group, "lr")
+            for param in group["params"]:
+                grad = param.grad
+                if grad is not None:
+                    self.update(param, -grad if group.get("maximize") else grad, lr, group)
 
     def update(self, param: Tensor, grad: Tensor, lr: Value, group: Group) -> None:
         """Set `param.data` to its next value. `lr` is for arithmetic, never for branching."""

@@ -34,7 +34,8 @@ def descend_unbiased(
     x: Value, mean: Value, square: Value, step: Value, lr: Value, beta1: Value, **fixed: float
 ) -> Value:
     """Adam's bias corrections, folded into two scalars so that no element pays for them."""
-    root = (1 - fixed["beta2"] ** step) ** 0.5
+    step = step[()]  # NumPy's power of scalars is the C library's, as compiled code's is
+    root = tk.sqrt(1 - fixed["beta2"] ** step)
     rate, eps = lr * root / (1 - beta1**step), fixed["eps"] * root
     return descend_normalized(x, mean, square, rate.astype(x.dtype), eps.astype(x.dtype))
 

@@ -30,7 +30,7 @@ class Suspect:
 
     def __post_init__(self) -> None:
         # The backward pass may release the forward node before the error is raised.
-        self.seen = (self.rule_of or self.node).args
+        self.seen = list((self.rule_of or self.node).args)
 
 
 class Culprit(NamedTuple):

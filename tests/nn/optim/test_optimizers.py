@@ -61,6 +61,26 @@ def test_twenty_steps_match_pytorch(name, settings, dtype, tolerance):
 
 
 @every_rule
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_eager_updates_keep_their_bits_once_compiled(name, settings, dtype):
+    results = []
+    for seconds in (np.inf, 0):
+        params = leaves(dtype)
+        optimizer = grouped(nn.optim, name, settings, params)
+        optimizer._eager_updates.SECONDS_BEFORE_COMPILING = seconds
+        schedule = nn.optim.lr_scheduler.OneCycleLR(
+            optimizer, 0.05, 200, cycle_momentum=name != "Adagrad"
+        )
+        for index in range(200):
+            step(optimizer, params, use_last=index % 3 != 0)
+            schedule.step()
+        results.append([param.numpy().tobytes() for param in params])
+    updates = optimizer._eager_updates
+    assert 0 < updates.compiled.compilations < updates.MOST_COMPILATIONS
+    assert results[0] == results[1]
+
+
+@every_rule
 def test_compiled_steps_match_eager_while_the_schedule_moves(name, settings):
     results = []
     for wrap in (lambda f: f, tk.jit):

@@ -141,7 +141,8 @@ class Trace(Journal):
         stays_number = op.name in _PYTHON_ARITHMETIC and all(
             type(x) in (Number, int, float, bool) for x in operands
         )
-        if not stays_number and Number in map(type, operands):
+        passes_numbers_on = op.body is not None and not (op.rules or op.joint_rule)
+        if not (stays_number or passes_numbers_on) and Number in map(type, operands):
             start = len(self.calls)
             operands = _with_numbers_cast(op, operands)
             self.number_calls.update(range(start, len(self.calls)))
