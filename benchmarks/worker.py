@@ -41,18 +41,19 @@ def serve(engine, name, cores):
         print(json.dumps(reply), flush=True)
 
 
+def environment_for(cores, cache, threads=None):
+    pinned = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+    environment = {key: value for key, value in os.environ.items() if key not in pinned}
+    limits = {"OMP_NUM_THREADS": str(threads or cores), "OPENBLAS_NUM_THREADS": str(cores)}
+    return environment | limits | {"TINYGRAD_KO_CACHE": cache}
+
+
 class Worker:
     """The parent's end. `started` is None if the engine cannot run the workload."""
 
     def __init__(self, engine, name, cores, cache, threads=None):
         self.engine, self.cores, self.rounds = engine, cores, []
-        pinned = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
-        environment = {key: value for key, value in os.environ.items() if key not in pinned}
-        environment |= {
-            "TINYGRAD_KO_CACHE": cache,
-            "OMP_NUM_THREADS": str(threads or cores),
-            "OPENBLAS_NUM_THREADS": str(cores),
-        }
+        environment = environment_for(cores, cache, threads)
         self.process = subprocess.Popen(
             [sys.executable, __file__, engine, name, str(cores)],
             stdin=subprocess.PIPE,
