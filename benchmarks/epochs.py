@@ -64,9 +64,8 @@ def main():
         best, peer = min(
             (seconds(e, name, n), f"{e} on {n}") for e in ("torch", "jax") for n in {1, cores}
         )
-        print(
-            f"| {name} | {rows:,} | {ours * 1e3:.0f} ms | {best * 1e3:.0f} ms, {peer} | {best / ours:.2f}× |"
-        )
+        times = f"{ours * 1e3:.0f} ms | {best * 1e3:.0f} ms, {peer}"
+        print(f"| {name} | {rows:,} | {times} | {best / ours:.2f}× |")
 
 
 if __name__ == "__main__":

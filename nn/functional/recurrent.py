@@ -12,8 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-import numpy as np
-
 import tinygrad_ko as tk
 from nn.functional._shared import add_into
 from nn.functional.dense import linear

@@ -100,10 +100,18 @@ class _TileEmitter:
         if not axes:
             return tile(at, inside)
         axis = axes.pop()
-        size = _block_length(axis.length, most // len(inside))
+        # Tiles of two neighbouring heights cover the axis: a short last one would run slowly.
+        height = _block_length(axis.length, most // len(inside))
+        count = math.ceil(axis.length / height)
+        tall = axis.length - count * (height - 1)
+
+        def tiles(at: Pointers, count: int, height: int) -> None:
+            steps = Axis(count, *(stride * height for stride in axis[1:]))
+            self._nest([steps], at, [], lambda at, _: tile(at, spread(axis, height)))
 
         def blocks(at: Pointers, _: list[Vector]) -> None:
-            self._blocks(axis, size, at, lambda at, count, _: tile(at, spread(axis, count)))
+            tiles(at, tall, height)
+            tiles(self._moved(at, axis, tall * height), count - tall, height - 1)
 
         self._nest(axes, at, [], blocks)
         return None
