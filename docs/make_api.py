@@ -49,7 +49,7 @@ NOTES = {
     "Tensors": "`Array` (an ndarray), `Shape` and `Value` (a Tensor, an ndarray or a number) are "
     "types for annotations. From NumPy come `bool`, `uint8`, `int8`, `int16`, `int32`, `int64` "
     "(also `long`), `float16`, `float32`, `float64`, `e`, `pi`, `inf`, `nan` and `newaxis`. "
-    '`device("cpu")` gives that string.',
+    '`device("cpu")` and a Tensor\'s `.device` are the string `"cpu"`.',
     "Compiling": "A compiled function also has `.explain(*args)`, `.profile(*args)` and "
     "`.compilations`.",
     "tk.testing.strategies": "The ready domains are `REALS`, `POSITIVE`, `NONZERO`, `UNIT` and "
