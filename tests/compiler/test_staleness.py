@@ -1,10 +1,13 @@
 """A compiled function gives the eager result or a clear error, never a stale one."""
 
+import collections
+import contextvars
 import copy
 import dataclasses
 import itertools
 import random
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -126,7 +129,17 @@ def holders(value):
         nonlocal value
         value = new
 
-    settings = Settings()
+    def noted():
+        return noted.value
+
+    settings, module, noted.value = Settings(), types.ModuleType("settings"), value
+    module.value, variable, chained = (
+        value,
+        contextvars.ContextVar("v"),
+        collections.ChainMap({"a": value}),
+    )
+    variable.set(value)
+    reference = weakref.ref(Settings)
     globals()["SCALE"] = value
     return {
         "global": (lambda: SCALE, lambda new: globals().update(SCALE=new)),
@@ -136,6 +149,12 @@ def holders(value):
         "long list": (lambda: long_list[30], lambda new: long_list.__setitem__(30, new)),
         "attribute": (lambda: space.value, lambda new: setattr(space, "value", new)),
         "getattr": (lambda: getattr(space, name), lambda new: vars(space).update({name: new})),
+        "globals()": (lambda: globals()["SCALE"], lambda new: globals().update(SCALE=new)),
+        "module": (lambda: module.value, lambda new: setattr(module, "value", new)),
+        "function": (noted, lambda new: setattr(noted, "value", new)),
+        "context": (lambda: variable.get(), variable.set),
+        "chain": (lambda: chained["a"], lambda new: chained.update(a=new)),
+        "weak": (lambda: reference().shared, lambda new: setattr(Settings, "shared", new)),
         "slot": (lambda: slotted.value, lambda new: setattr(slotted, "value", new)),
         "class": (lambda: settings.indirect, lambda new: setattr(Settings, "shared", new)),
     }
@@ -196,6 +215,24 @@ def test_values_that_keep_changing_stop_causing_recompilation(make):
         space.value = make(number)
         np.testing.assert_allclose(f(X), X + number, atol=1e-6)
     assert f.compilations <= 3
+
+
+def test_a_custom_rule_that_changes_is_followed():
+    factor, double = [1.0], tk.custom_op(lambda x: 2 * x)
+    double.vjp(lambda grad, out, x: grad * factor[0])
+    slope = tk.jit(tk.grad(double))
+    assert slope(np.ones(())) == 1
+    factor[0] = 2.0
+    assert slope(np.ones(())) == 2
+    double.vjp(lambda grad, out, x: grad * 5)
+    assert slope(np.ones(())) == 5
+
+
+def test_a_buffer_that_changes_is_followed():
+    data = bytearray([1])
+    f = tk.jit(lambda x: x * data[0])
+    for data[0] in (1, 2):
+        np.testing.assert_array_equal(f(X), X * data[0])
 
 
 def test_endless_retracing_is_reported():

@@ -6,6 +6,7 @@ globals which that code names, through the attributes which it names, and all co
 
 from __future__ import annotations
 
+import array
 import dis
 import functools
 import inspect
@@ -15,10 +16,20 @@ import pickle
 import random
 import sys
 import sysconfig
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +41,9 @@ from tinygrad_ko.undo import state_of
 
 _ATOMS = (int, float, bool, str, bytes, type(None), np.generic, np.dtype, range, type(...))
 _DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
-_SHORT = 16  # longer containers are compared in one call instead of item by item
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque, MappingProxyType)
+#: Longer lists and dicts are compared in one call instead of item by item.
+_SHORT_LIST, _SHORT_DICT = 16, 128
 
 
 @functools.cache
@@ -42,14 +55,16 @@ def _is_foreign(file: str) -> bool:
 
 
 def _file_of(module: ModuleType | None) -> str:
-    return str(getattr(module, "__file__", None) or "<frozen")
+    is_built_in = module is None or module.__name__ in sys.stdlib_module_names
+    return str(getattr(module, "__file__", None) or ("<frozen" if is_built_in else ""))
 
 
 @functools.lru_cache(maxsize=1024)
 def _globals_in(code: CodeType) -> list[str]:
     """Unlike `co_names`, this does not take the `step` in `optimizer.step` for a global."""
     kinds = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
-    return [step.argval for step in dis.get_instructions(code) if step.opname in kinds]
+    names = [step.argval for step in dis.get_instructions(code) if step.opname in kinds]
+    return names + [x for x in code.co_consts if type(x) is str and "globals" in names]
 
 
 class Reads:
@@ -191,6 +206,13 @@ class Guards:
                 self._seen[id(value)] = is_open
                 self._visit(value, subject, is_open, place)
 
+    def keep_dtypes(self, but: Collection[Tensor]) -> None:
+        """Add conditions for the Tensors of which the function saw at most the dtype."""
+        for tensor in self.tensors:
+            if tensor not in but:
+                test = f"{self.name(tensor)}._array.dtype == {self.name(tensor.dtype)}"
+                self._require(test, "a Tensor's dtype")
+
     def keep_truth(self, place: Place) -> None:
         """Add the condition that a number stays zero, or stays nonzero."""
         source = f"{self.name(place.container)}[{self.name(place.key)}]"
@@ -236,6 +258,8 @@ class Guards:
             self._visit_tensor(value, subject)
         elif isinstance(value, Op):
             self._reach([value.body, value.rules, value.joint_rule], subject, False)
+            if type(value) is not Op:  # a custom op, whose rule can be replaced
+                self._visit_attributes(value, subject, True)
         elif isinstance(value, np.ndarray):
             if not (isinstance(value, np.memmap) and value.mode == "r"):
                 self._require(f"same_array({name}, {self.name(np.array(value))})", subject, place)
@@ -243,6 +267,8 @@ class Guards:
             self._generators.append((value, _generator_state(value), subject))
         elif isinstance(value, FunctionType):
             self._visit_function(value, subject)
+            if vars(value):
+                self._visit_attributes(value, subject, False)
         elif isinstance(value, MethodType):
             self._reach([value.__self__, value.__func__], subject, is_open)
         elif isinstance(value, functools.partial):
@@ -253,10 +279,27 @@ class Guards:
         elif isinstance(value, type):
             self._visit_class(value)
         else:
-            if isinstance(value, dict | list | tuple | set | frozenset | deque):
+            if isinstance(value, _CONTAINERS):
                 self._visit_container(value, subject, is_open)
+            elif isinstance(value, Mapping | Sequence) and _is_foreign(
+                _file_of(inspect.getmodule(type(value)))
+            ):
+                is_open = True  # such as a ChainMap, whose own code names what it holds
+            self._visit_hidden(value, subject)
             self._visit_attributes(value, subject, is_open)
             self._reach([type(value)], subject, False)
+
+    def _visit_hidden(self, value: Any, subject: str) -> None:
+        """What an object holds other than in attributes or items."""
+        name = self.name(value)
+        if isinstance(value, weakref.ref):
+            self._entry(f"{name}()", subject, False, value)
+        elif isinstance(value, ContextVar):
+            self._entry(f"{name}.get(None)", subject, False, functools.partial(value.get, None))
+        elif isinstance(value, bytearray | array.array) or hasattr(type(value), "__array__"):
+            with suppress(TypeError, RuntimeError, ValueError):  # not all can be converted
+                now = f"{self.name(np.asarray)}({name})"
+                self._require(f"same_array({now}, {self.name(np.array(value))})", subject)
 
     def _reach(self, values: Any, subject: str, is_open: bool) -> None:
         self._pending.extend(
@@ -294,7 +337,7 @@ class Guards:
 
     def _visit_class(self, kind: type) -> None:
         module = sys.modules.get(kind.__module__)
-        if kind.__module__ != "__main__" and _is_foreign(_file_of(module)):
+        if module is not None and _is_foreign(_file_of(module)):
             return
         for key, value in vars(kind).items():
             function = getattr(value, "fget", None) or getattr(value, "__func__", value)
@@ -323,8 +366,10 @@ class Guards:
                     self._entry(f"{name}.{key}", f"{subject}.{key}", is_open, read)
 
     def _visit_container(self, items: Any, subject: str, is_open: bool) -> None:
-        name, is_dict = self.name(items), isinstance(items, dict)
-        if isinstance(items, dict | list) and len(items) <= _SHORT:
+        name, is_dict = self.name(items), isinstance(items, Mapping)
+        if isinstance(items, dict | list) and len(items) <= (
+            _SHORT_DICT if is_dict else _SHORT_LIST
+        ):
             self._require(f"len({name}) == {len(items)}", subject)
             for key in items if is_dict else range(len(items)):
                 plain = type(key) in (str, int)

@@ -276,6 +276,7 @@ def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Cap
         sources.append(source._replace(holder=holder, array=None))
         tape.inputs.append(source.slot)
 
+    guards.keep_dtypes(but={source.holder for source in sources if source.kind == "tensor"})
     effects = [e for e in second.effects if isinstance(e.holder, int) or e.holder in earlier]
     for tensor, (_, message) in trace.peeked.items():
         if tensor in earlier and tensor in trace.written:
