@@ -10,7 +10,6 @@ import numpy as np
 from tinygrad_ko.autodiff.reverse import gradients
 from tinygrad_ko.compiler.capture.trace import JitError
 from tinygrad_ko.compiler.capture.trials import Capture
-from tinygrad_ko.compiler.tape import Slot
 from tinygrad_ko.graph import Array, Family, Op, Value
 from tinygrad_ko.modes import enable_grad, is_grad_enabled, no_grad
 from tinygrad_ko.recording import attach, needs_grad
@@ -23,10 +22,9 @@ class Differentiator:
     Like `checkpoint`, it keeps only the inputs and computes the forward values again.
     """
 
-    def __init__(
-        self, capture: Capture, result: Slot, allowed: bool, jit: Callable[..., Any]
-    ) -> None:
-        tape, self._allowed = capture.tape, allowed
+    def __init__(self, capture: Capture, index: int, jit: Callable[..., Any]) -> None:
+        tape, result = capture.tape, capture.results[index]
+        self._allowed = capture.differentiable[index]
 
         def value(*inputs: Value) -> Value:
             with no_grad():
@@ -52,9 +50,9 @@ class Differentiator:
             wrap(array, holder._node) if isinstance(holder, Tensor) else array
             for holder, array in zip(holders, arrays, strict=True)
         ]
-        return (
-            attach(self._op, operands, {}, value) if any(map(needs_grad, operands)) else wrap(value)
-        )
+        if not any(map(needs_grad, operands)):
+            return wrap(value)
+        return attach(self._op, operands, {}, value)
 
     def _rule(self, needed: Sequence[bool], grad: Value, out: Value, *inputs: Value) -> list[Value]:
         if not self._allowed:

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
+import os
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
 from tinygrad_ko import trees
 from tinygrad_ko.compiler import threads
-from tinygrad_ko.compiler.capture.guards import Place
+from tinygrad_ko.compiler.capture.places import Place
 from tinygrad_ko.compiler.capture.trace import MustRunEagerly
 from tinygrad_ko.compiler.capture.trials import Call, Capture, capture
 from tinygrad_ko.compiler.explain import Explanation, Profile, profile
-from tinygrad_ko.compiler.launcher import ALARM, MISS, Launcher, make_launcher
+from tinygrad_ko.compiler.launcher import ALARM, MISS, Launcher, Variant
 from tinygrad_ko.compiler.program import Plan, Program
 from tinygrad_ko.compiler.target import host
 from tinygrad_ko.garbage import collection_paused
@@ -30,12 +32,8 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _MOST_VARIANTS = 64
+_MOST_IDLE_BYTES = 256 << 20
 _RETRACES_BEFORE_WARNING = 10
-
-
-class Variant(NamedTuple):
-    launch: Launcher
-    capture: Capture
 
 
 def _never(args: Any, kwargs: Any, records: bool) -> Any:
@@ -67,7 +65,8 @@ class Compiled(Generic[Arguments, Result]):
         #: How many times the function has been traced and compiled.
         self.compilations = 0
         self._latest: Launcher = _never
-        self._variants: list[Variant] = []
+        self._variants: list[Variant] = []  # the most recently used first
+        self._locks: dict[int, threading.RLock] = {}
         self._places: dict[tuple[int, Any], Place] = {}
         self._numbers_seen: dict[int, set[float]] = defaultdict(set)
         self._retraces: dict[str, int] = defaultdict(int)
@@ -80,7 +79,7 @@ class Compiled(Generic[Arguments, Result]):
         if result is MISS:
             result = self._dispatch(args, kwargs, mode.records)
         if result is ALARM:
-            result = self._run_eagerly(args, kwargs)
+            result = self._run_eagerly(args, kwargs, self._variants[0].capture.gives_arrays)
         return result  # type: ignore[no-any-return]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Result]:
@@ -99,26 +98,49 @@ class Compiled(Generic[Arguments, Result]):
         return profile(Program(self._plan(captured)), captured)
 
     def _dispatch(self, args: Any, kwargs: Any, records: bool) -> Any:
-        for variant in list(self._variants):
-            result = (
-                MISS if variant.launch is self._latest else variant.launch(args, kwargs, records)
-            )
+        result = self._try_each(args, kwargs, records)
+        if result is not MISS:
+            return result
+        # A trial run changes state for a while, so another thread must not begin one meanwhile.
+        # A forked child takes a lock of its own, as the holder of this one would not be there.
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            result = self._try_each(args, kwargs, records)
             if result is not MISS:
-                self._latest = variant.launch
                 return result
+            try:
+                variant = self._compile(args, kwargs, records)
+            except MustRunEagerly:
+                return self._run_eagerly(args, kwargs, gives_arrays=False)
+        result = variant.launch(args, kwargs, records)
+        return ALARM if result is MISS else result
+
+    def _try_each(self, args: Any, kwargs: Any, records: bool) -> Any:
+        for variant in self._variants:
+            result = variant.launch(args, kwargs, records)
+            if result is not MISS:
+                self._put_first(variant)
+                return result
+        return MISS
+
+    def _compile(self, args: Any, kwargs: Any, records: bool) -> Variant:
         self._learn_what_varies()
         with collection_paused():
-            try:
-                captured = self._capture(args, kwargs)
-            except MustRunEagerly:
-                return ALARM
-            launch = make_launcher(captured, Program(self._plan(captured)), records, Compiled)
+            captured = self._capture(args, kwargs)
+            variant = Variant(captured, Program(self._plan(captured)), records, Compiled)
         captured.forget_arguments()
         self.compilations += 1
-        self._latest = launch
-        self._variants = [Variant(launch, captured), *self._variants[: _MOST_VARIANTS - 1]]
-        result = launch(args, kwargs, records)
-        return ALARM if result is MISS else result
+        self._put_first(variant)
+        return variant
+
+    def _put_first(self, variant: Variant) -> None:
+        """The least recently used variants lose their working memory, and at last their code."""
+        others = [other for other in self._variants if other is not variant][: _MOST_VARIANTS - 1]
+        self._latest, self._variants = variant.launch, [variant, *others]
+        idle_bytes = 0
+        for other in others[1:]:  # two often take turns, as training and evaluation do
+            idle_bytes += other.session_bytes * len(other.sessions)
+            if idle_bytes > _MOST_IDLE_BYTES:
+                other.sessions.clear()
 
     def _plan(self, captured: Capture) -> Plan:
         available = threads.get_num_threads()
@@ -131,11 +153,10 @@ class Compiled(Generic[Arguments, Result]):
         for condition in self._variants[0].capture.guards.broken():
             place = condition.place
             self._retraces[condition.subject] += 1
-            if place is not None and self._retraces[condition.subject] >= _changes_to_vary(
-                place.get()
-            ):
+            changes = self._retraces[condition.subject]
+            if place is not None and changes >= _changes_to_vary(place.get()):
                 self._places[place.identity] = place
-            if self._retraces[condition.subject] == _RETRACES_BEFORE_WARNING:
+            if changes == _RETRACES_BEFORE_WARNING:
                 self._warn(f"{condition.subject} changes")
         if self.compilations == 2 * _MOST_VARIANTS:
             self._warn("its arguments keep differing in shape, or are new objects each time")
@@ -144,7 +165,7 @@ class Compiled(Generic[Arguments, Result]):
         warnings.warn(
             f"jit keeps tracing {getattr(self, '__name__', 'a function')} again because {cause}. "
             "The results are right but slow. Pass what varies as arrays of a few fixed shapes.",
-            stacklevel=5,
+            stacklevel=6,
         )
 
     def _capture(self, args: Any, kwargs: Any) -> Capture:
@@ -156,26 +177,23 @@ class Compiled(Generic[Arguments, Result]):
                 arrays.append(index)
             elif type(leaf) in (int, float):
                 seen = self._numbers_seen[index]
-                seen.update([leaf] * (len(seen) < 3))
+                if len(seen) < 3:
+                    seen.add(leaf)
                 if len(seen) > _changes_to_vary(leaf):
                     numbers.append(index)
         plain = Call(self.__wrapped__, leaves, structure, arrays, [], follows_live=False)
-        places = [
-            place for place in self._places.values() if _changes_to_vary(place.get()) < math.inf
-        ]
-        attempts = [plain._replace(follows_live=True), plain]
-        if numbers or places:
-            attempts.insert(
-                0, attempts[0]._replace(varying=sorted(arrays + numbers), places=places)
-            )
+        places = [p for p in self._places.values() if _changes_to_vary(p.get()) < math.inf]
+        live = plain._replace(follows_live=True)
+        varying = live._replace(varying=sorted(arrays + numbers), places=places)
+        attempts = [varying, live, plain] if numbers or places else [live, plain]
         with collection_paused():  # the finalizers that it runs are no part of the function
             return capture(attempts)
 
-    def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
+    def _run_eagerly(self, args: Any, kwargs: Any, gives_arrays: bool) -> Any:
         """Eager mode raises the right error, or finds the result that native code could not."""
         with all_or_nothing():
             result = self._call_with_tensors(args, kwargs)
-        if self._variants and self._variants[0].capture.gives_arrays:
+        if gives_arrays:
             return trees.map_leaves(
                 lambda x: np.array(x)[()] if isinstance(x, Tensor) else x, result
             )

@@ -6,8 +6,9 @@ the guards, gathers the arrays, makes one native call and stores the results.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from sys import getrefcount
 from typing import Any
 
@@ -58,9 +59,11 @@ def _raw(grad: Tensor | Array) -> Array:
     return grad._array if isinstance(grad, Tensor) else grad
 
 
-def _store(target: Tensor | Array, array: Array, in_place: bool) -> None:
+def _store(target: Tensor | Array | np.generic, array: Array, in_place: bool) -> None:
     if isinstance(target, np.ndarray):
         target[...] = array
+    elif isinstance(target, np.generic):
+        pass  # immutable, so the function changed only its own variable
     elif in_place:
         with no_grad():
             views.write(target, wrap(array))
@@ -68,16 +71,30 @@ def _store(target: Tensor | Array, array: Array, in_place: bool) -> None:
         target._array, target._view_of = array, None
 
 
-def _all_distinct(tensors: tuple[Any, ...], others: dict[Tensor, None]) -> bool:
-    return len(set(map(id, tensors))) == len(tensors) and not any(
-        t in others for t in tensors if isinstance(t, Tensor)
-    )
+def _owner(value: Any) -> int:
+    """The identity of the Tensor or array that a write to `value` goes to."""
+    while isinstance(value, Tensor) and value._view_of is not None:
+        value = value._view_of.base
+    return id(value)
 
 
-def make_launcher(capture: Capture, program: Program, records: bool, jit: Any) -> Launcher:
-    writer = _LauncherWriter(capture, program, jit)
-    exec(compile(writer.source(records), "<jit launcher>", "exec"), writer.namespace)
-    return writer.namespace.pop("launch")  # type: ignore[no-any-return]
+def _overlaps(changed: tuple[Any, ...], others: Iterable[Any]) -> bool:
+    owners = set(map(_owner, changed))
+    return len(owners) < len(changed) or not owners.isdisjoint(map(_owner, others))
+
+
+class Variant:
+    """The compiled code for one kind of call."""
+
+    def __init__(self, capture: Capture, program: Program, records: bool, jit: Any) -> None:
+        writer = _LauncherWriter(capture, program, jit)
+        exec(compile(writer.source(records), "<jit launcher>", "exec"), writer.namespace)
+        self.capture = capture
+        self.launch: Launcher = writer.namespace.pop("launch")
+        #: Those that no call is using. Clearing the list frees their memory.
+        self.sessions: list[_Session] = writer.namespace["sessions"]
+        output_bytes = sum(slot.nbytes for slot in capture.tape.outputs)
+        self.session_bytes = program.plan.workspace_bytes + 2 * output_bytes
 
 
 class _LauncherWriter:
@@ -89,21 +106,18 @@ class _LauncherWriter:
         self.namespace.update(
             MISS=MISS, ALARM=ALARM, Tensor=Tensor, ndarray=np.ndarray, empty=np.empty, wrap=wrap,
             array=np.array, admit=_admit, raw=_raw, store=_store, getrefcount=getrefcount,
-            threads=threads, refresh=views.refresh, all_distinct=_all_distinct, sessions=[],
+            threads=threads, refresh=views.refresh, owner=_owner, overlaps=_overlaps, sessions=[],
         )  # fmt: skip
         self.results = sum(type(result) is Slot for result in capture.results)
         self.effects = [effect for effect in capture.effects if effect.slot is not None]
 
     def source(self, records: bool) -> str:
+        inputs = [self._input(i, source) for i, source in enumerate(self.capture.sources)]
         checks = [
             f"if records is not {records} or threads.chosen != {threads.chosen}: return MISS",
             *self._arguments(),
             *[f"if not ({test}): return MISS" for test in self._conditions()],
-            *[
-                line
-                for i, source in enumerate(self.capture.sources)
-                for line in self._input(i, source)
-            ],
+            *itertools.chain.from_iterable(inputs),
         ]
         lines = [
             "try:",
@@ -160,6 +174,10 @@ class _LauncherWriter:
         tests += [
             f"{self.name(t)}._array is {self.name(array)}" for t, array in capture.peeked.items()
         ]
+        for kind, holder, _ in capture.effects:
+            if kind == "in place" and isinstance(holder, Tensor) and holder._view_of is not None:
+                link = f"{self.name(holder)}._view_of"
+                tests.append(f"{link}.base_array is {link}.base._array")
         inputs = capture.call.inputs()
         for holder, present in capture.grads_read.items():
             if not isinstance(holder, int) or isinstance(inputs[holder], Tensor):
@@ -189,21 +207,32 @@ class _LauncherWriter:
                 f"if type({v}) is not {self.name(type(value))}: return MISS",
                 f"{x} = {convert}({v})",
             ]
+            is_written = source.holder in {effect.holder for effect in self.capture.effects}
+            if is_written and self.capture.differentiable:  # the gradient needs the old values
+                lines.append(f"{x} = {x}.copy()")
         return [*lines, f"if not ({fits}): {x} = {admit}"]
 
     def _aliasing(self) -> list[str]:
         """The trace took each argument for a Tensor of its own, which matters if any is changed."""
-        capture, inputs = self.capture, self.capture.call.inputs()
-        changes_argument = any(isinstance(effect.holder, int) for effect in capture.effects)
-        tensors = [
-            f"v{i}" for i, value in enumerate(inputs) if isinstance(value, Tensor | np.ndarray)
-        ]
-        changed = {e.holder: None for e in capture.effects if isinstance(e.holder, Tensor)}
-        if changes_argument:
-            others = self.name(capture.guards.tensors)
-            return [f"if not all_distinct(({', '.join(tensors)},), {others}): return ALARM"]
-        tensors = [f"v{i}" for i, value in enumerate(inputs) if isinstance(value, Tensor)]
-        return [f"if {v} in {self.name(changed)}: return ALARM" for v in tensors if changed]
+        inputs = list(enumerate(self.capture.call.inputs()))
+        holders = dict.fromkeys(effect.holder for effect in self.capture.effects)
+        state = {holder: None for holder in holders if isinstance(holder, Tensor)}
+        changed = "".join(f"v{i}, " for i, _ in inputs if i in holders)
+        lines = []
+        if changed:
+            rest = "".join(f"v{i}, " for i, _ in inputs if i not in holders)
+            graded = [holder for holder, present in self.capture.grads_read.items() if present]
+            rest += "".join(f"{self._holder(holder)}._grad, " for holder in graded)
+            reached = self.name(self.capture.guards.tensors)
+            lines.append(f"if overlaps(({changed}), ({rest}*{reached},)): return ALARM")
+        changed_ids = self.name(set(map(id, state)))
+        for i, value in inputs:
+            if i in holders and isinstance(value, np.ndarray):
+                lines.append(f"if not v{i}.flags.writeable: return ALARM")
+            elif state and isinstance(value, Tensor):
+                is_view = f"v{i}._view_of is not None and owner(v{i}) in {changed_ids}"
+                lines.append(f"if v{i} in {self.name(state)} or {is_view}: return ALARM")
+        return lines
 
     def _run(self) -> list[str]:
         slots = self.capture.tape.outputs
@@ -235,9 +264,8 @@ class _LauncherWriter:
         lines += [
             f"y{i} = empty({self.name(slots[i].shape)}, {self.name(slots[i].dtype)})" for i in fresh
         ]
-        arrays = [f"x{i}" for i in range(len(self.capture.sources))] + [
-            f"y{i}" for i in range(len(slots))
-        ]
+        arrays = [f"x{i}" for i in range(len(self.capture.sources))]
+        arrays += [f"y{i}" for i in range(len(slots))]
         return [
             *lines,
             f"alarm = session.run((session.header, {', '.join(arrays)}))",
@@ -268,8 +296,11 @@ class _LauncherWriter:
             return [f"{holder}._grad = {y}"] * is_tensor, []
         if effect.kind == "grad":
             return [f"{holder}._grad = {y}"], []
+        is_view = effect.holder._view_of is not None
         if effect.kind == "data":
-            return [f"{holder}._array = {y}"], []
+            return [f"{holder}._array = {y}"] + [f"{holder}._view_of = None"] * is_view, []
+        if is_view:  # it is refreshed with its base
+            return [], []
         assignments = [f"before_{y} = {holder}._array", f"{holder}._array = {y}"]
         return assignments, [f"if {holder}._views: refresh({holder}, before_{y})"]
 
@@ -280,15 +311,9 @@ class _LauncherWriter:
                 values.append(self.name(result) + ".copy()" * isinstance(result, np.ndarray))
                 continue
             if index in capture.differentiable:
-                attach = Differentiator(capture, result, capture.differentiable[index], self.jit)
-                holders = [
-                    self._holder(s.holder) if s.kind in ("argument", "tensor") else "None"
-                    for s in capture.sources
-                ]
-                arrays = [f"x{i}" for i in range(len(holders))]
-                values.append(
-                    f"{self.name(attach)}(y{number}, [{', '.join(holders)}], [{', '.join(arrays)}])"
-                )
+                values.append(self._differentiable(index, f"y{number}"))
+            elif index in capture.number_results:
+                values.append(f"y{number}.item()")
             elif capture.gives_arrays:
                 values.append(f"y{number}" + "[()]" * (not result.shape))
             else:
@@ -297,3 +322,13 @@ class _LauncherWriter:
         if capture.structure.kind is None:
             return [f"return {values[0]}"]
         return [f"return {self.name(capture.structure)}.build([{', '.join(values)}])"]
+
+    def _differentiable(self, index: int, y: str) -> str:
+        capture = self.capture
+        attach = Differentiator(capture, index, self.jit)
+        holders = [
+            self._holder(source.holder) if source.kind in ("argument", "tensor") else "None"
+            for source in capture.sources
+        ]
+        arrays = [f"x{i}" for i in range(len(holders))]
+        return f"{self.name(attach)}({y}, [{', '.join(holders)}], [{', '.join(arrays)}])"

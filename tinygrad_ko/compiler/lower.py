@@ -19,13 +19,14 @@ from tinygrad_ko.compiler.tape import Entry, Slot, Tape
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.graph import Family, Shape
 from tinygrad_ko.ops.contraction import contract, parse
-from tinygrad_ko.ops.elementwise import requirement
+from tinygrad_ko.ops.elementwise import identity, requirement
 from tinygrad_ko.ops.indexing import gather, last_writer, scatter_add
 
 #: Ops on constants are run once, while compiling, up to this many elements.
 _FOLDED_SIZE = 1 << 16
 #: Their checks are kept even if their results are not used.
 _MAY_FAIL = (requirement, gather, scatter_add, last_writer)
+_SKIP_EMPTY_OPERANDS = ("embed", "concatenate", "assign")
 _COMBINERS = {
     "sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum",
     "cumsum": "add", "cumprod": "multiply",
@@ -53,9 +54,7 @@ def lower(tape: Tape, target: Target, threads: int) -> Lowered:
         view = lowering.view_of(slot)
         buffer = view.buffer
         if not view.is_whole() or buffer.external is not None or buffer.constant is not None:
-            copy = lowering.empty(view.shape, view.dtype)
-            lowering.write(copy, view)
-            buffer = copy.buffer
+            buffer = lowering.copy_of(slot).buffer
         buffer.external = position
     return Lowered(simplify(lowering.statements, lowering.alarm), lowering.alarm)
 
@@ -93,6 +92,14 @@ class _Lowering(Builder):
             self.views[slot] = self.constant(self.tape.constants[slot])
         return self.views[slot]
 
+    def copy_of(self, slot: Slot) -> View:
+        view = self.view_of(slot)
+        if not _is_native(view.dtype):
+            return self._through_numpy(Entry(identity, (slot,), {}, slot, (), self.call), [view])
+        copy = self.empty(view.shape, view.dtype)
+        self.write(copy, view)
+        return copy
+
     def operands(self, entry: Entry) -> list[Any]:
         return [self.view_of(x) if type(x) is Slot else x for x in entry.operands]
 
@@ -110,6 +117,8 @@ class _Lowering(Builder):
         method: Callable[..., View] | None = getattr(self, f"_lower_{op.name}", None)
         try:
             if not all(map(_is_native, [out.dtype, *(x.dtype for x in views)])):
+                raise _Unsupported
+            if not all(x.size for x in views) and op.name not in _SKIP_EMPTY_OPERANDS:
                 raise _Unsupported
             if method is not None:
                 return method(entry, *operands, **entry.params)

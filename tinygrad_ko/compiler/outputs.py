@@ -7,7 +7,6 @@ Arrays that nothing refers to any more are used again.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from sys import getrefcount
 
@@ -52,6 +51,6 @@ class Outputs:
 
 
 def _allocate(slot: Slot) -> Array:
-    if math.prod(slot.shape) * slot.dtype.itemsize < _WORTH_ALIGNING_BYTES:
+    if slot.nbytes < _WORTH_ALIGNING_BYTES:
         return np.empty(slot.shape, slot.dtype)
     return aligned_empty(slot.shape, slot.dtype, skew=slot.number * 5 % 64)  # spreads cache sets

@@ -1,30 +1,24 @@
 """The Python state that a traced function may have read, as conditions to test before each call.
 
-`Reads` notes the code that ran. `Guards` then walks from the function, its arguments and the
-globals which that code names, through the attributes which it names, and all containers.
+Given the code that ran, `Guards` walks from the function, its arguments and the globals which
+that code names, through the attributes which it names, and all containers.
 """
 
 from __future__ import annotations
 
 import array
-import dis
 import functools
-import inspect
 import operator
-import os
 import pickle
 import random
 import sys
-import sysconfig
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
+from inspect import getmodule, ismemberdescriptor
 from types import (
-    CellType,
-    CodeType,
-    FrameType,
     FunctionType,
     MappingProxyType,
     MethodType,
@@ -34,96 +28,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_ko.compiler.capture.places import CellAsMapping, Place
+from tinygrad_ko.compiler.capture.reads import Reads, globals_in, is_foreign, is_foreign_module
 from tinygrad_ko.graph import Array, Node, Op
-from tinygrad_ko.origin import ENGINE_FOLDER, LIBRARY_FOLDERS
+from tinygrad_ko.origin import LIBRARY_FOLDERS
 from tinygrad_ko.tensor import Tensor
 from tinygrad_ko.undo import state_of
 
 _ATOMS = (int, float, bool, str, bytes, type(None), np.generic, np.dtype, range, type(...))
-_DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque, MappingProxyType)
 #: Longer lists and dicts are compared in one call instead of item by item.
 _SHORT_LIST, _SHORT_DICT = 16, 128
-
-
-@functools.cache
-def _is_foreign(file: str) -> bool:
-    """Whether `file` is the engine's, NumPy's or Python's, none of which hold a user's state."""
-    if file.startswith((ENGINE_FOLDER, os.path.dirname(np.__file__), "<frozen")):
-        return True
-    return file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
-
-
-def _file_of(module: ModuleType | None) -> str:
-    is_built_in = module is None or module.__name__ in sys.stdlib_module_names
-    return str(getattr(module, "__file__", None) or ("<frozen" if is_built_in else ""))
-
-
-@functools.lru_cache(maxsize=1024)
-def _globals_in(code: CodeType) -> list[str]:
-    """Unlike `co_names`, this does not take the `step` in `optimizer.step` for a global."""
-    kinds = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
-    names = [step.argval for step in dis.get_instructions(code) if step.opname in kinds]
-    return names + [x for x in code.co_consts if type(x) is str and "globals" in names]
-
-
-class Reads:
-    """The names in the code that ran, and the objects whose attributes it may reach by any name."""
-
-    def __init__(self) -> None:
-        self.code: dict[CodeType, dict[str, Any]] = {}
-        self.open_objects: dict[int, Any] = {}
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        previous = sys.gettrace()
-        sys.settrace(self._on_call)
-        try:
-            yield
-        finally:
-            sys.settrace(previous)
-
-    def _on_call(self, frame: FrameType, event: str, arg: Any) -> None:
-        code = frame.f_code
-        if _is_foreign(code.co_filename):
-            return
-        self.code[code] = frame.f_globals
-        if not _DYNAMIC_ACCESS.isdisjoint(code.co_names):
-            named = [frame.f_globals.get(name) for name in _globals_in(code)]
-            for value in [*frame.f_locals.values(), *named]:
-                if not isinstance(value, Tensor | np.ndarray | ModuleType | type):
-                    self.open_objects[id(value)] = value
-
-
-class CellAsMapping(NamedTuple):
-    """Lets a closure's variable be read and replaced like a dict's entry."""
-
-    cell: CellType
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.cell.cell_contents
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.cell.cell_contents = value
-
-
-class Place(NamedTuple):
-    """`container[key]`, where a number or an array is kept."""
-
-    container: Any
-    key: Any
-
-    @property
-    def identity(self) -> tuple[int, Any]:
-        holder = self.container.cell if type(self.container) is CellAsMapping else self.container
-        return id(holder), self.key
-
-    def get(self) -> Any:
-        """The value here, or None if it has gone."""
-        try:
-            return self.container[self.key]
-        except (LookupError, ValueError):
-            return None
 
 
 class Condition(NamedTuple):
@@ -184,7 +99,7 @@ class Guards:
             (id(scope), name): scope
             for code, scope in reads.code.items()
             if not code.co_filename.startswith(LIBRARY_FOLDERS)  # whose globals never change
-            for name in _globals_in(code)
+            for name in globals_in(code)
         }
         for (_, name), scope in named.items():
             if name in scope:
@@ -274,17 +189,15 @@ class Guards:
         elif isinstance(value, functools.partial):
             self._reach([value.func, value.args, value.keywords], subject, is_open)
         elif isinstance(value, ModuleType):
-            if not _is_foreign(_file_of(value)):
+            if not is_foreign_module(value):
                 self._visit_attributes(value, subject, False)
         elif isinstance(value, type):
             self._visit_class(value)
         else:
             if isinstance(value, _CONTAINERS):
                 self._visit_container(value, subject, is_open)
-            elif isinstance(value, Mapping | Sequence) and _is_foreign(
-                _file_of(inspect.getmodule(type(value)))
-            ):
-                is_open = True  # such as a ChainMap, whose own code names what it holds
+            elif isinstance(value, Mapping | Sequence):  # a ChainMap's own code names what it holds
+                is_open = is_open or is_foreign_module(getmodule(type(value)))
             self._visit_hidden(value, subject)
             self._visit_attributes(value, subject, is_open)
             self._reach([type(value)], subject, False)
@@ -322,7 +235,7 @@ class Guards:
         code = function.__code__
         if code in self._reads.code:
             self._reach([function.__defaults__, function.__kwdefaults__], subject, False)
-        elif not _is_foreign(code.co_filename):
+        elif not is_foreign(code.co_filename):
             return
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
@@ -337,7 +250,7 @@ class Guards:
 
     def _visit_class(self, kind: type) -> None:
         module = sys.modules.get(kind.__module__)
-        if module is not None and _is_foreign(_file_of(module)):
+        if module is not None and is_foreign_module(module):
             return
         for key, value in vars(kind).items():
             function = getattr(value, "fget", None) or getattr(value, "__func__", value)
@@ -360,16 +273,15 @@ class Guards:
                 self._entry(source, f"{subject}.{key}", is_open, Place(attributes, key))
         for kind in type(value).__mro__:
             for key, member in vars(kind).items() if "__slots__" in vars(kind) else ():
-                wanted = inspect.ismemberdescriptor(member) and (is_open or key in self._names)
+                wanted = ismemberdescriptor(member) and (is_open or key in self._names)
                 if wanted and hasattr(value, key):
                     read = functools.partial(getattr, value, key)
                     self._entry(f"{name}.{key}", f"{subject}.{key}", is_open, read)
 
     def _visit_container(self, items: Any, subject: str, is_open: bool) -> None:
         name, is_dict = self.name(items), isinstance(items, Mapping)
-        if isinstance(items, dict | list) and len(items) <= (
-            _SHORT_DICT if is_dict else _SHORT_LIST
-        ):
+        most = _SHORT_DICT if is_dict else _SHORT_LIST
+        if isinstance(items, dict | list) and len(items) <= most:
             self._require(f"len({name}) == {len(items)}", subject)
             for key in items if is_dict else range(len(items)):
                 plain = type(key) in (str, int)

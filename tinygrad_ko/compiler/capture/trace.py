@@ -12,19 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_ko import views
+from tinygrad_ko.compiler.capture.numbers import (
+    Number,
+    gives_number,
+    require_exact,
+    with_numbers_cast,
+)
 from tinygrad_ko.compiler.tape import Entry, Slot, is_opaque
-from tinygrad_ko.graph import Array, Family, Op, Shape, Value
+from tinygrad_ko.graph import Array, Op, Shape, Value
 from tinygrad_ko.modes import current_mode, using
+from tinygrad_ko.ops.indexing import gather
 from tinygrad_ko.origin import current_source
 from tinygrad_ko.recording import attach, needs_grad
 from tinygrad_ko.tensor import Tensor, wrap
 from tinygrad_ko.undo import Journal
-
-# Python's own arithmetic on numbers gives numbers, where NumPy's functions give typed scalars.
-_PYTHON_ARITHMETIC = {
-    "add", "subtract", "multiply", "divide", "power", "negative", "positive", "absolute",
-    "floor_divide", "remainder",
-}  # fmt: skip
 
 _inside_kernel = ContextVar("inside_kernel", default=False)
 
@@ -35,12 +36,6 @@ class JitError(RuntimeError):
 
 class MustRunEagerly(Exception):
     """The function is part of a graph that reaches outside it."""
-
-
-class Number(Tensor):
-    """Stands in for a Python number that varies: it takes the dtype of whatever it meets."""
-
-    __slots__ = ()
 
 
 class Source(NamedTuple):
@@ -85,6 +80,8 @@ class Trace(Journal):
         self._swapped: list[tuple[Tensor, Array]] = []
         self._views: list[weakref.ReferenceType[Tensor]] = []
         self._constants: set[Slot] = set()
+        #: `x` and `x[n]` for a Number `n`: a copy here, where a plain number gives a view.
+        self._shared_eagerly: set[Slot | float] = set()
         self._count = self._depth = 0
         # A second trial only compares structure, so it skips the arithmetic of the first. That also
         # keeps a user's kernel, which may count calls or draw random numbers, from running twice.
@@ -138,16 +135,14 @@ class Trace(Journal):
     # Events
 
     def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
-        stays_number = op.name in _PYTHON_ARITHMETIC and all(
-            type(x) in (Number, int, float, bool) for x in operands
-        )
+        stays_number = gives_number(op, operands)
         passes_numbers_on = op.body is not None and not (op.rules or op.joint_rule)
-        if not (stays_number or passes_numbers_on) and Number in map(type, operands):
-            start = len(self.calls)
-            operands = _with_numbers_cast(op, operands)
-            self.number_calls.update(range(start, len(self.calls)))
-        if stays_number and not self._depth:
-            self.number_calls.add(len(self.calls))
+        start = len(self.calls)
+        if stays_number:
+            require_exact(op, operands)
+        elif not passes_numbers_on and Number in map(type, operands):
+            operands = with_numbers_cast(op, operands)
+        self.number_calls.update(range(start, len(self.calls) + (stays_number and not self._depth)))
         slots = tuple([self._operand(x) for x in operands])
         is_constant = all(type(x) is not Slot or x in self._constants for x in slots)
         if op.body is None:
@@ -165,6 +160,8 @@ class Trace(Journal):
             self.calls.append(entry)
         if stays_number:
             result.__class__ = Number
+        if op is gather and Number in map(type, operands):
+            self._shared_eagerly.update((slot, *slots[:1]))
         if op.write_back is not None:
             if op.body is not None:
                 views.link(result, result._array, op, operands[0], params)
@@ -174,10 +171,8 @@ class Trace(Journal):
     def _run_primitive(
         self, op: Op, operands: Sequence[Value], params: dict[str, Any], is_constant: bool
     ) -> Tensor:
-        opaque, key = (
-            is_opaque(op),
-            (len(self.primitives), op.name, *[getattr(x, "shape", ()) for x in operands]),
-        )
+        opaque = is_opaque(op)
+        key = (len(self.primitives), op.name, *[getattr(x, "shape", ()) for x in operands])
         if key in self._earlier_layouts and (opaque or not (is_constant or op.write_back)):
             result = attach(op, operands, params, _zeros(*self._earlier_layouts[key]))
         else:
@@ -239,6 +234,8 @@ class Trace(Journal):
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         self.slot_of(value)
+        if in_place and self._shared_eagerly and self.slot_of(tensor) in self._shared_eagerly:
+            raise JitError("A view that is written to needs a plain number as its index.")
         self.written[tensor] = value._array
         self.write_counts[tensor] += 1
         super().write(tensor, value, in_place)
@@ -282,15 +279,3 @@ def _zeros(shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Array:
     if order == sorted(order):
         return np.zeros(shape, dtype)
     return np.zeros([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
-
-
-def _with_numbers_cast(op: Op, operands: Sequence[Value]) -> list[Value]:
-    dtypes = [x.dtype for x in operands if hasattr(x, "dtype") and type(x) is not Number]
-
-    def cast(number: Tensor) -> Tensor:
-        is_float = number.dtype.kind == "f"
-        if not dtypes or not (is_float or op.family is Family.ELEMENTWISE):
-            return number
-        return number.astype(np.result_type(*dtypes, 0.0 if is_float else 0), copy=False)
-
-    return [cast(x) if type(x) is Number else x for x in operands]

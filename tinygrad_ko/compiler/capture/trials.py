@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_ko import trees
-from tinygrad_ko.compiler.capture.guards import Guards, Place, Reads, role_of, same_array, same_atom
+from tinygrad_ko.compiler.capture.guards import Guards, role_of, same_array, same_atom
+from tinygrad_ko.compiler.capture.numbers import Number
+from tinygrad_ko.compiler.capture.places import Place
+from tinygrad_ko.compiler.capture.reads import Reads
 from tinygrad_ko.compiler.capture.trace import JitError, MustRunEagerly, Source, Trace
 from tinygrad_ko.compiler.tape import Entry, Slot, Tape
 from tinygrad_ko.graph import Array, ancestors
@@ -55,6 +58,7 @@ class Outcome:
     results: list[Any] = field(default_factory=list)  # slots, and values that are not Tensors
     structure: trees.Structure = trees.LEAF
     differentiable: dict[int, bool] = field(default_factory=dict)  # by result; False: refuses
+    number_results: list[int] = field(default_factory=list)
     tracked_state: list[Tensor] = field(default_factory=list)
 
 
@@ -72,6 +76,7 @@ class Capture:
     results: list[Any]
     structure: trees.Structure
     differentiable: dict[int, bool]
+    number_results: list[int]  # the positions of those that eager mode gives as Python numbers
     gives_arrays: bool
 
     def forget_arguments(self) -> None:
@@ -169,6 +174,7 @@ def _note_outcome(outcome: Outcome, result: Any) -> None:
     positions: dict[Tensor, int] = {tensor: i for i, tensor in enumerate(outcome.stand_ins)}
     leaves, outcome.structure = trees.flatten(result)
     outcome.results = [trace.slot_of(x) if isinstance(x, Tensor) else x for x in leaves]
+    outcome.number_results = [i for i, x in enumerate(leaves) if type(x) is Number]
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor) and _has_whole_graph(leaf):
             assert leaf._node is not None
@@ -270,10 +276,9 @@ def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Cap
         if source.kind == "tensor":
             tape.state.append(source.slot)
             guards.watch(source.holder, source.holder.name or "a Tensor")
-        holder = (
-            positions.get(source.holder, source.holder) if source.kind == "grad" else source.holder
-        )
-        sources.append(source._replace(holder=holder, array=None))
+        if source.kind == "grad":
+            source = source._replace(holder=positions.get(source.holder, source.holder))
+        sources.append(source._replace(array=None))
         tape.inputs.append(source.slot)
 
     guards.keep_dtypes(but={source.holder for source in sources if source.kind == "tensor"})
@@ -300,5 +305,6 @@ def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Cap
         second.results,
         second.structure,
         second.differentiable,
+        second.number_results,
         gives_arrays=not uses_tensors and not any(s.kind == "tensor" for s in sources),
     )

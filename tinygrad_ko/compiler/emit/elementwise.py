@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -18,7 +19,8 @@ Emitter = Callable[..., Vector]
 def _extreme(relation: str) -> Emitter:
     def choose(a: Vector, b: Vector) -> Vector:
         chosen = b.compare(relation, a).select(b, a)  # keeps a NaN in `a`
-        if a.dtype.kind != "f" or (b.name.startswith("splat") and "0x7ff8" not in b.name):
+        is_plain_literal = b.name.startswith("splat") and not re.search("0x[7f]ff[89a-f]", b.name)
+        if a.dtype.kind != "f" or is_plain_literal:
             return chosen
         return b.is_nan().select(b, chosen)
 
