@@ -40,8 +40,8 @@ def diagnose(
     inputs = [_as_input(value) for value in (x if isinstance(x, tuple) else (x,))]
     input_size = _size_of_input(inputs)
     watcher = Watcher(dict(model.named_parameters()))
-    with tk.enable_grad(), np.errstate(all="ignore"):
-        with _left_as_found(model, watcher), tk.observing(watcher):
+    with tk.dry_run(), tk.enable_grad(), np.errstate(all="ignore"):
+        with _keeping_attributes(model), tk.observing(watcher):
             result = model(*inputs)
         output = next(
             (leaf for leaf in tk.trees.flatten(result)[0] if watcher.source_of(leaf)), None
@@ -100,14 +100,13 @@ def _size_of_input(inputs: list[Any]) -> float:
 
 
 @contextmanager
-def _left_as_found(model: Module, watcher: Watcher) -> Iterator[None]:
+def _keeping_attributes(model: Module) -> Iterator[None]:
     attributes = [vars(module) for module in model.modules()]
     nested = [v for each in attributes for v in each.values() if isinstance(v, list | dict)]
     saved = [(container, copy.copy(container)) for container in attributes + nested]
     try:
         yield
     finally:
-        watcher.undo_writes()
         for container, contents in saved:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(contents)

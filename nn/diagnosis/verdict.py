@@ -13,7 +13,9 @@ _SATURATED, _DEAD = 0.5, 0.8  # deep ReLU networks with He's weights have up to 
 _SMALL_STD, _LARGE_STD = 1e-3, 50.0
 _STD_FACTOR = 10.0  # ten sound tanh layers lose a factor of 3
 _INFLUENCE_LOSS, _INFLUENCE_GAIN = 100.0, 1000.0
-_RECTIFIERS = ("relu", "relu6", "leaky_relu", "maximum", "gelu", "silu", "mish", "softplus", "elu")
+_RECTIFIERS = (
+    "relu", "relu6", "leaky_relu", "prelu", "maximum", "gelu", "silu", "mish", "softplus", "elu",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Use:
 
 
 class Watcher(tk.Observer):
-    """Collects each `Use`, and remembers what it takes to undo the writes of the pass."""
+    """Collects each `Use`."""
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self.uses: list[Use] = []
@@ -52,8 +52,6 @@ class Watcher(tk.Observer):
         self._weights = {id(p): p for p in parameters.values() if p.ndim > 1}  # and their views
         self._sources: dict[int, Use] = {}
         self._alive: list[Tensor] = []  # so that no id is used twice
-        self._made: set[int] = set()
-        self._overwritten: dict[int, tuple[Tensor, tk.Array]] = {}
 
     def source_of(self, tensor: Tensor) -> Use | None:
         return self._sources.get(id(tensor))
@@ -78,7 +76,7 @@ class Watcher(tk.Observer):
             is_masked = op.family is tk.Family.ELEMENTWISE and result.shape == weights[0].shape
             if not signals or is_masked:
                 self._weights[id(result)] = weights[0]
-        elif use and not use.activation and op.name in _ACTIVATIONS and len(arrays) == 1:
+        elif use and not use.activation and _is_activation(op, arrays):
             use.activation, use.output = op.name, result.requires_grad_()
             result = self._stand_in(result)
         elif op.name == "softmax":
@@ -86,7 +84,6 @@ class Watcher(tk.Observer):
         if use is not None and is_float:
             self._sources[id(result)] = use
         self._alive.append(result)
-        self._made.add(id(result))
         return result
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
@@ -97,14 +94,7 @@ class Watcher(tk.Observer):
         if id(value) in self._sources:
             self._sources[id(tensor)] = self._sources[id(value)]
             self._alive.append(tensor)
-        if id(tensor) not in self._made:
-            self._overwritten.setdefault(id(tensor), (tensor, tensor.numpy()))
         super().write(tensor, value, in_place)
-
-    def undo_writes(self) -> None:
-        """Give running statistics and random states their earlier values."""
-        for tensor, values in self._overwritten.values():
-            tensor.data = values
 
 
 def _is_layer(op: tk.Op, signals: list[Value]) -> bool:
@@ -112,3 +102,7 @@ def _is_layer(op: tk.Op, signals: list[Value]) -> bool:
     if op.family is tk.Family.LINEAR:
         return any(x.dtype.kind in "iu" for x in signals)
     return op.family in (tk.Family.BILINEAR, tk.Family.GENERAL)
+
+
+def _is_activation(op: tk.Op, arrays: list[Value]) -> bool:
+    return op.name == "prelu" or (op.name in _ACTIVATIONS and len(arrays) == 1)

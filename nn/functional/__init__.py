@@ -10,3 +10,4 @@ from nn.functional.noise import *
 from nn.functional.normalization import *
 from nn.functional.pooling import *
 from nn.functional.recurrent import *
+from nn.functional.resizing import *

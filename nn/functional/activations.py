@@ -9,8 +9,8 @@ from nn.functional._shared import floating
 from tinygrad_ko import Value, sigmoid, tanh
 
 __all__ = [
-    "elu", "gelu", "leaky_relu", "log_softmax", "logsigmoid", "relu", "sigmoid", "silu", "softmax",
-    "softplus", "tanh",
+    "elu", "gelu", "leaky_relu", "log_softmax", "logsigmoid", "prelu", "relu", "sigmoid", "silu",
+    "softmax", "softplus", "tanh",
 ]  # fmt: skip
 
 ELEMENTWISE = tk.Family.ELEMENTWISE
@@ -45,6 +45,26 @@ def _leaky_relu(x: Value, slope: float) -> Value:
 def leaky_relu(input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Value:
     """x where it is positive, else `negative_slope * x`."""
     return _leaky_relu(floating(input), slope=float(negative_slope))
+
+
+@tk.composite(
+    lambda grad, out, x, slope: tk.where(x > 0, grad, tk.chain(grad, slope)),
+    lambda grad, out, x, slope: tk.chain(grad, tk.minimum(x, 0)),
+    family=ELEMENTWISE,
+)
+def _prelu(x: Value, slope: Value) -> Value:
+    return tk.where(x > 0, x, x * slope)
+
+
+def prelu(input: Value, weight: Value) -> Value:
+    """`leaky_relu` with slopes that are learnt: one, or one for each channel of (N, C, ...)."""
+    weight = tk.as_array(weight)
+    x = floating(input, weight)
+    if weight.size == 1:
+        return _prelu(x, weight.reshape(()))
+    if weight.shape != x.shape[1:2]:
+        raise ValueError(f"prelu: slopes of shape {weight.shape} do not fit axis 1 of {x.shape}.")
+    return _prelu(x, weight.reshape((-1,) + (1,) * (x.ndim - 2)))
 
 
 def _elu_rule(grad: Value, out: Value, x: Value, alpha: float) -> Value:

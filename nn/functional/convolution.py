@@ -14,16 +14,7 @@ from typing import Any
 import numpy as np
 
 import tinygrad_ko as tk
-from nn.functional._geometry import (
-    Margins,
-    Size,
-    batched,
-    check_fit,
-    padded,
-    padded_lengths,
-    per_axis,
-    spans,
-)
+from nn.functional._geometry import Margins, Size, batched, check_fit, padded, per_axis, spans
 from nn.functional._shared import (
     add_into,
     blocks,
@@ -35,7 +26,7 @@ from nn.functional._shared import (
 )
 from tinygrad_ko import Shape, Value
 
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "pad"]
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"]
 
 
 def _labels(rank: int, groups: int) -> tuple[str, str, str]:
@@ -316,23 +307,3 @@ def _transposed_convolution(rank: int) -> Callable[..., Value]:
 
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
 conv_transpose1d, conv_transpose2d = map(_transposed_convolution, (1, 2))
-
-_NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
-
-
-def pad(input: Value, pad: Sequence[int], mode: str = "constant", value: float | None = 0) -> Value:
-    """Pad by (left, right, top, bottom, ...), from the last axis backwards; negative numbers crop.
-
-    `mode` is "constant", "reflect", "replicate" or "circular".
-    """
-    x = tk.as_array(input)
-    if len(pad) % 2 or len(pad) > 2 * x.ndim:
-        raise ValueError(f"pad: {tuple(pad)} is not a pair for each of the last axes of {x.shape}.")
-    margins = tuple(zip(pad[-2::-2], pad[::-2], strict=True))
-    if margins and min(padded_lengths(x.shape, margins)) < 0:
-        raise ValueError(f"pad: {tuple(pad)} crops more than there is of shape {x.shape}.")
-    if mode == "constant":
-        return padded(x, margins, value or 0)
-    if mode not in _NUMPY_MODES:
-        raise ValueError(f"pad: the mode is constant, {', '.join(_NUMPY_MODES)}; not {mode!r}.")
-    return tk.pad(x, ((0, 0),) * (x.ndim - len(margins)) + margins, _NUMPY_MODES[mode])

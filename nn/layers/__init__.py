@@ -10,3 +10,4 @@ from nn.layers.noise import *
 from nn.layers.normalization import *
 from nn.layers.pooling import *
 from nn.layers.recurrent import *
+from nn.layers.resizing import *

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from numpy.typing import DTypeLike
+
 from nn import functional as F
+from nn.init import Spec, constant, parameter
 from nn.module import Module
 from tinygrad_ko import Value
 
 __all__ = [
-    "ELU", "GELU", "LeakyReLU", "LogSigmoid", "LogSoftmax", "ReLU", "SiLU", "Sigmoid", "Softmax",
-    "Softplus", "Tanh",
+    "ELU", "GELU", "LeakyReLU", "LogSigmoid", "LogSoftmax", "PReLU", "ReLU", "SiLU", "Sigmoid",
+    "Softmax", "Softplus", "Tanh",
 ]  # fmt: skip
 
 
@@ -44,6 +47,24 @@ class LeakyReLU(Module):
 
     def forward(self, input: Value) -> Value:
         return F.leaky_relu(input, self.negative_slope)
+
+
+class PReLU(Module):
+    """`LeakyReLU` that learns its slope, or one for each channel of (N, num_parameters, ...)."""
+
+    def __init__(
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        *,
+        weight_init: Spec | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.num_parameters = num_parameters
+        self.weight = parameter(weight_init or constant(init), (num_parameters,), dtype)
+
+    def forward(self, input: Value) -> Value:
+        return F.prelu(input, self.weight)
 
 
 class ELU(Module):

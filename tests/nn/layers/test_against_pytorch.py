@@ -145,6 +145,22 @@ def test_pad(args):
     compare_function("pad", normal((1, 2, 3, 4)), *args)
 
 
+@settings(max_examples=200)
+@given(
+    pairs(2, 12),
+    st.one_of(
+        st.fixed_dictionaries({"size": pairs(1, 25)}),
+        st.fixed_dictionaries({"scale_factor": st.sampled_from([0.5, 0.7, 1, 1.6, 2, (3, 2.5)])}),
+    ),
+    st.sampled_from(["nearest", "nearest-exact", "bilinear", "bicubic"]),
+    st.booleans(),
+)
+def test_any_interpolation(lengths, size, mode, aligned):
+    aligned = None if "nearest" in mode else aligned
+    inputs = normal((2, 2, *lengths))
+    compare_function("interpolate", inputs, **size, mode=mode, align_corners=aligned)
+
+
 def test_normalize():
     compare_function("normalize", normal((3, 4)))
     compare_function("normalize", normal((3, 4)), p=1, dim=0)
