@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 import tinygrad_ko as tk
-from nn import functional as F
-from nn.layers import CrossEntropyLoss, NLLLoss
 from nn.optim import Optimizer, clip_grad_norm_
 from nn.optim.optimizer import parameters_of
+from nn.training.measures import Measure, is_over_classes, is_summed, label_weights
 from nn.training.mpi import world
 from tinygrad_ko import Array, Tensor, Value
 
@@ -33,7 +31,7 @@ all_reduce = tk.Op("all_reduce", _sum_over_ranks, tk.Family.GENERAL)
 class Sharder:
     """Cuts this rank's rows out of batches, and keeps their weight where `tk.live` can read it."""
 
-    def __init__(self, loss: Callable[..., Value] | None) -> None:
+    def __init__(self, loss: Measure | None) -> None:
         self._loss = loss
         #: Of the last batch: our factor in its loss, the rows that we count for, and all its rows.
         self.weights = {"share": 1 / world().size, "own_rows": 0.0, "rows": 0.0}
@@ -50,25 +48,17 @@ class Sharder:
 
     def _share(self, target: Value, start: int, stop: int) -> float:
         """Our part of whatever the loss divides its sum by."""
-        loss = self._loss
-        settings = getattr(loss, "keywords", None) or getattr(loss, "__dict__", {})
-        if settings.get("reduction") == "sum":
+        if is_summed(self._loss):
             return 1.0
-        function = loss.func if isinstance(loss, functools.partial) else loss
-        if function in (F.cross_entropy, F.nll_loss) or isinstance(
-            loss, CrossEntropyLoss | NLLLoss
-        ):
-            labels = np.asarray(target[:])
-            if labels.dtype.kind != "f" and not _is_one_hot(labels):
-                counts = labels != settings.get("ignore_index", -100)
-                if settings.get("weight") is not None:
-                    counts = counts * np.asarray(settings["weight"]).take(labels, mode="clip")
-                return float(counts[start:stop].sum() / (counts.sum() or 1))
+        if is_over_classes(self._loss) and _are_labels(labels := np.asarray(target[:])):
+            counts = np.asarray(label_weights(self._loss, labels))
+            return float(counts[start:stop].sum() / (counts.sum() or 1))
         return (stop - start) / len(target)
 
 
-def _is_one_hot(labels: Array) -> bool:
-    return labels.ndim > 1 and labels.min() >= 0 and bool((labels.sum(1) == 1).all())
+def _are_labels(target: Array) -> bool:
+    is_one_hot = target.ndim > 1 and target.min() >= 0 and (target.sum(1) == 1).all()
+    return target.dtype.kind != "f" and not is_one_hot
 
 
 class DistributedOptimizer(Optimizer):
@@ -84,7 +74,7 @@ class DistributedOptimizer(Optimizer):
         optimizer: Optimizer,
         *,
         clip_norm: float | None = None,
-        loss: Callable[..., Value] | None = None,
+        loss: Measure | None = None,
     ) -> None:
         self.optimizer, self.clip_norm, self.sharder = optimizer, clip_norm, Sharder(loss)
         self.defaults, self.state = optimizer.defaults, optimizer.state

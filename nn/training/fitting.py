@@ -16,17 +16,12 @@ from nn.optim import Adam, Optimizer
 from nn.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from nn.training.batches import Arrays, Data, Source, source_of
 from nn.training.distributed import DistributedOptimizer
+from nn.training.evaluation import Evaluator
 from nn.training.files import PathLike, remove_partials
 from nn.training.history import History
+from nn.training.measures import Measure, default_metrics
 from nn.training.mpi import World, world
-from nn.training.objective import (
-    Evaluator,
-    Measure,
-    Objective,
-    default_loss,
-    default_metrics,
-    in_mode,
-)
+from nn.training.objective import Objective, default_loss, in_mode
 from nn.training.progress import reporting
 from nn.training.run import Run
 from nn.training.stepping import Stepper

@@ -5,33 +5,24 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeAlias
 
 import numpy as np
 
 import tinygrad_ko as tk
 from nn import functional as F
-from nn.layers import CrossEntropyLoss, NLLLoss
 from nn.module import Module
-from nn.training.batches import Data, Source, source_of, whole_epoch
+from nn.training.batches import Source
 from nn.training.distributed import Sharder
+from nn.training.measures import (
+    Measure,
+    accuracy,
+    counted_labels,
+    is_over_classes,
+    is_summed,
+    label_weights,
+)
 from nn.training.mpi import World
 from tinygrad_ko import Tensor, Value
-
-#: `measure(output, target)` gives one number, the mean over a batch.
-Measure: TypeAlias = Callable[[Value, Value], Value]
-
-
-def accuracy(output: Value, target: Value) -> Value:
-    """The share of scores (N, C, ...) whose largest is at the label, or where a one-hot row's is.
-
-    Negative labels, such as the -100 that the losses ignore, do not count.
-    """
-    output, target = tk.as_array(output), tk.as_array(target)
-    labels = target.argmax(1) if target.shape == output.shape else target
-    if labels.shape != output.shape[:1] + output.shape[2:]:
-        raise ValueError(f"accuracy: scores of {output.shape} do not fit labels of {labels.shape}.")
-    return (output.argmax(1) == labels).sum() / tk.maximum((labels >= 0).sum(), 1)
 
 
 @contextmanager
@@ -74,14 +65,6 @@ def default_loss(model: Module, source: Source) -> Measure:
     return F.cross_entropy if are_probabilities else F.mse_loss
 
 
-def default_metrics(loss: Measure) -> dict[str, Measure]:
-    """Accuracy where `loss` is over classes."""
-    functions = (F.cross_entropy, F.nll_loss, F.cross_entropy_error)
-    classifies = getattr(loss, "func", loss) in functions
-    classifies |= isinstance(loss, CrossEntropyLoss | NLLLoss)
-    return {"accuracy": accuracy} if classifies else {}
-
-
 class Objective:
     """Gives the loss of a batch, and adds it and the metrics to totals that `tk.jit` can keep."""
 
@@ -98,18 +81,31 @@ class Objective:
         *inputs, target = [tk.as_tensor(part).detach() for part in batch]
         output = self.model(*inputs)
         loss = tk.as_tensor(self.loss(output, target))
-        own_rows = loss_rows = float(len(target))
+        with tk.no_grad():
+            self.totals.data = self.totals + tk.stack(self._sums(loss, output, target))
+        return loss
+
+    def _sums(self, loss: Tensor, output: Tensor, target: Tensor) -> list[Value]:
+        """Each mean times what it is a mean over, and that count, so that batches add up."""
+        rows = loss_rows = float(len(target))
         if self.sharder is not None:
             weights = self.sharder.weights
-            own_rows = tk.live(weights, "own_rows")
+            rows = tk.live(weights, "own_rows")
             loss_rows = tk.live(weights, "rows") * tk.live(weights, "share")
-        with tk.no_grad():
-            sums = [_number("loss", loss) * loss_rows, own_rows]
-            for name, metric in self.metrics.items():
-                rows = own_rows * (target >= 0).mean() if metric is accuracy else own_rows
-                sums += [_number(name, metric(output, target)) * rows, rows]
-            self.totals.data = self.totals + tk.stack(sums)
-        return loss
+        ours = rows / len(target)  # below 1 where all ranks take the same rows
+        has_labels = is_over_classes(self.loss) and target.ndim < output.ndim
+        if has_labels and not is_summed(self.loss):
+            count = label_weights(self.loss, target).sum().astype(np.float64) * ours
+            sums = [_number("loss", loss) * count, count]
+        else:
+            sums = [_number("loss", loss) * loss_rows, rows]
+        for name, metric in self.metrics.items():
+            truth, count = target, rows
+            if metric is accuracy:
+                truth = counted_labels(self.loss, target) if has_labels else target
+                count = (truth >= 0).sum() * ours
+            sums += [_number(name, metric(output, truth)) * count, count]
+        return sums
 
     def prepared(self, function: Callable[..., Tensor], compile: bool) -> Callable[..., Tensor]:
         """`function` of this rank's rows, compiled if that is asked for and can be done."""
@@ -125,7 +121,9 @@ class Objective:
         sums, rows = ranks.sum(self.totals.numpy()).reshape(-1, 2).T
         self.totals.data = np.zeros(self.totals.shape)
         if not rows[0]:
-            raise ValueError("The data gave no batch. A generator lasts for one pass only.")
+            raise ValueError(
+                "The data gave no batch, or only ignored labels. A generator lasts for one pass."
+            )
         return dict(zip(["loss", *self.metrics], (sums / rows).tolist(), strict=True))
 
 
@@ -152,46 +150,3 @@ def _number(name: str, value: Value) -> Value:
     if value.size != 1:
         raise ValueError(f"The {name} must be one number a batch, but has shape {value.shape}.")
     return value.astype(np.float64, copy=False).reshape(())
-
-
-class Evaluator:
-    """Measures a model on whole data sets, in evaluation mode."""
-
-    def __init__(self, objective: Objective, ranks: World, compile: bool) -> None:
-        self._objective, self._ranks = objective, ranks
-
-        def measure(*batch: Value) -> Tensor:
-            with tk.no_grad():
-                return objective(*batch)
-
-        self._measure = objective.prepared(measure, compile)
-
-    def __call__(self, source: Source) -> dict[str, float]:
-        with in_mode(self._objective.model, training=False):
-            for batch in whole_epoch(source):
-                self._measure(*batch)
-        means = self._objective.take_means(self._ranks)
-        if np.isnan(means["loss"]):
-            for number, batch in enumerate(whole_epoch(source), 1):
-                if any(np.isnan(part[:]).any() for part in batch):
-                    raise ValueError(
-                        f"The data to be measured has NaN in batch {number}, so its loss is NaN. "
-                        "Fill in or drop such values."
-                    )
-        return means
-
-
-def evaluate(
-    model: Module,
-    data: Data,
-    *,
-    loss: Measure | None = None,
-    metrics: Mapping[str, Measure] | None = None,
-    batch_size: int = 256,
-    compile: bool = False,
-) -> dict[str, float]:
-    """The mean loss and metrics of `model` over `data`. The arguments are those of `fit`."""
-    source = source_of(data, model, batch_size, lazy=False)
-    loss = default_loss(model, source) if loss is None else loss
-    metrics = default_metrics(loss) if metrics is None else metrics
-    return Evaluator(Objective(model, loss, metrics, None), World(), compile)(source)

@@ -17,9 +17,9 @@ import tinygrad_ko as tk
 from nn.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from nn.training import checkpoints
 from nn.training.batches import Arrays, Source
+from nn.training.evaluation import Evaluator
 from nn.training.history import History
 from nn.training.mpi import World
-from nn.training.objective import Evaluator
 from nn.training.recovery import Leg, recover
 from nn.training.stepping import Stepper
 from tinygrad_ko import Value

@@ -10,7 +10,7 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional import cross_entropy_error
-from nn.training.objective import accuracy
+from nn.training.measures import accuracy
 from tinygrad_ko import Array, Value
 
 #: About as many eager calls, with batches of one shape, as take the time of a compilation.

@@ -1,3 +1,4 @@
+import functools
 import io
 import sys
 import tracemalloc
@@ -150,6 +151,22 @@ def test_accuracy_counts_only_the_labels_that_are_not_ignored():
     assert measured["accuracy"] == pytest.approx(
         np.mean(model(X).numpy().argmax(1) == T, where=kept)
     )
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("ignored", "loss"),
+    [
+        (-100, F.cross_entropy),
+        (0, nn.CrossEntropyLoss(ignore_index=0)),
+        (-100, functools.partial(F.cross_entropy, weight=[1, 9, 0.1])),
+    ],
+)
+def test_measures_do_not_depend_on_how_labels_fall_into_batches(ignored, loss, compile):
+    model, labels = network(), np.where(X[:, 3] > 0, T, ignored)
+    measured = nn.evaluate(model, (X, labels), loss=loss, batch_size=5, compile=compile)
+    right = np.mean(model(X).numpy().argmax(1) == labels, where=labels != ignored)
+    assert measured == pytest.approx({"loss": loss(model(X), labels).item(), "accuracy": right})
 
 
 def test_a_weight_that_is_no_parameter_is_not_passed_over_in_silence():
