@@ -11,10 +11,13 @@ import typer
 
 import nn
 import tinygrad_ko as tk
-from nn.cli import images, tables
+from nn.cli import images
 from nn.cli.compare_inits import compare_inits
 from nn.cli.network import OPTIMIZERS, Settings, parse_sizes
 from nn.cli.outputs import MODEL_FILE, output_folder
+from nn.cli.predict_table import predict_table
+from nn.cli.table_options import PredictOptions, TrainOptions, with_options
+from nn.cli.train_table import train_table
 from nn.data.download import SOURCES, fetch
 from nn.data.mnist import SAMPLE_FOLDER
 from nn.training.layout import ACTIVATIONS
@@ -40,7 +43,7 @@ def _option(metavar: str, text: str, on_images: object, **limits: Any) -> Any:
 
 
 @app.command()
-@tables.with_options(tables.TrainOptions)
+@with_options(TrainOptions)
 def train(
     data: Annotated[str | None, typer.Option(metavar="SOURCE", help=_DATA)] = None,
     out: Annotated[
@@ -68,7 +71,7 @@ def train(
     epochs: Annotated[int | None, _option("N", "Passes over the data.", None, min=1)] = None,
     steps: Annotated[int | None, _option("N", "Batches in all.", 10000, min=1)] = None,
     *,
-    table: tables.TrainOptions,
+    table: TrainOptions,
 ) -> None:
     """Train a network. Writes model.safetensors, metrics.json, curves.png and graph.svg."""
     settings = Settings(
@@ -91,23 +94,23 @@ def train(
         raise FileNotFoundError(f"--data: {data} is no file or folder, nor {' or '.join(SOURCES)}.")
     if source.is_file() and "-ubyte" in source.name:
         raise ValueError(f"--data takes the folder of four IDX files, not one of them: {data}")
-    if source.is_dir() and table != tables.TrainOptions():
+    if source.is_dir() and table != TrainOptions():
         raise ValueError("--target and the other table options need a table: --data FILE.")
     tk.manual_seed(seed)
     with output_folder(out) as folder:
         if source.is_dir():
             images.train(source, folder, seed, settings)
         else:
-            tables.train(source, folder, seed, settings, table)
+            train_table(source, folder, seed, settings, table)
 
 
 @app.command()
-@tables.with_options(tables.PredictOptions)
+@with_options(PredictOptions)
 def predict(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where train wrote the model.")],
     file: Annotated[Path, typer.Argument(metavar="FILE", help="IDX images, or a table.")],
     *,
-    table: tables.PredictOptions,
+    table: PredictOptions,
 ) -> None:
     """Print the model's prediction for each image or row, as CSV."""
     path = folder if folder.is_file() else folder / MODEL_FILE
@@ -115,10 +118,10 @@ def predict(
     if nn.world().rank:
         return
     if "table" in checkpoint.metadata:
-        tables.predict(path, file, table)
+        predict_table(path, file, table)
     elif "images" not in checkpoint.metadata:
         raise ValueError(f"{path} was not written by tinygrad-ko train. Open it with nn.load.")
-    elif replace(table, probabilities=False) != tables.PredictOptions():
+    elif replace(table, probabilities=False) != PredictOptions():
         raise ValueError(f"{path} reads images, so of the options only --probabilities applies.")
     else:
         images.predict(checkpoint, file, table.probabilities)

@@ -10,9 +10,10 @@ import numpy as np
 
 import nn
 import tinygrad_ko as tk
-from nn.cli.network import Settings, build_model, build_optimizer
+from nn.cli.network import Settings, build_optimizer
 from nn.cli.outputs import say, write_run
 from nn.data.idx import read_images
+from nn.training.layout import build_model
 from tinygrad_ko import Array
 
 #: The run of chapter 4 of *Deep Learning from Scratch*.

@@ -7,7 +7,6 @@ from typing import Any
 
 from nn import optim
 from nn.module import Module
-from nn.training.layout import build_model as build_model
 
 #: Each optimizer, and a learning rate that suits it.
 OPTIMIZERS: dict[str, tuple[type[optim.Optimizer], float]] = {

@@ -4,9 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+import nn
 
 Command = Callable[..., None]
 
@@ -27,6 +30,13 @@ class FileOptions:
     sheet: Annotated[str | None, _option("The sheet of a workbook.", "NAME")] = None
     decimal: Annotated[str | None, _option("The decimal mark, where unclear.", ".|,")] = None
     dates: Annotated[str | None, _option("day-first or month-first.", "ORDER")] = None
+
+    def read(
+        self, path: Path, expect: list[str], as_text: list[str], note: Callable[[str], object]
+    ) -> Any:
+        """`read_table` with these options."""
+        options = {field.name: getattr(self, field.name) for field in fields(FileOptions)}
+        return nn.read_table(path, expect=expect, as_text=as_text, note=note, **options)
 
 
 @dataclass(frozen=True)

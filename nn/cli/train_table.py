@@ -1,11 +1,9 @@
-"""`train` and `predict` for tables."""
+"""`train` for tables."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import re
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
@@ -17,10 +15,7 @@ import nn
 import tinygrad_ko as tk
 from nn.cli.network import Settings, build_optimizer
 from nn.cli.outputs import say, write_run
-from nn.cli.table_options import FileOptions
-from nn.cli.table_options import PredictOptions as PredictOptions
-from nn.cli.table_options import TrainOptions as TrainOptions
-from nn.cli.table_options import with_options as with_options
+from nn.cli.table_options import TrainOptions
 from nn.optim.lr_scheduler import CosineAnnealingLR
 from nn.training.layout import build_model
 
@@ -35,10 +30,9 @@ _TRIAL_STEPS = 3000
 _TRIAL_ROWS = 150  # fewer held-out rows than this say little, so small tables get several trials
 _EAGER_ROWS = 2000  # so few are trained on before compiling would have finished
 _TEST_PARTS = 5  # without --folds, one row in five is held out
-_FORMULA = re.compile(r"\s*(?![-+][\d.,]+([eE][-+]?\d+)?%?\Z)[-+=@].*\w", re.S)
 
 
-def train(path: Path, out: Path, seed: int, settings: Settings, table: TrainOptions) -> None:
+def train_table(path: Path, out: Path, seed: int, settings: Settings, table: TrainOptions) -> None:
     """Train on a table, score the model on rows that it has not seen, and write the run."""
     from nn.tables.scoring import scores, split_rows  # isort: skip  (checks for the extra)
     import pandas as pd
@@ -85,13 +79,6 @@ def _shown(scores: dict[str, float]) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in scores.items())
 
 
-def _read(path: Path, table: FileOptions, expect: list[str], as_text: list[str], note: Note) -> Any:
-    from nn.tables import read_table
-
-    options = {field.name: getattr(table, field.name) for field in dataclasses.fields(FileOptions)}
-    return read_table(path, expect=expect, as_text=as_text, note=note, **options)
-
-
 def _read_examples(path: Path, table: TrainOptions, note: Note) -> tuple[pd.DataFrame, pd.Series]:
     """The rows that have a target."""
     from nn.tables.cells import listing, name_key, require_columns
@@ -99,7 +86,7 @@ def _read_examples(path: Path, table: TrainOptions, note: Note) -> tuple[pd.Data
 
     wanted = [] if table.target is None else [table.target]
     as_text = [*(table.categorical or ()), *(wanted if table.task == "classify" else ())]
-    cells = _read(path, table, wanted, as_text, note)
+    cells = table.read(path, wanted, as_text, note)
     if not wanted:
         raise ValueError(f"Name the column to predict with --target: {listing(cells, 100)}.")
     (name,) = require_columns(cells, wanted)
@@ -190,48 +177,3 @@ def _best_length(
         _, trial = run((x[kept], t[kept]), most, anneal=False, **stopping)
         lengths.append(trial.best_epoch + 1)
     return math.ceil(1.5 * fmean(lengths))  # longer, because the real run lowers its rate
-
-
-def predict(checkpoint: Path, file: Path, table: PredictOptions) -> None:
-    """Print a CSV row for each row of `file`. Remarks go to standard error."""
-    from nn.tables import TableModel  # isort: skip  (checks for the extra)
-    import pandas as pd
-
-    from nn.tables.cells import require_columns
-
-    def note(text: str) -> None:
-        print(text, file=sys.stderr)
-
-    model, keep = TableModel.load(checkpoint), table.keep or []
-    if table.probabilities and not model.target.classes:
-        raise ValueError(f"This model predicts the amount {model.target.name!r}, not classes.")
-    used = [column for column in model.preparer.columns_ if column.kind != "dropped"]
-    categories = [column.name for column in used if column.kind == "category"]
-    cells = _read(file, table, [column.name for column in used], categories + keep, note)
-    kept = cells[require_columns(cells, keep)]
-    result = model.predict(cells, note).iloc[:, : None if table.probabilities else 1]
-    if not model.target.classes:
-        result = result.map(model.target.format)
-    elif table.probabilities:
-        result = result.round(6)
-    result = pd.concat([kept, result], axis=1)
-    if not table.verbatim:
-        result = _without_formulas(result, note)
-    sys.stdout.flush()
-    result.to_csv(sys.stdout.buffer, index=False, lineterminator="\n")
-
-
-def _without_formulas(result: pd.DataFrame, note: Note) -> pd.DataFrame:
-    """A spreadsheet would run text such as `=A1`; after an apostrophe, it shows it."""
-    changed = []
-
-    def guarded(cell: Any) -> Any:
-        if isinstance(cell, str) and _FORMULA.match(cell):
-            changed.append(cell)
-            return f"'{cell}"
-        return cell
-
-    result = result.map(guarded).rename(columns=guarded)
-    if changed:
-        note(f"Put ' before text that a spreadsheet would run, as {changed[0]!r}; see --verbatim.")
-    return result
