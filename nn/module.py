@@ -64,6 +64,8 @@ class Module:
                 f"place would be neither trained nor saved. Write `.{name}.data = ...` to change "
                 "its values, or assign an nn.Parameter."
             )
+        if name in self._is_saved and value is not None:
+            value = tk.as_tensor(value)  # anything else would drop out of `state_dict`
         object.__setattr__(self, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -98,8 +100,8 @@ class Module:
 
     def register_buffer(self, name: str, tensor: tk.Value, persistent: bool = True) -> None:
         """Set an attribute that is state but is not learnt. If `persistent`, it is saved too."""
-        setattr(self, name, None if tensor is None else tk.as_tensor(tensor))
         self._is_saved = {**self._is_saved, name: persistent}
+        setattr(self, name, tensor)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """The same as setting the attribute."""

@@ -197,3 +197,9 @@ def test_repr():
         "  (1): Dropout(p=0.5)",
         ")",
     ]
+
+
+def test_an_array_assigned_to_a_buffer_is_still_saved():
+    norm = nn.BatchNorm1d(2)
+    norm.running_mean = np.array([3, 4], np.float32)
+    assert values(norm)["running_mean"] == [3, 4]
