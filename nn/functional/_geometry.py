@@ -17,9 +17,13 @@ Size: TypeAlias = int | Sequence[int]
 Margins: TypeAlias = tuple[tuple[int, int], ...]
 
 
+def as_shape(size: Size) -> Shape:
+    return tuple(size) if isinstance(size, Sequence) else (size,)
+
+
 def per_axis(size: Any, rank: int, what: str, least: int = 1) -> Shape:
     """`size` as one number for each of `rank` axes."""
-    sizes = tuple(size) if isinstance(size, tuple | list) else (size,)
+    sizes = as_shape(size)
     sizes = sizes * rank if len(sizes) == 1 else sizes
     if len(sizes) != rank or not all(isinstance(n, int | np.integer) and n >= least for n in sizes):
         raise ValueError(

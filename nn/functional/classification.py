@@ -8,7 +8,14 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._shared import floating, shaped, with_shape
-from nn.functional.losses import check_reduction, in_dtype_of, reduced, refuse_output_of, weighed
+from nn.functional.losses import (
+    applied_twice,
+    check_reduction,
+    in_dtype_of,
+    reduced,
+    refuse_output_of,
+    weighed,
+)
 from tinygrad_ko import Value
 
 __all__ = ["cross_entropy", "cross_entropy_error", "nll_loss", "one_hot"]
@@ -137,6 +144,18 @@ def _weighted_mean(losses: Value, row_weights: Value) -> Value:
     return losses.sum() / tk.where(total == 0, 1, total)
 
 
+def _refuse_probabilities(x: Value) -> None:
+    """With no graph to tell that `x`, (rows, C), comes from a softmax, its values have to."""
+    if getattr(x, "grad_fn", None) is not None or len(x) < 2 or not x.size or tk.is_traced():
+        return
+    values = x.numpy() if isinstance(x, tk.Tensor) else x
+    if not 0 <= values.min() <= values.max() <= 1:
+        return
+    sum_to_one = abs(values.sum(1, dtype=float) - 1).max() < 8 * np.finfo(x.dtype).eps
+    if sum_to_one and (values != values.round(3)).any():  # round numbers were typed, as logits
+        raise applied_twice("softmax", "cross_entropy")
+
+
 def cross_entropy(
     input: Value,
     target: Value,
@@ -155,6 +174,7 @@ def cross_entropy(
         raise ValueError(f"label_smoothing lies between 0 and 1, not at {label_smoothing}.")
     refuse_output_of("softmax", input, "cross_entropy")
     x, target, shape = _as_rows("cross_entropy", floating(input), target)
+    _refuse_probabilities(x)
     classes, labels = x.shape[1], None
     if target.ndim == 1:
         ignoring = not _all_count(target, classes, ignore_index)

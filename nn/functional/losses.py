@@ -202,8 +202,12 @@ def refuse_output_of(activation: str, x: Value, loss: str) -> None:
     node = getattr(x, "grad_fn", None)
     while node is not None and node.op is not None:
         if node.op.name == activation:
-            raise ValueError(
-                f"{loss} applies {activation} itself, but was given the output of {activation}. "
-                f"Pass the logits: remove the last {activation} from the model."
-            )
+            raise applied_twice(activation, loss)
         node = node.inputs[0] if node.op.name in ("reshape", "transpose", "index") else None
+
+
+def applied_twice(activation: str, loss: str) -> ValueError:
+    return ValueError(
+        f"{loss} applies {activation} itself, but was given the output of {activation}. "
+        f"Pass the logits: remove the last {activation} from the model."
+    )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import tinygrad_ko as tk
-from nn.functional._geometry import Size
+from nn.functional._geometry import Size, as_shape
 from nn.functional._shared import add_into, floating, laid_out_like, shaped, with_shape
 from tinygrad_ko import Shape, Value
 
@@ -90,7 +90,7 @@ def _affine(name: str, weight: Value, bias: Value, given: Shape, wanted: Shape) 
 def _over_last_axes(
     op: tk.Op, x: Value, size: Size, weight: Value, bias: Value, eps: float
 ) -> Value:
-    shape = tuple(size) if isinstance(size, Sequence) else (size,)
+    shape = as_shape(size)
     if x.shape[x.ndim - len(shape) :] != shape:
         raise ValueError(f"{op.name}: an input of shape {x.shape} does not end in {shape}.")
     axes = tuple(range(x.ndim - len(shape), x.ndim))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -11,15 +10,11 @@ from numpy.typing import DTypeLike
 import tinygrad_ko as tk
 from nn import functional as F
 from nn import init
-from nn.functional._geometry import Size
+from nn.functional._geometry import Size, as_shape
 from nn.module import Module
 from tinygrad_ko import Value
 
 __all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "LayerNorm", "RMSNorm"]
-
-
-def _as_shape(size: Size) -> tk.Shape:
-    return tuple(size) if isinstance(size, Sequence) else (size,)
 
 
 class LayerNorm(Module):
@@ -36,7 +31,7 @@ class LayerNorm(Module):
         bias_init: init.Spec = "zeros",
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.normalized_shape = shape = _as_shape(normalized_shape)
+        self.normalized_shape = shape = as_shape(normalized_shape)
         self.eps = eps
         self.weight = init.parameter(weight_init, shape, dtype) if elementwise_affine else None
         self.bias = init.parameter(bias_init, shape, dtype) if elementwise_affine and bias else None
@@ -57,7 +52,7 @@ class RMSNorm(Module):
         weight_init: init.Spec = "ones",
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.normalized_shape = shape = _as_shape(normalized_shape)
+        self.normalized_shape = shape = as_shape(normalized_shape)
         self.eps = eps
         self.weight = init.parameter(weight_init, shape, dtype) if elementwise_affine else None
 

@@ -90,6 +90,23 @@ def test_an_activation_applied_twice_is_refused():
         F.binary_cross_entropy_with_logits(tk.sigmoid(nn.Linear(3, 3)(x)), x)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("classes", [2, 1000])
+def test_a_softmax_is_refused_without_a_graph_too(dtype, classes):
+    x, labels = np.random.default_rng(0).normal(size=(50, 3)).astype(dtype), np.zeros(50, int)
+    model = nn.Sequential(nn.Linear(3, classes, dtype=dtype), nn.Softmax())
+    with pytest.raises(ValueError, match="Pass the logits"):
+        nn.evaluate(model, (x, labels))
+    with pytest.raises(ValueError, match="Pass the logits"):
+        F.cross_entropy(tk.softmax(x), labels)
+
+
+@pytest.mark.parametrize("logits", [np.eye(2), np.full((2, 10), 0.1), [[0.3, 0.7], [0.25, 0.75]]])
+def test_round_logits_may_sum_to_one(logits):
+    for x in (np.float32(logits), np.float64(logits)):
+        assert F.cross_entropy(x, [0, 0]) == pytest.approx(-tk.log_softmax(x)[:, 0].mean())
+
+
 @pytest.mark.parametrize("options", [{}, {"pos_weight": 1.0}])
 def test_extreme_binary_logits(options):
     loss = F.binary_cross_entropy_with_logits
