@@ -76,8 +76,8 @@ def train(
     """Train a network. Writes model.safetensors, metrics.json, curves.png and graph.svg."""
     settings = Settings(
         hidden=None if hidden is None else parse_sizes(hidden),
-        activation=activation and activation.lower().replace("-", "_"),
-        init=init and init.lower(),
+        activation=activation and activation.lower(),
+        init=init,
         optimizer=optimizer and optimizer.lower(),
         lr=lr,
         momentum=momentum,

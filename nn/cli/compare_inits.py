@@ -12,7 +12,7 @@ import typer
 import nn
 import tinygrad_ko as tk
 from nn.diagnosis import Diagnosis
-from nn.training.layout import ACTIVATIONS, initializer
+from nn.training import layout
 
 _INITS = ["zeros", "0.01", "1", "lecun", "he"]
 _EXPERIMENT = [*((init, "tanh") for init in _INITS[:4]), ("lecun", "relu"), ("he", "relu")]
@@ -24,7 +24,7 @@ def compare_inits(
         typer.Option(help="he, xavier, lecun, ... or a standard deviation. Repeatable."),
     ] = None,
     activation: Annotated[
-        list[str] | None, typer.Option(help=f"{', '.join(ACTIVATIONS)}. Repeatable.")
+        list[str] | None, typer.Option(help=f"{', '.join(layout.ACTIVATIONS)}. Repeatable.")
     ] = None,
     depth: Annotated[int, typer.Option(min=1, max=1000, help="Layers.")] = 10,
     width: Annotated[int, typer.Option(min=1, max=20000, help="Units in each layer.")] = 500,
@@ -36,9 +36,11 @@ def compare_inits(
     cases = _EXPERIMENT
     if init or activation:
         cases = list(itertools.product(init or _INITS, activation or ["tanh", "relu"]))
-    initializers = {name: initializer(name) for name, _ in cases}
-    if unknown := [name for name in activation or () if name not in ACTIVATIONS]:
-        raise ValueError(f"No activation is called {unknown[0]!r}. Use {', '.join(ACTIVATIONS)}.")
+    initializers = {name: layout.initializer(name) for name, _ in cases}
+    activations = {kind: layout.activation(kind) for _, kind in cases}
+    layout.check_size(depth * width**2)
+    if nn.world().rank:
+        return
     out.mkdir(parents=True, exist_ok=True)
     x = np.random.default_rng(seed).standard_normal((examples, width), np.float32)
     results = {}
@@ -49,8 +51,8 @@ def compare_inits(
         for number in range(1, depth + 1):
             linear = nn.Linear(width, width, bias=False, weight_init=initializers[name])
             model.add_module(str(number), linear)
-            model.add_module(f"{kind}{number}", ACTIVATIONS[kind]())
-        name = name if name in nn.init.NAMES else f"normal, std {name}"
+            model.add_module(f"{kind}{number}", activations[kind]())
+        name = name if name[0].isalpha() else f"normal, std {name}"
         found = results[f"{name}; {kind}"] = nn.diagnose(model, x)
         first, last = found.layers[0].std, found.layers[-1].std
         print(f"{name:<20}{kind:<12}{first:>16.3g}{last:>10.3g}  {found.verdict}")

@@ -43,8 +43,11 @@ def train(folder: Path, out: Path, seed: int, given: Settings) -> None:
     classes = np.unique(np.concatenate([labels for _, labels in splits]))
     if len(classes) < 2:
         raise ValueError(f"All the labels in {folder} are {classes[0]}: there is nothing to learn.")
+    if unlearnt := np.setdiff1d(classes, splits[0][1]).tolist():
+        say(f"Only test images have the label {unlearnt[0]}. Are the files of one data set?")
     scale = 255.0 if images.dtype == np.uint8 else max(float(images.max()), -float(images.min()))
-    training, test = ((_rows(x, scale or 1), classes.searchsorted(t)) for x, t in splits)
+    scale = scale or 1.0
+    training, test = ((_rows(x, scale), classes.searchsorted(t)) for x, t in splits)
     layout = settings.layout(images[0].size, len(classes))
     model = build_model(layout)
     optimizer = build_optimizer(model, settings)
@@ -69,7 +72,7 @@ def train(folder: Path, out: Path, seed: int, given: Settings) -> None:
     pictures = {
         "shape": images.shape[1:],
         "dtype": images.dtype.name,
-        "scale": scale or 1,
+        "scale": scale,
         "classes": classes,
     }
     example = training[0][: settings.batch_size]

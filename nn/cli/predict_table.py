@@ -22,7 +22,7 @@ def predict_table(checkpoint: Path, file: Path, table: PredictOptions) -> None:
     from nn.tables import TableModel  # isort: skip  (checks for the extra)
     import pandas as pd
 
-    from nn.tables.cells import require_columns
+    from nn.tables.cells import name_key, require_columns
 
     def note(text: str) -> None:
         print(text, file=sys.stderr)
@@ -39,6 +39,8 @@ def predict_table(checkpoint: Path, file: Path, table: PredictOptions) -> None:
         result = result.map(model.target.format)
     elif table.probabilities:
         result = result.round(6)
+    if name_key(model.target.name) in map(name_key, kept):  # or a reader would take the wrong one
+        result = result.rename(columns={model.target.name: f"predicted_{model.target.name}"})
     result = pd.concat([kept, result], axis=1)
     if not table.verbatim:
         result = _without_formulas(result, note)

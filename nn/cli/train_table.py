@@ -90,6 +90,8 @@ def _read_examples(path: Path, table: TrainOptions, note: Note) -> tuple[pd.Data
     if not wanted:
         raise ValueError(f"Name the column to predict with --target: {listing(cells, 100)}.")
     (name,) = require_columns(cells, wanted)
+    if name_key(name) in map(name_key, (table.categorical or []) + (table.numeric or [])):
+        raise ValueError(f"{name!r} is the target. Say what it holds with --task.")
     if cells.shape[1] == 1:
         raise ValueError(f"{path} has only the column {name!r}, so there is nothing to learn from.")
     target = read_target(cells.pop(name), table.task, table.missing or (), table.label or (), note)

@@ -19,7 +19,8 @@ MAX_BYTES = 16 * 2**30
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _FILE_NAME = (
-    r"(?:.+[-_.])?(train|t10k|test)[-_.](images|labels)(?:[-_.]idx\d)?(?:[-_.]u?byte)?(\.gz)?"
+    r"(?:.+[-_.])?(train|t10k|test)[-_.](images|labels)(?:[-_.]idx\d)?(?:[-_.]u?byte)?"
+    r"(?: ?\(\d\))?(\.gz)?"  # browsers number a second download
 )
 
 
@@ -64,6 +65,9 @@ def read_images(path: str | os.PathLike[str]) -> Array:
         raise ValueError(f"{path} should hold images, but has shape {images.shape}, like labels.")
     if images.size == 0:
         raise ValueError(f"{path} holds no images.")
+    if images.dtype.kind == "f" and not np.isfinite(images).all():
+        number = np.isfinite(images).argmin() // images[0].size + 1
+        raise ValueError(f"{path} has NaN or infinity in image {number}.")
     return images
 
 
@@ -101,11 +105,12 @@ def _find(folder: Path, split: str, kind: str) -> Path:
 
 def read_idx_folder(folder: str | os.PathLike[str]) -> tuple[Examples, Examples]:
     """`(images, labels)` for training and for testing, from four files named as MNIST's are."""
-    paths = [[_find(Path(folder), s, k) for k in ("images", "labels")] for s in ("train", "t10k")]
+    folder = Path(folder)
+    if list(folder.iterdir()) == [folder / "raw"]:  # as torchvision keeps them
+        folder /= "raw"
+    paths = [[_find(folder, s, k) for k in ("images", "labels")] for s in ("train", "t10k")]
     train, test = (_read_examples(*pair) for pair in paths)
-    if train[0].shape[1:] != test[0].shape[1:]:
-        raise ValueError(
-            f"{paths[0][0]} has images of {train[0].shape[1:]}, "
-            f"but {paths[1][0]} of {test[0].shape[1:]}."
-        )
+    kinds = [f"{images.dtype} images of {images.shape[1:]}" for images, _ in (train, test)]
+    if kinds[0] != kinds[1]:
+        raise ValueError(f"{paths[0][0]} has {kinds[0]}, but {paths[1][0]} {kinds[1]}.")
     return train, test

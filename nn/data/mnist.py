@@ -13,12 +13,7 @@ from tinygrad_ko import Array
 SAMPLE_FOLDER = Path(__file__).with_name("sample")
 
 
-def scaled(images: Array) -> Array:
-    """float32 pixels. Bytes go from 0-255 to 0-1; other numbers keep their values."""
-    return np.divide(images, 255 if images.dtype == np.uint8 else 1, dtype=np.float32)
-
-
-def folder_of(name: str) -> Path:
+def _fetched(name: str) -> Path:
     """The cache folder of "mnist" or "fashion-mnist", downloaded if need be."""
     from nn.data.download import fetch
 
@@ -37,7 +32,7 @@ def load_mnist(
     bytes without `normalize`. Labels are int64 (N,), or float32 (N, 10) with `one_hot_label`.
     The files come from the folder `root`, or else are downloaded once and cached.
     """
-    splits = read_idx_folder(folder_of("mnist") if root is None else root)
+    splits = read_idx_folder(_fetched("mnist") if root is None else root)
     classes = np.arange(max(labels.max() for _, labels in splits) + 1) if one_hot_label else None
 
     def arranged(images: Array, labels: Array) -> Examples:
@@ -47,7 +42,9 @@ def load_mnist(
             images = images[:, None]
         if classes is not None:
             labels = (labels[:, None] == classes).astype(np.float32)
-        return scaled(images) if normalize else images, labels
+        if normalize:  # only bytes have a known range
+            images = np.divide(images, 255 if images.dtype == np.uint8 else 1, dtype=np.float32)
+        return images, labels
 
     return arranged(*splits[0]), arranged(*splits[1])
 
@@ -59,7 +56,7 @@ def load_fashion_mnist(
     root: str | os.PathLike[str] | None = None,
 ) -> tuple[Examples, Examples]:
     """Like `load_mnist`, for Zalando Research's pictures of ten kinds of garment."""
-    folder = folder_of("fashion-mnist") if root is None else root
+    folder = _fetched("fashion-mnist") if root is None else root
     return load_mnist(normalize, flatten, one_hot_label, folder)
 
 

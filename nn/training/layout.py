@@ -24,10 +24,26 @@ ACTIVATIONS: dict[str, Callable[[], Module]] = {
 MAX_WEIGHTS = 10**9
 
 
+def check_size(weights: int) -> None:
+    if weights > MAX_WEIGHTS:
+        raise ValueError(f"These layers have {weights:,} weights, over the limit of a billion.")
+
+
+def _as_name(text: str) -> str:
+    return text.lower().replace("-", "_")
+
+
+def activation(text: str) -> Callable[[], Module]:
+    """The layer of that name."""
+    if _as_name(text) not in ACTIVATIONS:
+        raise ValueError(f"The activation is one of {', '.join(ACTIVATIONS)}; not {text!r}.")
+    return ACTIVATIONS[_as_name(text)]
+
+
 def initializer(text: str) -> init.Initializer:
     """The initializer of that name or, for a number, the Gaussian of that standard deviation."""
-    if text in init.NAMES:
-        return init.resolve(text)
+    if (name := _as_name(text)) in init.NAMES:
+        return init.resolve(name)
     with suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return init.normal(float(text))
@@ -38,15 +54,12 @@ def initializer(text: str) -> init.Initializer:
 def build_model(layout: Mapping[str, Any]) -> layers.Sequential:
     """Linear layers of `layout["sizes"]`, with its "activation", "dropout" and "init"."""
     shapes = list(itertools.pairwise(layout["sizes"]))
-    if sum(inputs * outputs for inputs, outputs in shapes) > MAX_WEIGHTS:
-        raise ValueError(f"Layers of {layout['sizes']} are over the limit of a billion weights.")
-    if layout["activation"] not in ACTIVATIONS:
-        names = ", ".join(ACTIVATIONS)
-        raise ValueError(f"The activation is one of {names}; not {layout['activation']!r}.")
+    check_size(sum(inputs * outputs for inputs, outputs in shapes))
+    make_activation = activation(layout["activation"])
     parts: list[Module] = []
     for inputs, outputs in shapes:
         if parts:
-            parts.append(ACTIVATIONS[layout["activation"]]())
+            parts.append(make_activation())
             if layout["dropout"]:
                 parts.append(layers.Dropout(layout["dropout"]))
         parts.append(layers.Linear(inputs, outputs, weight_init=initializer(layout["init"])))

@@ -17,7 +17,7 @@ def test_the_experiment(capsys, tmp_path):
 
 
 def test_options_choose_the_cases(capsys, tmp_path):
-    cases = "--init", "he", "--init", 2, "--activation", "relu"
+    cases = "--init", "He", "--init", 2, "--activation", "ReLU"
     status, printed = run(capsys, *cases, "--depth", 3, "--width", 40, "--out", tmp_path)
     assert status == 0 and (tmp_path / "inits.png").read_bytes().startswith(b"\x89PNG")
     assert [line.split()[-1] for line in printed.out.splitlines()[1:3]] == ["healthy", "exploding"]
@@ -28,3 +28,8 @@ def test_options_choose_the_cases(capsys, tmp_path):
 def test_a_wrong_name_lists_the_right_ones(capsys, option, listed):
     status, printed = run(capsys, option, "wrong")
     assert status == 1 and listed in printed.err
+
+
+def test_a_network_that_would_exhaust_memory_is_refused(capsys):
+    status, printed = run(capsys, "--depth", 1000, "--width", 20000)
+    assert status == 1 and "over the limit" in printed.err

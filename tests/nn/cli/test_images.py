@@ -73,6 +73,11 @@ def test_options_shape_the_model_and_predict_gives_the_original_labels(command):
     assert "should hold images" in command(f"predict out data/{FILE_NAMES[3]}")[2]
 
 
+def test_a_label_that_only_the_test_files_have_is_pointed_out(command):
+    write_folder(Path("mixed"), four_arrays()[:2] + four_arrays(labels=(1, 2, 3))[2:])
+    assert "Only test images have the label 3" in command("train --data mixed --steps 1")[1]
+
+
 def test_runs_side_by_side_get_a_folder_each_and_a_failed_one_leaves_none(command):
     with output_folder(None) as first, output_folder(None) as second:
         assert first != second

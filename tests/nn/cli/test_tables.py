@@ -78,6 +78,8 @@ def test_a_regressor_gives_back_the_units(cli, table):
     assert metrics["train_rows"] == metrics["test_rows"] == 100
     rows, _ = predict(cli, "size,도시\n5,서울\n2,부산\n")
     assert [float(price) for (price,) in rows[1:]] == pytest.approx([5.08e6, 5.02e6], abs=4e3)
+    rows, _ = predict(cli, "size,도시,price\n5,서울,1\n", "--keep", "price")
+    assert rows[0] == ["price", "predicted_price"] and rows[1][0] == "1"
 
 
 def test_changing_the_test_rows_changes_nothing_that_was_fitted(cli, table):
@@ -108,6 +110,7 @@ def test_the_split_keeps_the_shares_of_the_classes():
     [
         ("a,b\n1,2\n", [], "--target: 'a', 'b'"),
         ("a,b\n1,2\n", ["--target", "c"], "no column 'c'. Its columns are 'a', 'b'"),
+        ("a,b\n1,2\n", ["--target", "b", "--categorical", "B"], "is the target. Say"),
         ("a\n1\n2\n", ["--target", "a"], "only the column"),
         ("a,b\n1,2\n3,2\n", ["--target", "b"], "fewer than two different values"),
         ("a,b\n1,x\n3,y\n", ["--target", "b"], "2 rows are too few"),

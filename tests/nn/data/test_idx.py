@@ -30,6 +30,7 @@ def unpacked(name):
         (unpacked, True),
         (lambda name: unpacked(name).replace("-idx", ".idx"), False),
         (lambda name: name.replace("t10k", "test").replace("-", "_").upper(), True),
+        (lambda name: name.replace(".gz", " (1).gz"), True),
         (lambda name: "emnist-digits-" + name, True),
         (lambda name: f"{unpacked(name)}/{unpacked(name)}", False),
     ],
@@ -40,6 +41,11 @@ def test_the_usual_spellings_are_found(tmp_path, rename, zipped):
     train, test = nn.data.read_idx_folder(tmp_path)
     for found, expected in zip(train + test, four_arrays(), strict=True):
         np.testing.assert_array_equal(found, expected)
+
+
+def test_the_folder_of_torchvision_is_read(tmp_path):
+    write_folder(tmp_path / "raw")
+    np.testing.assert_array_equal(nn.data.read_idx_folder(tmp_path)[0][0], IMAGES)
 
 
 def test_packed_and_unpacked_copies_may_lie_together_but_two_sets_may_not(tmp_path):
@@ -65,6 +71,8 @@ def test_packed_and_unpacked_copies_may_lie_together_but_two_sets_may_not(tmp_pa
         (1, encoded(IMAGES), "should hold labels"),
         (3, encoded(LABELS), "21 images, but .* 60 labels"),
         (2, encoded(IMAGES[:21, :2]), r"\(4, 3\), but .* \(2, 3\)"),
+        (2, encoded(IMAGES[:21] / 255), "uint8 images .*, but .* float64"),
+        (0, encoded(np.insert(IMAGES / 255, 2, np.nan, 0)), "NaN or infinity in image 3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

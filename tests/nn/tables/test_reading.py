@@ -55,6 +55,7 @@ SAME_TABLE = {
     "title": 'Survey, "2024"\n\n' + CLEAN,
     "padded title of two lines": '"Survey\nof 2024",,,\n,,,\n' + CLEAN,
     "group names": "where,,what,\n" + CLEAN,
+    "two files joined": text_of(ROWS[:3]) + "\ufeff" + text_of(ROWS[:1] + ROWS[3:]),
     "separator line": "sep=;\n" + SEMICOLONS,
     "padded": text_of(separator=" , "),
     "other case": CLEAN.replace("body mass", "BODY_Mass").replace("Orléans", "ORLÉANS"),
