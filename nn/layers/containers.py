@@ -76,6 +76,8 @@ class ModuleList(_Container):
             self._put(str(number), item)
         return self
 
+    __iadd__ = extend
+
     def append(self, item: Any) -> Self:
         """Add `item` at the end."""
         return self.extend([item])

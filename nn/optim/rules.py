@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import tinygrad_ko as tk
@@ -185,3 +186,8 @@ class AdamW(Adam):
         maximize: bool = False,
     ) -> None:
         super().__init__(params, **_settings(locals()), decoupled_weight_decay=True)
+
+    def differences(self, state_dict: Mapping[str, Any]) -> list[str]:
+        if any(g.get("decoupled_weight_decay") is False for g in state_dict["param_groups"]):
+            return ["it is from Adam, whose weight decay is not AdamW's"]
+        return super().differences(state_dict)

@@ -20,6 +20,7 @@ from nn.module import Module
 from nn.tables.model import outputs_of
 from nn.tables.preparing import centre_and_scale
 from nn.training import fit
+from nn.training.objective import in_mode
 from tinygrad_ko import Array
 
 #: Below this many steps times parameters, with a floor for each step, compiling does not pay.
@@ -75,7 +76,9 @@ class _NetEstimator(BaseEstimator):  # type: ignore[misc]
         tk.manual_seed(seed)
         try:
             module = self._build(x.shape[1], outputs)
-            if (shape := outputs_of(module.eval(), x[:1]).shape) != (1, outputs):
+            with in_mode(module, training=False):
+                shape = outputs_of(module, x[:1]).shape
+            if shape != (1, outputs):
                 raise ValueError(
                     f"The module must give (rows, {outputs}) for these targets, one column for "
                     f"each class or quantity, but gives {shape} for one row."
@@ -92,7 +95,7 @@ class _NetEstimator(BaseEstimator):  # type: ignore[misc]
             work = self.epochs * len(x) / min(self.batch_size, 64) * size
             make_optimizer = self.optimizer or optim.AdamW
             self.history_ = fit(
-                module.train(),
+                module,
                 (x, t),
                 loss=self.loss or loss,
                 optimizer=make_optimizer(
@@ -100,6 +103,7 @@ class _NetEstimator(BaseEstimator):  # type: ignore[misc]
                 ),
                 epochs=self.epochs,
                 batch_size=self.batch_size,
+                drop_last=len(x) % self.batch_size == 1 < len(x),  # batch norm needs two rows
                 validation=validation,
                 patience=self.patience,
                 metrics={},

@@ -66,6 +66,8 @@ def read_numbers(
     column: pd.Series, marks: Collection[str] = (), unit: str | None = None
 ) -> Reading:
     """Numbers, bare or with `unit`, which by default is the commonest one, if any."""
+    if column.dtype.kind == "m":
+        column = column.dt.total_seconds()
     if column.dtype.kind in "fiu":
         values = column.to_numpy(float, na_value=np.nan, copy=True)
         reading = Reading(values, np.zeros(len(column), bool), unit or "")

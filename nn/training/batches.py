@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -21,25 +22,42 @@ Stretch: TypeAlias = Callable[[], Iterator[Batch]]
 Data: TypeAlias = Sequence[Any] | Iterable[Sequence[Any]] | Callable[[int], Iterable[Sequence[Any]]]
 
 _GATHERED_BYTES = 2**17  # small batches are gathered many at a time, but within the cache
+_PASSED_BYTES = 2**28  # `tk.jit` copies its arguments for a call that it has to repeat eagerly
 _KEPT_BYTES = 2**24  # of a stream's batches, for going through them again
 
 
 class Rows:
-    """`array[indices]`, not yet read, so that a rank reads only its own slice."""
+    """`array[indices]`, not yet read: a rank reads its own slice, and a compiled step all of it."""
 
     def __init__(self, array: Array, indices: Order, dtype: np.dtype[Any]) -> None:
-        self._array, self._indices, self._dtype = array, indices, dtype
+        self.array, self.indices, self._dtype = array, indices, dtype
+        #: Whether compiled code can take `array` as it is.
+        self.is_plain = (
+            type(indices) is not range
+            and array.dtype == dtype
+            and array.flags.c_contiguous
+            and array.nbytes <= _PASSED_BYTES
+        )
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self.indices)
 
     def __getitem__(self, part: slice) -> Array:
-        array, indices = self._array, self._indices[part]
+        array, indices = self.array, self.indices[part]
         if isinstance(indices, range):
             rows = array[indices.start : indices.stop]
         else:  # `take` is the quicker, but would first copy the whole of a strided array
             rows = array.take(indices, 0) if array.flags.c_contiguous else array[indices]
         return np.ascontiguousarray(rows, self._dtype)
+
+
+def are_plain_rows(batch: Batch) -> bool:
+    return type(batch[0]) is Rows and all(rows.is_plain for rows in batch)
+
+
+def read(batch: Batch) -> Batch:
+    """`batch` as arrays, if it is of `Rows`."""
+    return tuple([rows[:] for rows in batch]) if type(batch[0]) is Rows else batch
 
 
 class Arrays:
@@ -62,8 +80,10 @@ class Arrays:
         self.summary = f"{rows} rows in batches of {batch_size}"
 
     def sample(self) -> Batch:
-        """The first rows."""
-        return tuple(rows[:] for rows in self._rows(range(self._size)))
+        """A batch of rows from all over the data, which may be sorted."""
+        count = len(self._arrays[0])
+        spread = np.linspace(0, count - 1, min(self._size, count)).astype(int)
+        return read(self._rows(spread))
 
     def begin(self, epoch: int, skip: int) -> None:
         """Go to batch `skip` of `epoch`."""
@@ -87,9 +107,9 @@ class Arrays:
         for start in range(0, len(indices), block):
             chosen = self._rows(indices[start : start + block])
             if block == size:
-                yield chosen if self._lazy else tuple([rows[:] for rows in chosen])
+                yield chosen
                 continue
-            parts = [rows[:] for rows in chosen]
+            parts = read(chosen)
             count, rest = divmod(len(parts[0]), size)
             stacked = (x[: count * size].reshape(count, size, *x.shape[1:]) for x in parts)
             yield from zip(*stacked, strict=True)
@@ -156,6 +176,11 @@ class Stream:
 Source: TypeAlias = Arrays | Stream
 
 
+def checksum(source: Source) -> int:
+    """Of a sample of the targets, which tells one random split from another."""
+    return zlib.crc32(source.sample()[-1])
+
+
 def whole_epoch(source: Source) -> Iterator[Batch]:
     """All batches of `source`, once."""
     source.begin(0, 0)
@@ -166,6 +191,8 @@ def whole_epoch(source: Source) -> Iterator[Batch]:
 def _checked(parts: Any, what: str) -> Batch:
     if not isinstance(parts, tuple | list) or len(parts) < 2:
         raise TypeError(f"{what} must be a tuple of inputs and then targets, such as (x, t).")
+    if any(hasattr(part, "recordmask") and np.ma.is_masked(part) for part in parts):
+        raise ValueError(f"{what} has masked values. Fill them in, or drop their rows.")
     arrays = tuple(x.numpy() if isinstance(x, tk.Tensor) else np.asarray(x) for x in parts)
     for array in arrays:
         if array.dtype.kind not in "fiub":
@@ -184,7 +211,7 @@ def _is_batch(item: Any) -> bool:
 def source_of(
     data: Data, model: Module, batch_size: int, lazy: bool, drop_last: bool = False
 ) -> Source:
-    """The batches of `data`, with floats in the model's dtype. If `lazy`, they may be `Rows`."""
+    """Batches with floats in the model's dtype. Large ones come as `Rows`; if `lazy`, all do."""
     if not isinstance(model, Module):
         raise TypeError(f"The model must be an nn.Module, not a {type(model).__name__}.")
     if not isinstance(batch_size, int | np.integer) or batch_size < 1:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Literal
@@ -14,7 +13,7 @@ import tinygrad_ko as tk
 from nn.module import Module
 from nn.optim import Adam, Optimizer
 from nn.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
-from nn.training.batches import Arrays, Data, Source, source_of
+from nn.training.batches import Arrays, Data, Source, checksum, source_of
 from nn.training.distributed import DistributedOptimizer
 from nn.training.evaluation import Evaluator
 from nn.training.files import PathLike, remove_partials
@@ -99,7 +98,7 @@ def fit(
     loss = default_loss(model, source) if loss is None else loss
     metrics = default_metrics(loss) if metrics is None else metrics
     if optimizer is None:
-        optimizer = Adam(model.parameters()) if scheduler is None else scheduler.optimizer
+        optimizer = _default_optimizer(model, loss) if scheduler is None else scheduler.optimizer
     _check_ownership(model, optimizer, scheduler)
     if seed is not None:
         tk.manual_seed(seed)
@@ -173,6 +172,16 @@ def _check_nothing_is_left_out(model: Module) -> None:
                 )
 
 
+def _default_optimizer(model: Module, loss: Measure) -> Optimizer:
+    others = set(loss.parameters() if isinstance(loss, Module) else ()) - set(model.parameters())
+    if any(param.requires_grad for param in others):
+        raise ValueError(
+            "The loss has parameters of its own, which would be neither trained nor saved. Make "
+            "the loss an attribute of the model too, or freeze it with requires_grad_(False)."
+        )
+    return Adam(model.parameters())
+
+
 def _checkpoint_path(given: PathLike | None, every: int | None, resume: bool | None) -> Path | None:
     if given is None and (every or resume):
         raise ValueError("checkpoint_every and resume need a file: pass checkpoint=.")
@@ -202,8 +211,7 @@ def _check_ownership(model: Module, optimizer: Optimizer, scheduler: LRScheduler
 
 
 def _check_same_data(source: Source, ranks: World) -> None:
-    targets = source.sample()[-1]
-    if len(set(ranks.gather((source.summary, source.length, zlib.crc32(targets))))) > 1:
+    if len(set(ranks.gather((source.summary, source.length, checksum(source))))) > 1:
         raise ValueError(
             "The ranks have different data. Give each the whole set, as fit shards the batches, "
             "and seed any random split. For a separate run on each rank, pass distributed=False."

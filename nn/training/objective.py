@@ -5,13 +5,14 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 import tinygrad_ko as tk
 from nn import functional as F
 from nn.module import Module
-from nn.training.batches import Source
+from nn.training.batches import Batch, Source, are_plain_rows, read
 from nn.training.distributed import Sharder
 from nn.training.measures import (
     Measure,
@@ -109,12 +110,35 @@ class Objective:
 
     def prepared(self, function: Callable[..., Tensor], compile: bool) -> Callable[..., Tensor]:
         """`function` of this rank's rows, compiled if that is asked for and can be done."""
-        return self.sharded(_compiled_if_possible(function) if compile else function)
+        if not compile:
+            return lambda *batch: function(*self.own_rows(batch))
 
-    def sharded(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """`function` of this rank's rows of a batch."""
-        sharder = self.sharder
-        return function if sharder is None else lambda *batch: function(*sharder(*batch))
+        @tk.jit
+        def gathering(indices: Value, *arrays: Value) -> Tensor:  # all threads fetch the rows
+            return function(*[tk.gather(array, indices) for array in arrays])
+
+        compiled = tk.jit(function)
+
+        def call(*batch: Any) -> Tensor:
+            nonlocal compile
+            try:
+                if compile and self.sharder is None and are_plain_rows(batch):
+                    return gathering(batch[0].indices, *[rows.array for rows in batch])
+                if compile:
+                    return compiled(*self.own_rows(batch))
+            except tk.JitError as error:  # raised while tracing, when no Tensor has changed yet
+                advice = "Pass compile=False to silence this."
+                warnings.warn(
+                    f"Going on without compiling, which is slower. {error} {advice}", stacklevel=2
+                )
+                compile = False
+            return function(*self.own_rows(batch))
+
+        return call
+
+    def own_rows(self, batch: Batch) -> Batch:
+        """This rank's part of `batch`, as arrays."""
+        return read(batch) if self.sharder is None else self.sharder(*batch)
 
     def take_means(self, ranks: World) -> dict[str, float]:
         """The means over all rows since the last call."""
@@ -125,24 +149,6 @@ class Objective:
                 "The data gave no batch, or only ignored labels. A generator lasts for one pass."
             )
         return dict(zip(["loss", *self.metrics], (sums / rows).tolist(), strict=True))
-
-
-def _compiled_if_possible(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    chosen: Callable[..., Tensor] = tk.jit(function)
-
-    def call(*batch: Value) -> Tensor:
-        nonlocal chosen
-        try:
-            return chosen(*batch)
-        except tk.JitError as error:  # raised while tracing, when no Tensor has changed yet
-            advice = "Pass compile=False to silence this."
-            warnings.warn(
-                f"Going on without compiling, which is slower. {error} {advice}", stacklevel=2
-            )
-            chosen = function
-        return function(*batch)
-
-    return call
 
 
 def _number(name: str, value: Value) -> Value:

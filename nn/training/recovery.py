@@ -18,7 +18,6 @@ from nn.training.history import History
 from nn.training.mpi import World
 from nn.training.objective import Objective
 from nn.training.stepping import Stepper
-from tinygrad_ko import Array
 
 
 class NonFiniteLoss(FloatingPointError):
@@ -68,7 +67,7 @@ def recover(stepper: Stepper, legs: Sequence[Leg], history: History, ranks: Worl
     kept = step
     if earlier is not None:  # weights that fail on a batch which was fine are themselves at fault
         with tk.no_grad():
-            loss = stepper.objective.sharded(stepper.objective)(*earlier.batch).item()
+            loss = stepper.objective(*stepper.objective.own_rows(earlier.batch)).item()
         kept = step if all(ranks.gather(math.isfinite(loss))) else earlier
         kept.go_back()
     del history.losses[kept.steps_before :]
@@ -85,7 +84,7 @@ _OVERFLOW = "The update itself overflowed. Lower the learning rate, or clip the 
 
 
 def _explain(objective: Objective, batch: Batch) -> str | None:
-    parts: Sequence[Array] = batch if objective.sharder is None else objective.sharder(*batch)
+    parts = objective.own_rows(batch)
     advice = _LOWER_THE_RATE
     for index, part in enumerate(parts, 1):
         if not np.isfinite(part).all():

@@ -16,7 +16,7 @@ import numpy as np
 import tinygrad_ko as tk
 from nn.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from nn.training import checkpoints
-from nn.training.batches import Arrays, Source
+from nn.training.batches import Arrays, Source, checksum
 from nn.training.evaluation import Evaluator
 from nn.training.history import History
 from nn.training.mpi import World
@@ -139,10 +139,13 @@ class Run:
         if self.patience is not None:
             values, best = history[self.monitor], history.best_epoch
             if self.sign * values[-1] < (math.inf if best is None else self.sign * values[best]):
-                history.best_epoch = len(values) - 1
-                self.best_weights = dict(objective.model.state_dict())
+                self._keep_as_best()
         if self.on_epoch is not None:
             self.on_epoch(history)
+
+    def _keep_as_best(self) -> None:
+        self.history.best_epoch = len(self.history.epoch_ends) - 1
+        self.best_weights = dict(self.stepper.objective.model.state_dict())
 
     def _step_schedule(self) -> None:
         if isinstance(self.scheduler, ReduceLROnPlateau):
@@ -159,6 +162,7 @@ class Run:
         """What a resumed run must share with the saved one for its place and record to hold."""
         return {
             "data": self.source.summary,
+            "checksum of targets": checksum(self.source) if isinstance(self.source, Arrays) else 0,
             "metrics": list(self.stepper.objective.metrics),
             "validation": list(self.validation),
         }
@@ -193,8 +197,7 @@ class Run:
             raise ValueError(f"{path} was not written by fit. Use nn.load for its weights.")
         place = saved.metadata["fit"]
         for name, ours in self._settings().items():
-            if place["settings"][name] != ours:
-                theirs = place["settings"][name]
+            if (theirs := place["settings"].get(name, ours)) != ours:
                 raise ValueError(f"The run in {path} had as its {name} {theirs}, not {ours}.")
         checkpoints.restore(saved, path, objective.model, self.stepper.optimizer, self.scheduler)
         for name in _SAVED_HISTORY:
@@ -202,6 +205,10 @@ class Run:
         self.history.losses.frombytes(saved.arrays["step_loss"].tobytes())
         best = (name for name in saved.arrays if name.startswith("best."))
         self.best_weights = {name.removeprefix("best."): saved.arrays[name] for name in best}
+        if self.patience is None:  # or the run would end by going back to them
+            self.best_weights, self.history.best_epoch = {}, None
+        elif not self.best_weights and self.history.epoch_ends:  # the waiting starts here
+            self._keep_as_best()
         if isinstance(self.source, Arrays):
             self.source.seed = place["seed"]
         rank, states = self.ranks.rank, place["random_states"]

@@ -203,3 +203,9 @@ def test_an_array_assigned_to_a_buffer_is_still_saved():
     norm = nn.BatchNorm1d(2)
     norm.running_mean = np.array([3, 4], np.float32)
     assert values(norm)["running_mean"] == [3, 4]
+
+
+def test_a_module_list_grows_in_place():
+    layers = nn.ModuleList([nn.ReLU()])
+    layers += [nn.Linear(1, 1)]
+    assert list(layers.state_dict()) == ["1.weight", "1.bias"]

@@ -185,3 +185,9 @@ def test_clipping_can_refuse_a_non_finite_norm():
     w.grad = [np.nan]
     with pytest.raises(RuntimeError, match="norm of the gradients is nan"):
         nn.optim.clip_grad_norm_(w, 1.0, error_if_nonfinite=True)
+
+
+def test_the_state_of_adam_does_not_turn_adamw_into_adam():
+    params = [nn.Parameter(1.0)]
+    with pytest.raises(ValueError, match="from Adam"):
+        nn.optim.AdamW(params).load_state_dict(nn.optim.Adam(params).state_dict())

@@ -62,3 +62,10 @@ def test_images_keep_their_shape_and_a_wrong_head_is_named():
     assert classifier.fit(images, np.arange(12) % 2).predict_proba(images).shape == (12, 2)
     with pytest.raises(ValueError, match=r"must give \(rows, 3\)"):
         classifier.fit(images, np.arange(12) % 3)
+
+
+def test_batch_normalisation_trains_with_a_row_left_over_and_stays_frozen_if_it_was():
+    x = np.random.default_rng(0).normal(size=(65, 2))
+    module = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2).eval(), nn.Linear(2, 2))
+    fitted = nn.NetClassifier(module, epochs=2).fit(x, x[:, 0] > 0).module_
+    assert [layer.running_mean.numpy().any() for layer in fitted[:2]] == [True, False]

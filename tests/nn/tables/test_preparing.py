@@ -220,3 +220,8 @@ def test_a_missing_extra_gets_its_install_command():
     code = "import sys, nn; assert 'pandas' not in sys.modules; sys.modules['pandas'] = None\n"
     result = subprocess.run([sys.executable, "-c", code + "import nn.tables"], capture_output=True)
     assert b'pip install ".[tables]"' in result.stderr
+
+
+def test_durations_are_numbers():
+    table = pd.DataFrame({"wait": pd.to_timedelta([1, None, 3], "h")})
+    assert tables.TablePreparer().fit(table).arrays_["centre"].tolist() == [7200]

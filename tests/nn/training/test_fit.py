@@ -226,6 +226,8 @@ def test_early_stopping_keeps_the_best_weights_and_a_plateau_lowers_the_rate():
         ({"data": (X[:0], T[:0])}, "at least one"),
         ({"data": (X, T.astype(str))}, "must hold numbers"),
         ({"data": (X, T + 1)}, "Label 3"),
+        ({"data": (np.ma.masked_greater(X, 1), T)}, "masked values"),
+        ({"loss": nn.Sequential(nn.PReLU())}, "parameters of its own"),
         ({"data": []}, "no batch"),
         ({"data": iter(in_order()), "epochs": 2}, "generator"),
         ({"validation": iter(in_order())}, "generator"),
@@ -284,3 +286,53 @@ def test_a_model_that_writes_to_its_input_leaves_the_data_alone(compile):
     x = X.astype(np.float32)
     fit(Centring(4, 3), (x, T), shuffle=False, batch_size=50, compile=compile)
     np.testing.assert_array_equal(x, X.astype(np.float32))
+
+
+def test_the_default_loss_is_not_misled_by_sorted_rows():
+    tags = (X[:, :3] > 0).astype(float)
+    order = np.argsort(tags.sum(1) != 1, kind="stable")
+    assert list(fit(network(), (X[order], tags[order]), batch_size=8, epochs=1)) == ["loss"]
+
+
+def test_patience_may_be_added_or_dropped_on_resuming(tmp_path):
+    def run(**options):
+        noisy = (X, (T + 1) % 3)  # gets worse from the first epoch on
+        options |= {"checkpoint": tmp_path / "run", "resume": True, "validation": noisy, "seed": 0}
+        optimizer = nn.optim.Adam((model := network()).parameters(), 0.05)
+        history = fit(model, optimizer=optimizer, **options)
+        assert nn.evaluate(model, noisy)["loss"] == pytest.approx(
+            history["val_loss"][history.best_epoch or -1], rel=1e-5
+        )
+        return len(history["loss"]), history.best_epoch
+
+    assert run(epochs=4) == (4, None)
+    assert run(epochs=20, patience=2) == (6, 3)
+    assert run(epochs=8) == (8, None)
+
+
+def test_resuming_on_another_split_is_refused(tmp_path):
+    fit(network(), epochs=1, checkpoint=tmp_path / "run")
+    with pytest.raises(ValueError, match="checksum of targets"):
+        fit(network(), blobs(seed=1), checkpoint=tmp_path / "run", resume=True)
+
+
+def test_large_batches_are_gathered_inside_the_compiled_step_without_a_copy_of_the_data():
+    x = np.random.default_rng(0).random((4030, 2000), np.float32)
+    t = x[:, :3].argmax(1)
+
+    def train(**options):
+        tk.manual_seed(0)
+        model = nn.Linear(2000, 3)
+        optimizer = nn.optim.SGD(model.parameters(), 0.001)
+        return fit(model, (x, t), optimizer=optimizer, batch_size=50, epochs=1, **options)
+
+    expected = train()
+    tracemalloc.start()
+    history = train(compile=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_allclose(history.step_loss, expected.step_loss, rtol=1e-4)
+    assert peak < x.nbytes / 2
+    x[77, 5] = np.nan
+    with pytest.raises(nn.NonFiniteLoss, match="NaN among its inputs"):
+        train(compile=True)
