@@ -13,8 +13,9 @@ import tinygrad_ko as tk
 from tests.compiler.random_graphs import Graph, check
 from tinygrad_ko.compiler import function, memory, native, threads
 from tinygrad_ko.compiler.emit.driver import driver_source
-from tinygrad_ko.compiler.program import Plan, Program, Workspace
+from tinygrad_ko.compiler.program import Plan, Program
 from tinygrad_ko.compiler.target import Target, host
+from tinygrad_ko.compiler.workspace import Workspace
 
 seeds = st.integers(0, 2**31)
 AARCH64 = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")

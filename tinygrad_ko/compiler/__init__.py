@@ -1,7 +1,7 @@
 """`jit`: a function's ops, traced and compiled to one native call.
 
-The stages, in order: `capture`, `lower`, `fuse`, `schedule`, `memory`, `emit`, `native`,
-`program`, `launcher`. They are imported when first needed.
+The stages, in order: `capture`, `lower`, `simplify`, `fuse`, `schedule`, `memory`, `emit`,
+`native`, `program`, `launcher`. They are imported when first needed.
 """
 
 from __future__ import annotations

@@ -86,9 +86,8 @@ class Assembler:
         if len(pieces) == 1 and only.flattened().strides in ((), (1,)):
             return only
         if (buffer, start, end) not in self._made:
-            part = self._made[buffer, start, end] = self._builder.empty(
-                (end - start,), buffer.dtype
-            )
+            part = self._builder.empty((end - start,), buffer.dtype)
+            self._made[buffer, start, end] = part
             places = [
                 (View(part.buffer, x.shape, dense_strides(x.shape), first - start), x)
                 for first, _, x in pieces

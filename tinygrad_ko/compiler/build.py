@@ -86,9 +86,8 @@ class Builder:
     def _aligned(self, view: View, order: Shape) -> View:
         if not is_transposed(view.permuted(order)):
             return view
-        own = tuple(
-            [n if stride else 1 for n, stride in zip(view.shape, view.strides, strict=True)]
-        )
+        dims = zip(view.shape, view.strides, strict=True)
+        own = tuple([n if stride else 1 for n, stride in dims])
         return self.relaid(view._replace(shape=own), order).broadcast(view.shape)
 
     def cast(self, view: View, dtype: DType) -> View:
@@ -102,7 +101,8 @@ class Builder:
     def check(self, holds: View) -> None:
         """Raise the alarm unless `holds` is true everywhere."""
         source = holds.permuted(holds.order()).flattened()
-        if self.made.setdefault(("check", source), len(self.statements)) == len(self.statements):
+        if ("check", source) not in self.made:
+            self.made["check", source] = True
             self.add("check", "check", View.of(self.alarm, ()).broadcast(source.shape), source)
 
     # Copies
@@ -176,9 +176,8 @@ class Builder:
         total = self._flat(self.reduce(op, partial, [first], True))
         if left_over:
             rest = view.with_dims([*before, (left_over, stride), *after], parts * step * stride)
-            total = self.map(
-                op, view.dtype, total, self._flat(self.reduce(op, rest, reduced, True))
-            )
+            rest = self._flat(self.reduce(op, rest, reduced, True))
+            total = self.map(op, view.dtype, total, rest)
         return total.buffer
 
     def _flat(self, view: View) -> View:

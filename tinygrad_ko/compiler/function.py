@@ -19,8 +19,9 @@ from tinygrad_ko.compiler import threads
 from tinygrad_ko.compiler.capture.places import Place
 from tinygrad_ko.compiler.capture.trace import MustRunEagerly
 from tinygrad_ko.compiler.capture.trials import Call, Capture, capture
-from tinygrad_ko.compiler.explain import Explanation, Profile, profile
+from tinygrad_ko.compiler.explain import Explanation
 from tinygrad_ko.compiler.launcher import ALARM, MISS, Launcher, Variant
+from tinygrad_ko.compiler.profiling import Profile, profile
 from tinygrad_ko.compiler.program import Plan, Program
 from tinygrad_ko.compiler.target import host
 from tinygrad_ko.garbage import collection_paused

@@ -71,12 +71,8 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
         is_loop = statement.kind not in ("contract", "numpy")
         is_open = is_loop and (statement.op != "copy" or _is_plain_copy(statement))
         group = None
-        if (
-            is_open
-            and statement.kind == "map"
-            and writers[buffer] == 1
-            and statement.target.is_whole()
-        ):
+        is_sole_writer = writers[buffer] == 1 and statement.target.is_whole()
+        if is_open and statement.kind == "map" and is_sole_writer:
             group = _earliest_reader(statement, readers[buffer])
         elif is_open and groups and groups[-1].position == position + len(groups[-1].statements):
             group = groups[-1] if _is_sibling(statement, groups[-1]) else None
@@ -95,10 +91,8 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
     for group in reversed(groups):
         root = group.statements[0]
         if root.kind == "numpy":
-            pointers = [
-                Pointer(x.buffer, 0, x is root.target, 0, False)
-                for x in (root.target, *root.sources)
-            ]
+            views = (root.target, *root.sources)
+            pointers = [Pointer(x.buffer, 0, x is root.target, 0, False) for x in views]
             launches.append(Launch(None, pointers, [root]))
         elif root.kind == "contract":
             launches.append(_contraction_launch(root, alarm, target))
@@ -145,9 +139,8 @@ class _LoopMaker:
     ) -> None:
         self.group, self.readers, self.target = group, readers, target
         self.spans = sorted(group.spans, reverse=True)
-        self.shape = tuple([outer // inner for outer, inner in itertools.pairwise(self.spans)]) or (
-            1,
-        )
+        lengths = [outer // inner for outer, inner in itertools.pairwise(self.spans)]
+        self.shape = tuple(lengths or [1])
         self.body: list[Instruction] = []
         self.views: list[tuple[View, bool, bool]] = []  # with: is written, is indexed
         self.values: dict[View | Buffer, int] = {}
@@ -189,16 +182,11 @@ class _LoopMaker:
             pointer = self._point(target, True, statement.kind == "scatter")
             self._emit(Instruction(statement.kind, dtype, inputs, pointer, statement.op))
             return
-        if statement.op == "take":
-            value = self._emit(
-                Instruction("take", dtype, inputs, self._point(sources[0], indexed=True))
-            )
+        if statement.op == "copy":
+            value = inputs[0]
         else:
-            value = (
-                inputs[0]
-                if statement.op == "copy"
-                else self._emit(Instruction(statement.op, dtype, inputs))
-            )
+            table = self._point(sources[0], indexed=True) if statement.op == "take" else None
+            value = self._emit(Instruction(statement.op, dtype, inputs, table))
         buffer = target.buffer
         is_last = statement is self.group.statements[0] or not target.is_whole()
         if not is_last:
@@ -246,10 +234,8 @@ def _contraction_launch(statement: Statement, alarm: Buffer, target: Target) -> 
     for index, view in enumerate((*statement.sources[:2], statement.target), 1):
         dims = [(axis.length, axis[index]) for axis in axes]
         if not kernel.splits_columns and panels[index] == granule:  # the last may be narrower
-            dims = [
-                (axis.length, axis[index])
-                for axis in (*kernel.outer, *kernel.rows, column, *kernel.inner)
-            ][1:]
+            unsplit = (*kernel.outer, *kernel.rows, column, *kernel.inner)[1:]
+            dims = [(axis.length, axis[index]) for axis in unsplit]
         pointers.append(_pointer(view, index == 3, dims, split[index]))
     pointers.append(Pointer(alarm, 0, True, 0, False))
     cycles = kernel.multiply_adds / (1.6 * target.lanes(kernel.dtype.itemsize))

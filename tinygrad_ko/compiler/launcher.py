@@ -22,8 +22,9 @@ from tinygrad_ko.compiler.capture.trace import Source
 from tinygrad_ko.compiler.capture.trials import Capture, Effect
 from tinygrad_ko.compiler.outputs import Outputs
 from tinygrad_ko.compiler.pacing import Pacer
-from tinygrad_ko.compiler.program import Program, Workspace
+from tinygrad_ko.compiler.program import Program
 from tinygrad_ko.compiler.tape import Slot
+from tinygrad_ko.compiler.workspace import Workspace
 from tinygrad_ko.graph import Array
 from tinygrad_ko.modes import no_grad
 from tinygrad_ko.tensor import Tensor, wrap

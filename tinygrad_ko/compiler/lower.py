@@ -11,9 +11,10 @@ import numpy as np
 
 from tinygrad_ko.compiler.assemble import Assembler
 from tinygrad_ko.compiler.build import Builder
+from tinygrad_ko.compiler.contraction_costs import Problem
 from tinygrad_ko.compiler.emit.elementwise import supports
 from tinygrad_ko.compiler.ir import BOOL, INDEX, Buffer, DType, Statement, View
-from tinygrad_ko.compiler.lower_contraction import Problem, lower_contraction
+from tinygrad_ko.compiler.lower_contraction import lower_contraction
 from tinygrad_ko.compiler.simplify import simplify
 from tinygrad_ko.compiler.tape import Entry, Slot, Tape
 from tinygrad_ko.compiler.target import Target

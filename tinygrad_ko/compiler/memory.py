@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tinygrad_ko.compiler.ir import Buffer, DType
+from tinygrad_ko.compiler.kernels import Launch
 from tinygrad_ko.compiler.schedule import Stage, reach
 from tinygrad_ko.graph import Array, Shape
 
@@ -41,14 +42,7 @@ def plan_memory(stages: Sequence[Stage], alarm: Buffer) -> MemoryPlan:
     scratch: dict[Buffer, int] = {}
     scratch_bytes, shared_needs = 0, []
     for stage in stages:
-        local_needs = [
-            {
-                p.buffer: stage.task_step(x, p) * p.buffer.dtype.itemsize
-                for p in x.pointers
-                if p.buffer in local
-            }
-            for x in stage.launches
-        ]
+        local_needs = [_task_bytes(stage, launch, local) for launch in stage.launches]
         scratch_bytes = max(scratch_bytes, _allocate(local_needs, scratch))
         homes = [p.buffer.home()[0] for launch in stage.launches for p in launch.pointers]
         shared_needs.append({b: b.nbytes for b in homes if b in uses and b not in local})
@@ -62,13 +56,22 @@ def plan_memory(stages: Sequence[Stage], alarm: Buffer) -> MemoryPlan:
     return MemoryPlan(shared, shared_bytes, scratch, scratch_bytes)
 
 
+def _task_bytes(stage: Stage, launch: Launch, local: set[Buffer]) -> dict[Buffer, int]:
+    pointers = [pointer for pointer in launch.pointers if pointer.buffer in local]
+    return {p.buffer: stage.task_step(launch, p) * p.buffer.dtype.itemsize for p in pointers}
+
+
+def _whole_lines(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
 def _allocate(steps: list[dict[Buffer, int]], offsets: dict[Buffer, int]) -> int:
     """Fill `offsets`, given the buffers that each step uses and their sizes. Returns the total."""
     last_use = {buffer: position for position, step in enumerate(steps) for buffer in step}
     free: list[tuple[int, int]] = []  # start and end, in order
     top = 0
     for position, step in enumerate(steps):
-        sizes = {buffer: -(-size // ALIGNMENT) * ALIGNMENT for buffer, size in step.items()}
+        sizes = {buffer: _whole_lines(size) for buffer, size in step.items()}
         for buffer, size in sizes.items():
             if buffer in offsets:
                 continue
@@ -94,7 +97,7 @@ def _allocate_alike(steps: list[dict[Buffer, int]], offsets: dict[Buffer, int]) 
         for buffer, size in step.items():
             if buffer not in offsets:
                 offsets[buffer] = free[size].pop() if free[size] else top
-                top = max(top, offsets[buffer] + -(-size // ALIGNMENT) * ALIGNMENT)
+                top = max(top, offsets[buffer] + _whole_lines(size))
         for buffer, size in step.items():
             if last_use[buffer] == position:
                 free[size].append(offsets[buffer])

@@ -34,9 +34,8 @@ class Pool:
     def __init__(self) -> None:
         self._functions = native.link(driver_source(host()), ["run", "work", "tick"], host())
         run, self._work, self.tick = (function.address for function in self._functions)
-        self.run: Callable[[tuple[Any, ...]], int] = ctypes.CFUNCTYPE(
-            ctypes.c_int, ctypes.py_object
-        )(run)
+        signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object)  # releases the GIL
+        self.run: Callable[[tuple[Any, ...]], int] = signature(run)
         self._lines = aligned_empty((2 + MOST_THREADS, LINE_WORDS), np.dtype(np.int64))
         self.address: int = self._lines.ctypes.data
         #: Stands in for the pool, to make a program run all its tasks itself.
@@ -56,9 +55,8 @@ class Pool:
         python = ctypes.pythonapi
         self._lock = threading.Lock()
         self._lines[:] = 0
-        self._lines[0, 1:4] = [
-            *map(_address, (python.PyThread_acquire_lock, python.PyThread_release_lock, give_way))
-        ]
+        functions = python.PyThread_acquire_lock, python.PyThread_release_lock, give_way
+        self._lines[0, 1:4] = list(map(_address, functions))
 
     def _restart(self) -> None:
         """Threads do not survive a fork. A child runs all tasks itself until it compiles again."""
@@ -74,9 +72,8 @@ class Pool:
                 line = self._lines[2 + number]
                 line[[_LOCK, _NUMBER, _POOL]] = lock, number, self.address
                 # Should the system refuse a thread, the others take over its tasks.
-                _python("PyThread_start_new_thread", ctypes.c_ulong, _POINTER, _POINTER)(
-                    self._work, line.ctypes.data
-                )
+                start = _python("PyThread_start_new_thread", ctypes.c_ulong, _POINTER, _POINTER)
+                start(self._work, line.ctypes.data)
                 self._threads = number + 1
 
 

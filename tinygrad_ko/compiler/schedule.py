@@ -100,11 +100,8 @@ class _Scheduler:
         needs.update((stage, False) for other in woken for stage in self._needs(other))
         latest, new = max((stage.position for stage in needs), default=-1), _stage_for(launch)
         host = self.stages[latest] if latest >= self.fence else new
-        if (
-            host is not new
-            and needs.get(host, True)
-            and _can_join(host, new, self.threads, host is self.stages[-1])
-        ):
+        may_chain = host is not new and needs.get(host, True)
+        if may_chain and _can_join(host, new, self.threads, host is self.stages[-1]):
             _narrow(host, new)
         else:
             host, new.launches, new.position = new, [], len(self.stages)
@@ -126,12 +123,8 @@ class _Scheduler:
         return needs
 
     def _can_wait(self, launch: Launch) -> bool:
-        builds_on_waiting = any(
-            self.awaited[b]
-            for p in launch.pointers
-            if not p.writes
-            for b in p.buffer.with_contents()
-        )
+        read = [b for p in launch.pointers if not p.writes for b in p.buffer.with_contents()]
+        builds_on_waiting = any(self.awaited[buffer] for buffer in read)
         return isinstance(launch.kernel, Loop) and (launch.cycles < 500 or not builds_on_waiting)
 
     def _wake(self, user: Launch) -> list[Launch]:
@@ -163,12 +156,8 @@ class _Scheduler:
             )
             feeds_earlier = any(p.buffer in written for other in before for p in other.pointers)
             new = _stage_for(launch)
-            if (
-                own_part
-                and not feeds_earlier
-                and user.kernel
-                and _can_join(host, new, self.threads, True)
-            ):
+            may_chain = own_part and not feeds_earlier and user.kernel is not None
+            if may_chain and _can_join(host, new, self.threads, True):
                 _narrow(host, new)
                 chained.append(launch)
             else:
@@ -195,13 +184,11 @@ def _shared_bytes(launch: Launch) -> int:
 def _stage_for(launch: Launch) -> Stage:
     touched = {p.buffer: min(abs(p.step) * launch.units, p.buffer.size) for p in launch.pointers}
     own_bytes = sum(buffer.dtype.itemsize * size for buffer, size in touched.items())
-    most = launch.units
-    if isinstance(launch.kernel, Contraction) and not (
-        launch.kernel.outer or launch.kernel.splits_columns
-    ):
+    most, kernel = launch.units, launch.kernel
+    if isinstance(kernel, Contraction) and not (kernel.outer or kernel.splits_columns):
         # Each task reads all of the other operand, so it needs enough rows to make that pay.
         rows = 24 if _shared_bytes(launch) < _CHAINED_OPERAND_BYTES else 96
-        most = min(most, launch.kernel.height // rows)
+        most = min(most, kernel.height // rows)
     most = max(most, 1)
     return Stage([launch], launch.units, min(math.ceil(own_bytes / _TASK_BYTES), most), most)
 
@@ -210,16 +197,13 @@ def _can_join(host: Stage, new: Stage, threads: int, is_adjacent: bool) -> bool:
     (launch,) = new.launches
     if launch.kernel is None:
         return False
-    is_large = (
-        isinstance(launch.kernel, Contraction) and _shared_bytes(launch) > _CHAINED_OPERAND_BYTES
-    )
+    is_product = isinstance(launch.kernel, Contraction)
+    is_large = is_product and _shared_bytes(launch) > _CHAINED_OPERAND_BYTES
     if is_large or not (is_adjacent or launch.cycles < 2e6):
         return False
     units = math.gcd(host.units, new.units)
-    least, most = (
-        max(host.least_tasks, new.least_tasks),
-        min(host.most_tasks, new.most_tasks, units),
-    )
+    least = max(host.least_tasks, new.least_tasks)
+    most = min(host.most_tasks, new.most_tasks, units)
     balanced = units % threads == 0 or units >= 4 * threads or units == host.units == new.units
     return least <= 4 * max(most, min(threads, units)) and balanced
 
@@ -232,9 +216,8 @@ def _narrow(host: Stage, new: Stage) -> None:
 
 def _cut(stage: Stage, threads: int) -> None:
     stage.threads = max(min(threads, int(2 * stage.cycles / _CYCLES_WORTH_SHARING), stage.units), 1)
-    rounds = max(
-        min(math.ceil(stage.least_tasks / stage.threads), stage.most_tasks // stage.threads), 1
-    )
+    wanted_rounds = math.ceil(stage.least_tasks / stage.threads)
+    rounds = max(min(wanted_rounds, stage.most_tasks // stage.threads), 1)
     size = math.ceil(stage.units / (rounds * stage.threads))
     # Tasks should begin on cache lines, and equal tasks need no second kernel for the last one.
     steps = [

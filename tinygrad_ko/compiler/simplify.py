@@ -62,11 +62,8 @@ def _sliced_early(statements: list[Statement]) -> list[Statement]:
             for user, index in sorted(uses, key=lambda use: positions[anchors.get(use[0], use[0])]):
                 view = user.sources[index]
                 first_users.setdefault(view, anchors.get(user, user))
-                user.sources = (
-                    *user.sources[:index],
-                    parts[view].target,
-                    *user.sources[index + 1 :],
-                )
+                before, after = user.sources[:index], user.sources[index + 1 :]
+                user.sources = (*before, parts[view].target, *after)
             for view, part in parts.items():
                 anchors[part] = first_users[view]
                 inserted[first_users[view]].append(part)
@@ -98,23 +95,18 @@ def _parts(whole: Statement, uses: list[tuple[Statement, int]]) -> dict[View, St
 def _without_concatenation(statements: list[Statement]) -> list[Statement]:
     """A result that is copied whole into a run of a larger buffer is put there at once."""
     overwritten = {s.target.buffer for s in statements if s.detail != "disjoint"}
-    containers = {s.target.buffer for s in statements if s.detail == "disjoint"}
     kept = []
     for statement in statements:
-        target, inner = statement.target, statement.sources[0].buffer if statement.sources else None
-        moves = (
-            inner is not None
-            and target.buffer in containers
-            and target.buffer not in overwritten
-            and target.strides == (1,)
-            and statement.sources[0].is_whole()
-            and inner.external is None
-            and inner.constant is None
-            and inner.within is None
-        )
-        if moves and inner is not None:
+        target = statement.target
+        fills_run = target.buffer not in overwritten and target.strides == (1,)
+        if fills_run and _can_move(statement.sources[0]):
+            inner = statement.sources[0].buffer
             inner.within = target
             target.buffer.contents.append(inner)
         else:
             kept.append(statement)
     return kept
+
+
+def _can_move(source: View) -> bool:
+    return source.is_whole() and not source.buffer.escapes and source.buffer.constant is None

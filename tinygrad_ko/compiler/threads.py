@@ -9,9 +9,8 @@ MOST_THREADS = 256
 
 
 def _available() -> int:
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return min(cores, MOST_THREADS, int(asked) if asked.isdigit() and int(asked) else cores)
 

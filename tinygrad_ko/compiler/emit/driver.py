@@ -305,13 +305,14 @@ define void @tick(ptr %arguments, i64 %count) nounwind {
 
 
 def driver_source(target: Target) -> str:
+    if target.is_arm:
+        pause = "call void @llvm.aarch64.hint(i32 1)"
+        clock = 'call i64 @llvm.read_volatile_register.i64(metadata !{!"cntvct_el0"})'
+    else:
+        pause, clock = "call void @llvm.x86.sse2.pause()", "call i64 @llvm.readcyclecounter()"
     fields = {
-        "PAUSE": "call void @llvm.aarch64.hint(i32 1)"
-        if target.is_arm
-        else "call void @llvm.x86.sse2.pause()",
-        "CLOCK": 'call i64 @llvm.read_volatile_register.i64(metadata !{!"cntvct_el0"})'
-        if target.is_arm
-        else "call i64 @llvm.readcyclecounter()",
+        "PAUSE": pause,
+        "CLOCK": clock,
         "MOST_POINTERS": MOST_POINTERS,
         "SPINS_BEFORE_SLEEP": _SPINS_BEFORE_SLEEP,
         "SPINS_BEFORE_YIELD": _SPINS_BEFORE_YIELD,

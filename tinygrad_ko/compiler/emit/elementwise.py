@@ -41,9 +41,8 @@ def _shift(shift: Callable[[Vector, Vector], Vector], keeps_sign: bool) -> Emitt
 
 
 def _within(index: Vector, limit: Vector) -> Vector:
-    return (
-        Vector(index.writer, index.name, np.dtype(f"u{index.dtype.itemsize}"), index.lanes) < limit
-    )
+    unsigned = np.dtype(f"u{index.dtype.itemsize}")
+    return Vector(index.writer, index.name, unsigned, index.lanes) < limit
 
 
 def _divide_with_remainder(x: Vector, y: Vector) -> tuple[Vector, Vector]:
@@ -178,7 +177,6 @@ def identity_of(op: str, dtype: DType) -> float:
         return int(op == "multiply")
     if dtype.kind == "b":
         return op == "minimum"
-    low, high = (
-        (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
-    return high if op == "minimum" else low
+    if dtype.kind == "f":
+        return np.inf if op == "minimum" else -np.inf
+    return np.iinfo(dtype).max if op == "minimum" else np.iinfo(dtype).min

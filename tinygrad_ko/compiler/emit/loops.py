@@ -176,10 +176,8 @@ class _LoopEmitter(LoopNest):
         if step.op == "check":
             writer.raise_alarm(~value & in_use, pointer)
         elif step.op == "scatter":
-            place, stride = (
-                self._indexed(pointer, step, inputs[0], 0),
-                self.loop.strides[step.pointer][-1],
-            )
+            place = self._indexed(pointer, step, inputs[0], 0)
+            stride = self.loop.strides[step.pointer][-1]
             before = writer.load(place, step.dtype, self.lanes, count, stride)
             writer.store(EMITTERS[step.detail](before, value), place, count, stride)
         elif step.op != "store":

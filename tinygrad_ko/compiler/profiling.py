@@ -1,0 +1,96 @@
+"""Tells users where the time of a compiled call goes."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tinygrad_ko.compiler.capture.trace import Source
+from tinygrad_ko.compiler.capture.trials import Capture
+from tinygrad_ko.compiler.explain import describe
+from tinygrad_ko.compiler.kernels import Contraction, Launch
+from tinygrad_ko.compiler.memory import aligned_empty
+from tinygrad_ko.compiler.program import Program
+from tinygrad_ko.compiler.workspace import Workspace
+from tinygrad_ko.graph import Array
+from tinygrad_ko.tensor import Tensor
+
+
+class KernelTime(NamedTuple):
+    description: str
+    runs: int  # how many kernels of the program are described alike
+    seconds: float  # summed over those and over threads
+    multiply_adds: int
+
+
+@dataclass(repr=False)
+class Profile:
+    """`str()` lists the kernels, slowest first."""
+
+    seconds: float  # of one native call
+    kernels: list[KernelTime]
+
+    def __str__(self) -> str:
+        busy = sum(kernel.seconds for kernel in self.kernels) or 1
+        lines = [
+            f"{self.seconds * 1e6:,.1f} µs a call, {busy * 1e6:,.1f} µs of work in all threads"
+        ]
+        lines.append("        µs  share  GFLOP/s  runs  kernel")
+        for description, runs, seconds, multiply_adds in self.kernels:
+            rate = f"{2e-9 * multiply_adds / seconds:.0f}" if multiply_adds and seconds else ""
+            lines.append(
+                f"{seconds * 1e6:10,.1f} {seconds / busy:6.1%} {rate:>8} {runs:5}  {description}"
+            )
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _present_value(source: Source, capture: Capture) -> Array:
+    value = source.holder
+    if isinstance(value, int):
+        value = capture.call.inputs()[value]
+    if source.kind == "live":
+        value = source.holder[0][source.holder[1]]
+    value = value.grad if source.kind == "grad" else value
+    array = aligned_empty(source.slot.shape, source.slot.dtype)
+    array[...] = value.numpy() if isinstance(value, Tensor) else value
+    return array
+
+
+def profile(program: Program, capture: Capture, seconds: float = 0.3) -> Profile:
+    """Run `program` for about `seconds`, with a clock read after each kernel."""
+    plan = program.plan
+    launches = list(plan.code)
+    columns = {launch: column for column, launch in enumerate(launches, 2)}
+    ticks = np.zeros((plan.threads, len(launches) + 32), np.int64)  # last reading, idle, kernels
+
+    def tick(launch: Launch | None) -> list[int]:
+        places = [0, 1 if launch is None else columns[launch]]
+        pointers = [
+            [program.externals + 1, ticks.ctypes.data + 8 * i, 0, ticks.strides[0]] for i in places
+        ]
+        return [program.pool.tick, 0, 2, *pointers[0], *pointers[1]]
+
+    workspace = Workspace(program, program.write_tables(tick))
+    arrays = [_present_value(source, capture) for source in capture.sources]
+    arrays += [aligned_empty(slot.shape, slot.dtype) for slot in plan.tape.outputs]
+    call, calls = (workspace.header, *arrays), 0
+    workspace.run(call)
+    ticks[:, 1:], start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds or not calls:
+        workspace.run(call)
+        calls += 1
+
+    per_tick = elapsed / max(ticks[0, 1:].sum(), 1) / calls
+    totals: dict[str, KernelTime] = {}
+    for launch in launches:
+        description = describe(launch, plan)
+        _, runs, spent, work = totals.get(description, ("", 0, 0.0, 0))
+        spent += float(ticks[:, columns[launch]].sum() * per_tick)
+        work += launch.kernel.multiply_adds if isinstance(launch.kernel, Contraction) else 0
+        totals[description] = KernelTime(description, runs + 1, spent, work)
+    return Profile(elapsed / calls, sorted(totals.values(), key=lambda kernel: -kernel.seconds))
