@@ -67,6 +67,7 @@ class Compiled(Generic[Arguments, Result]):
         self.compilations = 0
         self._latest: Launcher = _never
         self._variants: list[Variant] = []  # the most recently used first
+        self._newest: Variant | None = None
         self._locks: dict[int, threading.RLock] = {}
         self._places: dict[tuple[int, Any], Place] = {}
         self._numbers_seen: dict[int, set[float]] = defaultdict(set)
@@ -130,6 +131,7 @@ class Compiled(Generic[Arguments, Result]):
             variant = Variant(captured, Program(self._plan(captured)), records, Compiled)
         captured.forget_arguments()
         self.compilations += 1
+        self._newest = variant
         self._put_first(variant)
         return variant
 
@@ -149,9 +151,9 @@ class Compiled(Generic[Arguments, Result]):
 
     def _learn_what_varies(self) -> None:
         """A number or an array that changes becomes an input, so that it can change freely."""
-        if not self._variants:
+        if self._newest is None:
             return
-        for condition in self._variants[0].capture.guards.broken():
+        for condition in self._newest.capture.guards.broken():
             place = condition.place
             self._retraces[condition.subject] += 1
             changes = self._retraces[condition.subject]
