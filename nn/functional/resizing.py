@@ -107,7 +107,7 @@ def _blended(x: Value, axis: int, places: Array, cubic: bool) -> Value:
     return functools.reduce(operator.add, terms)
 
 
-def _cubic(distance: Array) -> Array:
+def _cubic(distance: Array) -> Value:
     """Keys's kernel, with a = -0.75."""
     near = (1.25 * distance - 2.25) * distance**2 + 1
     return np.where(distance <= 1, near, -0.75 * (distance - 1) * (distance - 2) ** 2)

@@ -238,3 +238,9 @@ def test_it_prints_and_plots(tmp_path):
 def test_only_a_module_is_diagnosed():
     with pytest.raises(TypeError, match="nn.Module, not a TwoLayerNet"):
         nn.diagnose(nn.TwoLayerNet(2, 2, 2), np.ones((3, 2)))
+
+
+def test_a_learnt_slope_is_an_activation():
+    model = nn.Sequential(nn.Linear(4, 8), nn.PReLU(8), nn.Linear(8, 3))
+    found = nn.diagnose(model, np.random.default_rng(0).normal(size=(50, 4)))
+    assert [layer.activation for layer in found.layers] == ["prelu", None]

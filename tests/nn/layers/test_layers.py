@@ -165,3 +165,18 @@ def zeros(*shape):
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=re.escape(message)):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "either size or scale_factor"),
+        ({"size": 2, "scale_factor": 2}, "either size or scale_factor"),
+        ({"scale_factor": 0.1}, "cannot be scaled"),
+        ({"size": 2, "mode": "linear"}, "nearest, nearest-exact, bilinear, bicubic; not"),
+        ({"size": 2, "align_corners": True}, "no meaning"),
+    ],
+)
+def test_mistakes_in_interpolation_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        nn.Upsample(**options)(np.zeros((1, 1, 3, 3)))
