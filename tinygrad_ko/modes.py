@@ -53,6 +53,11 @@ class Observer:
         if self.outer is not None:
             self.outer.create(tensor)
 
+    def converted(self, tensor: Tensor) -> None:
+        """`as_tensor` has made `tensor` from an ndarray or a number."""
+        if self.outer is not None:
+            self.outer.converted(tensor)
+
     def read(self, tensor: Tensor, how: str) -> None:
         """Python is about to see the numbers in `tensor`; `how` is the user's spelling."""
         if self.outer is not None:

@@ -33,13 +33,24 @@ def _operators(name: str) -> tuple[Callable[[Any, Value], Tensor], ...]:
         return getattr(tk.ops, name)(other, self)
 
     def in_place(self: Tensor, other: Value) -> Tensor:
-        result = plain(self, other)
-        if result.shape != self.shape:
-            raise ValueError(f"In-place {name} would turn shape {self.shape} into {result.shape}.")
-        views.write(self, result.astype(self.dtype, casting="same_kind", copy=False))
-        return self
+        if getattr(self, "_is_scalar", False):  # as with a number, other names keep the old value
+            return cast("Tensor", plain(self, other))
+        return _update(name, self, other)
 
     return plain, reflected, in_place
+
+
+def _update(name: str, target: Any, other: Value) -> Tensor:
+    """Write `tk.<name>(target, other)` into `target`."""
+    result = getattr(tk.ops, name)(target, other)
+    if result.shape != target.shape:
+        raise ValueError(f"In-place {name} would turn shape {target.shape} into {result.shape}.")
+    views.write(target, result.astype(target.dtype, casting="same_kind", copy=False))
+    return cast("Tensor", target)
+
+
+def _updating(name: str) -> Callable[[Any, Value], Tensor]:
+    return lambda self, other: _update(name, self, other)
 
 
 def _in_place(function: Callable[..., Value]) -> Callable[..., Tensor]:
@@ -211,7 +222,7 @@ class Operators:
     eq, ne, lt, le, gt, ge = __eq__, __ne__, __lt__, __le__, __gt__, __ge__
     add, sub, mul, div, neg = __add__, __sub__, __mul__, __truediv__, __neg__
     device = "cpu"
-    mul_, div_, pow_ = __imul__, __itruediv__, __ipow__
+    mul_, div_, pow_ = map(_updating, ("multiply", "divide", "power"))
     clamp_, masked_fill_ = _in_place(clamp), _in_place(masked_fill)
     fill_ = copy_ = _in_place(lambda self, value: value)
     zero_ = _in_place(lambda self: 0)
@@ -222,11 +233,11 @@ class Operators:
 
     def add_(self, other: Value, *, alpha: Value = None) -> Tensor:
         """`self += alpha * other`."""
-        return self.__iadd__(other if alpha is None else alpha * other)
+        return _update("add", self, other if alpha is None else alpha * other)
 
     def sub_(self, other: Value, *, alpha: Value = None) -> Tensor:
         """`self -= alpha * other`."""
-        return self.__isub__(other if alpha is None else alpha * other)
+        return _update("subtract", self, other if alpha is None else alpha * other)
 
     def view(self, *shape: Any) -> Tensor:
         """`reshape`. Unlike an ndarray's `view`, it takes no dtype."""
@@ -266,8 +277,7 @@ class Operators:
 
     def contiguous(self) -> Tensor:
         """The Tensor itself if it is laid out in C order, else a copy that is."""
-        tensor = cast("Tensor", self)
-        return tensor if tensor._array.flags.c_contiguous else tensor.copy()
+        return cast("Tensor", tk.ops.shapes.contiguous(self))
 
     def dim(self) -> int:
         return cast("Tensor", self).ndim

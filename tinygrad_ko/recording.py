@@ -14,10 +14,12 @@ from tinygrad_ko import views
 from tinygrad_ko.graph import Array, Node, Op, Value
 from tinygrad_ko.modes import current_mode
 from tinygrad_ko.origin import current_scope, is_library, user_frame
-from tinygrad_ko.tensor import Tensor, check_dtype
+from tinygrad_ko.tensor import Tensor, check_dtype, unmasked
 
 _NUMBERS = frozenset({float, int, bool})
 _RAW = _NUMBERS | {ndarray, *np.sctypeDict.values()}
+#: From these, a result without axes is an array that `+=` changes. From others it is a number.
+_COPIES = frozenset({"identity", "detach", "astype", "assign"})
 _new_object = object.__new__
 
 # glibc keeps freed memory for reuse up to the size of the largest block freed so far, 32 MB at
@@ -68,6 +70,8 @@ def record(op: Op, operands: Sequence[Value], params: dict[str, Any], value: Any
             raise
     result = _new_object(Tensor)
     result._array = array = value if type(value) is ndarray else asarray(value)
+    if not array.ndim:
+        result._is_scalar = value is not array if op.write_back else op.name not in _COPIES
     result._node = result._grad = result._view_of = result._views = None
 
     if tracked and mode.records and (op.rules or op.joint_rule):
@@ -108,7 +112,7 @@ def as_operand(value: Any) -> Value:
         return value
     if isinstance(value, list | tuple) and _holds_tensor(value):
         return tk.ops.stack([as_operand(item) for item in value])
-    array = np.asarray(value)
+    array = np.asarray(unmasked(value))
     check_dtype(array.dtype)
     return array
 

@@ -54,7 +54,9 @@ def _method(op: Op, reflected: bool = False) -> Callable[..., Tensor]:
         if value is None:
             return general(self, other)
         result = new_object(Tensor)
-        result._array = value = value if type(value) is ndarray else asarray(value)
+        if type(value) is not ndarray:
+            value, result._is_scalar = asarray(value), True
+        result._array = value
         result._node = result._grad = result._view_of = result._views = None
         if tracked and mode.records:
             frame = _getframe(1)

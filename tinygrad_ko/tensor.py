@@ -24,11 +24,12 @@ from tinygrad_ko.views import ViewOf, rebind
 class Tensor(Operators):
     """A copy of `data` that follows NumPy's rules and can be differentiated."""
 
-    __slots__ = ("__weakref__", "_array", "_grad", "_node", "_view_of", "_views")
+    __slots__ = ("__weakref__", "_array", "_grad", "_is_scalar", "_node", "_view_of", "_views")
 
     _array: Array  # never written to while anything else refers to it
     _node: Node | None
     _grad: Tensor | Array | None  # an array is wrapped when first asked for
+    _is_scalar: bool  # where NumPy would have a number, not an array; else usually left unset
     _view_of: ViewOf | None
     _views: dict[int, weakref.ReferenceType[Tensor]] | None
 
@@ -48,7 +49,7 @@ class Tensor(Operators):
         else:
             if dtype is not None and np.iscomplexobj(source):
                 check_dtype(np.dtype(complex))
-            self._array = np.array(source, dtype=dtype, order="C")
+            self._array = np.array(unmasked(source), dtype=dtype, order="C")
         check_dtype(self._array.dtype)
         if not self._array.dtype.isnative:
             self._array = self._array.astype(self._array.dtype.newbyteorder())
@@ -115,7 +116,7 @@ class Tensor(Operators):
             if self.requires_grad and not self.is_leaf:
                 raise RuntimeError("Only a leaf can stop requiring a gradient. Use .detach().")
             self._become_leaf(requires_grad, self.name)
-            self._view_of = None
+            self._view_of, self._is_scalar = None, False
         return self
 
     def _become_leaf(self, requires_grad: bool, name: str | None) -> None:
@@ -187,6 +188,7 @@ class Tensor(Operators):
                 raise ValueError(
                     f"A Tensor of shape {self.shape} cannot take a .grad of {grad.shape}."
                 )
+            grad._is_scalar = False
         observer = current_mode.get().observer
         if observer is not None:
             observer.write_grad(self, grad)
@@ -203,7 +205,11 @@ class Tensor(Operators):
     def data(self, value: Value) -> None:
         """Take new values. A float Tensor keeps its dtype; see `cast_` to change that."""
         value = as_tensor(value)
-        if value._array is self._array and current_mode.get().observer is None:
+        link = value._view_of
+        if link and link.base_array is self._array and link.op is tk.ops.untracked_view:
+            if link.base is self:  # the end of `x.data -= step`, which has been written already
+                return
+        elif value._array is self._array and current_mode.get().observer is None:
             return
         if value._array.shape != self._array.shape:
             raise ValueError(f"A Tensor of shape {self.shape} cannot take .data of {value.shape}.")
@@ -238,15 +244,21 @@ class Tensor(Operators):
 
     def numpy(self) -> Array:
         """The present values as a read-only ndarray, which no later update changes."""
-        array = self._read(".numpy()").view()
+        self._refuse_to_cut(".numpy(), a pickle or the copy module")
+        return self._snapshot(".numpy()")
+
+    def _snapshot(self, how: str) -> Array:
+        array = self._read(how).view()
         array.flags.writeable = False
         return array
 
     def item(self) -> Any:
         """The one element, as a Python number."""
+        self._refuse_to_cut(".item()")
         return self._read(".item()").item()
 
     def tolist(self) -> Any:
+        self._refuse_to_cut(".tolist()")
         return self._read(".tolist()").tolist()
 
     def __float__(self) -> float:
@@ -268,8 +280,7 @@ class Tensor(Operators):
                 "Turning a Tensor that requires a gradient into an ndarray would cut its graph. "
                 "Use tk.array, tk.stack or tk.zeros to keep it, or .numpy() for the values alone."
             )
-        self._read("converting it to an ndarray")
-        return np.array(self.numpy(), dtype=dtype, copy=copy)
+        return np.array(self._snapshot("converting it to an ndarray"), dtype=dtype, copy=copy)
 
     def __format__(self, spec: str) -> str:
         return format(self._read("formatting it"), spec) if spec else str(self)
@@ -326,9 +337,12 @@ def as_tensor(value: Any) -> Tensor:
     operand = value if isinstance(value, Tensor) else tk.recording.as_operand(value)
     if isinstance(operand, Tensor):
         return operand
-    array = np.array(operand, order="C")
-    check_dtype(array.dtype)
-    return wrap(array)
+    tensor = wrap(np.array(operand, order="C"))
+    check_dtype(tensor.dtype)
+    observer = current_mode.get().observer
+    if observer is not None:
+        observer.converted(tensor)
+    return tensor
 
 
 def to_numpy(tensor: Tensor) -> Any:
@@ -340,6 +354,18 @@ def is_numeric(value: Any) -> bool:
     """Whether `value` is a real number, or an array of them."""
     kind = getattr(getattr(value, "dtype", None), "kind", None)
     return isinstance(value, numbers.Real) or kind in ("f", "i", "u", "b")
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether `value` is a number, or a Tensor that stands for one: `+=` then makes a new one."""
+    return isinstance(value, numbers.Number) or getattr(value, "_is_scalar", False)
+
+
+def unmasked(data: Any) -> Any:
+    """`data`, unless it is a masked array that hides elements, which NumPy would bring back."""
+    if isinstance(data, ndarray) and type(data) is not ndarray and np.ma.is_masked(data):
+        raise TypeError("A Tensor has no mask. Use the masked array's .filled() or .compressed().")
+    return data
 
 
 def check_dtype(dtype: np.dtype[Any]) -> None:

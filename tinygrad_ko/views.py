@@ -33,12 +33,13 @@ def link(view: Tensor, value: Any, op: Op, base: Tensor, params: dict[str, Any])
     """Tie `view` to `base`, unless NumPy made `value` a scalar or a copy."""
     array = base._array
     if type(value) is ndarray and (array.flags.c_contiguous or may_share_memory(value, array)):
-        _tie(view, op, base, params)
+        tie(view, op, base, params)
     if type(array.base) is filling.Buffer and op is tk.ops.shapes.sliced:
         filling.separate(view, array.base)
 
 
-def _tie(view: Tensor, op: Op, base: Tensor, params: dict[str, Any]) -> None:
+def tie(view: Tensor, op: Op, base: Tensor, params: dict[str, Any]) -> None:
+    """Make `view` a view of `base`."""
     view._view_of = tuple.__new__(ViewOf, (base, base._array, op, params))  # a third of the time
     if base._views is None:
         base._views = {}
@@ -108,7 +109,7 @@ def refresh(tensor: Tensor, previous: Array, records: bool = False) -> None:
             pending.append((view, view._array))
             with using(records=records):
                 _install(view, op(base, **params), records)
-            _tie(view, op, base, params)
+            tie(view, op, base, params)
 
 
 def _views_of(base: Tensor, array: Array) -> list[tuple[Tensor, Op, dict[str, Any]]]:

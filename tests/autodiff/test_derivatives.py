@@ -1,3 +1,4 @@
+import copy
 from collections import namedtuple
 
 import numpy as np
@@ -188,3 +189,17 @@ def test_a_module_gives_gradients_by_name():
 def test_misuse_is_explained(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "cut", [tk.Tensor.item, tk.Tensor.numpy, tk.Tensor.tolist, copy.copy, copy.deepcopy]
+)
+def test_taking_the_values_out_of_a_differentiated_tensor_is_refused(cut):
+    with pytest.raises(TypeError, match=r"would cut the graph.*detach"):
+        tk.grad(lambda x: x * cut(x))(3.0)
+    assert tk.grad(lambda x: x * cut(x.detach()))(3.0) == 3
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_jacobian_does_not_warn_of_unused_infinities():
+    assert tk.jacobian(np.sqrt)(np.array([0.0, 4.0])).tolist() == [[np.inf, 0], [0, 0.25]]

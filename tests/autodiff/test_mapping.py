@@ -206,3 +206,12 @@ def test_the_gradient_of_a_shared_weight_is_not_kept_per_example():
     tracemalloc.stop()
     assert_allclose(layer.weight.grad.numpy(), 300)
     assert peak < 300 * 200 * 200 * 4 / 10
+
+
+def test_an_example_may_write_to_an_array_that_it_made_a_tensor():
+    def first(x):
+        result = tk.as_tensor(np.zeros(2))
+        result[0] = x
+        return result
+
+    assert tk.vmap(first)(np.array([1.0, 2.0])).tolist() == [[1, 0], [2, 0]]

@@ -119,3 +119,87 @@ def test_filling_item_by_item_takes_linear_memory():
     tracemalloc.stop()
     assert_allclose(rate.grad.item(), sum(t * 0.99 ** (t - 1) for t in range(steps)))
     assert peak < 20 * steps * width * 8
+
+
+def test_updates_through_data_keep_views_tied():
+    base = tk.Tensor([1.0, 2.0, 3.0])
+    view, data = base[1:], base.data
+    for _ in range(2):
+        view.data -= 1
+        base.data *= 2
+    data += 1
+    assert base.tolist() == data.tolist() == [5, 3, 7]
+    assert view.tolist() == [3, 7]
+
+
+def mark_rows(x):
+    x = x * 1
+    row = x[np.argmax(x[:, 0])]
+    row *= x[0, 1]
+    x[:, np.argmin(x[0])][1:] = x[0, 0]
+    x += 1
+    return x * row
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, tk.jit], ids=["eager", "jit"])
+def test_a_computed_integer_index_gives_a_view(transform):
+    batch = np.random.default_rng(0).normal(size=(4, 3, 3))
+    function = transform(mark_rows)
+    for x in batch:
+        assert_allclose(function(tk.Tensor(x)).numpy(), mark_rows(x))
+    assert_allclose(transform(tk.vmap(mark_rows))(batch), [mark_rows(x) for x in batch])
+    assert tk.gradcheck(mark_rows, batch[0]).status == "pass"
+
+
+def test_a_view_keeps_its_position_when_the_index_moves_on():
+    x, position = tk.zeros(2, 2), tk.Tensor(0)
+    row = x[position]
+    position += 1
+    row += 1
+    assert x.tolist() == [[1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x[0, ::2].ravel(),
+        lambda x: np.take(x, [0, 1], 1),
+        lambda x: np.take(x, np.argmax(x[:, 0]), 0),
+        lambda x: np.delete(x, 1, 1),
+        lambda x: np.repeat(x, [1, 2, 1, 1], 1),
+    ],
+)
+def test_copies_are_written_to_as_in_numpy(make):
+    def write(x):
+        result = make(x)
+        result.reshape(-1)[0] = 99
+        return x.tolist(), result.tolist()
+
+    assert write(tk.arange(12.0).reshape(3, 4)) == write(np.arange(12.0).reshape(3, 4))
+
+
+def travel(speed):
+    start, places = speed, []
+    place = speed * 1
+    for _ in range(3):
+        places.append(place)
+        place += speed
+        speed *= 2
+    return sum(places) + start
+
+
+def test_augmented_assignment_to_a_scalar_leaves_its_other_names_alone():
+    assert tk.value_and_grad(travel)(1.0) == (travel(1.0), travel(1.0))
+    assert tk.hessian(lambda x: travel(x) ** 2)(1.0) == 2 * travel(1.0) ** 2
+    assert_array_equal(tk.vmap(travel)(np.array([1.0, 2.0])), [travel(1.0), travel(2.0)])
+    assert tk.jit(lambda x: travel(x.sum()))(tk.ones(2)).item() == travel(2.0)
+
+
+def test_arrays_without_axes_still_change_in_place():
+    made, leaf, result = tk.ones(()), (tk.ones(()) * 1).requires_grad_(), tk.ones(()) * 1
+    leaf.grad = tk.ones(()) * 1
+    with tk.no_grad():
+        for each in (made, leaf, leaf.grad):
+            each *= 2
+    result.mul_(2)
+    assert made.item() == leaf.item() == leaf.grad.item() == result.item() == 2

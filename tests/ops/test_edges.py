@@ -219,3 +219,32 @@ def test_an_index_out_of_range_is_an_error(use, wrong, wrap):
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError, IndexError), match=message):
         call(tk.ones((2, 3), requires_grad=True))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_narrow_divisor_costs_the_gradient_no_precision(dtype):
+    assert tk.grad(lambda x: x / np.array(3, dtype))(1.0) == 1 / 3
+
+
+def test_a_float16_gradient_adds_up_over_many_rows():
+    bias = tk.ones(2, np.float16, requires_grad=True)
+    (tk.zeros((3000, 2), np.float16) + bias).sum().backward()
+    assert bias.grad.tolist() == [3000, 3000]
+
+
+def test_hidden_elements_of_a_masked_array_are_not_used():
+    hiding = np.ma.array([1.0, 5.0], mask=[False, True])
+    for use in (tk.Tensor, tk.ones(2).__mul__, tk.grad(np.sum)):
+        with pytest.raises(TypeError, match="no mask"):
+            use(hiding)
+    assert tk.Tensor(np.ma.array([1.0, 5.0])).tolist() == [1, 5]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("values", [np.linalg.eigvalsh, np.linalg.svdvals])
+def test_values_that_repeat_up_to_rounding_give_no_finite_noise(values, seed):
+    turn = np.linalg.qr(np.random.default_rng(seed).normal(size=(3, 3))).Q
+    a = turn @ np.diag([1.0, 1.0, 3.0]) @ turn.T
+    assert not np.isfinite(tk.hessian(lambda a: (values(a) ** 2).sum())(a)).all()
+    assert np.isfinite(tk.grad(lambda a: (values(a) ** 2).sum())(a)).all()
+    assert np.isfinite(tk.grad(lambda a: np.linalg.eigh(a).eigenvectors[0, -1] ** 2)(a)).all()

@@ -23,7 +23,7 @@ from tinygrad_ko.modes import is_grad_enabled, is_traced, using
 from tinygrad_ko.ops.elementwise import as_float, identity
 from tinygrad_ko.ops.shapes import concatenate, moveaxis
 from tinygrad_ko.recording import needs_grad
-from tinygrad_ko.tensor import Tensor, as_tensor, to_numpy, wrap
+from tinygrad_ko.tensor import Tensor, as_tensor, is_scalar, to_numpy, wrap
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -115,9 +115,10 @@ def _fresh(value: Any) -> Any:
             "numbers, Modules, or lists, tuples and dicts of them; choose the argument by argnums."
         )
     tensor = as_float(as_tensor(value))
-    if tensor.requires_grad and is_grad_enabled():
-        return identity(tensor)
-    return wrap(tensor._array, new_leaf())
+    tracked = tensor.requires_grad and is_grad_enabled()
+    fresh = identity(tensor) if tracked else wrap(tensor._array, new_leaf())
+    fresh._is_scalar = is_scalar(value)
+    return fresh
 
 
 def _named(value: Any) -> Any:
@@ -280,5 +281,6 @@ def _unit_sweeps(run: Function, index: int, like: Tensor, chunk: int) -> list[Te
     for start in range(0, max(like.size, 1), chunk):
         count = min(chunk, like.size - start)
         units = wrap(np.eye(count, like.size, start, like.dtype).reshape(count, *like.shape))
-        chunks.append(run_batch(lambda unit: run({index: unit}), [units], [True]))
+        with np.errstate(all="ignore"):  # as in a sweep, whose ops the batch runs again
+            chunks.append(run_batch(lambda unit: run({index: unit}), [units], [True]))
     return chunks[0] if len(chunks) == 1 else list(map(concatenate, zip(*chunks, strict=True)))

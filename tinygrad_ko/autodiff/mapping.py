@@ -115,6 +115,7 @@ class _Example(Tape):
         """The example that stands for all of `batch`."""
         first = sliced(batch, key=(0,)) if self.size else summed(batch, axis=(0,), keepdims=False)
         example = wrap(first._array, first._node)
+        example._is_scalar = example.ndim == 0
         slot = self.add_source(wrap(batch._array, batch._node))
         self.mapped.add(slot)
         if first.requires_grad:  # a step, to carry any hook that the function registers
@@ -159,6 +160,10 @@ class _Example(Tape):
     def create(self, tensor: Tensor) -> None:
         self._made[id(tensor._array)] = tensor._array
         super().create(tensor)
+
+    def converted(self, tensor: Tensor) -> None:
+        self._made[id(tensor._array)] = tensor._array
+        super().converted(tensor)
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         self._check_write(tensor, value)

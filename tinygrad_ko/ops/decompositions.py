@@ -72,6 +72,9 @@ def _halved_lower(x: Value) -> Value:
 def _over_gaps(x: Value, values: Value) -> Value:
     """x[i, j] / (values[j] - values[i]) off the diagonal. Zero stays zero where values repeat."""
     gaps = values[..., None, :] - values[..., None]
+    # Values that only rounding parts repeat too: dividing by such a gap would give finite noise.
+    precision = max(64 * np.finfo(np.float64).eps, np.finfo(values.dtype).eps)
+    gaps = masked(gaps, absolute(gaps) > float(precision) * absolute(values[..., None]))
     return chain(x, 1 / where(_eye(x), math.inf, gaps))
 
 

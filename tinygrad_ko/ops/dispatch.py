@@ -134,8 +134,7 @@ def _without_rule(function: Any, name: str, args: Any, kwargs: Any, target: Valu
     """Let NumPy do it on the values, unless that loses a gradient or a write."""
 
     def values(tensor: Tensor) -> Array:
-        tensor._read(name)
-        return tensor.numpy()
+        return tensor._snapshot(name)
 
     tracked = is_grad_enabled() and any(map(needs_grad, trees.flatten((args, kwargs))[0]))
     if not tracked and isinstance(target, Tensor):

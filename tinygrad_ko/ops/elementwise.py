@@ -66,6 +66,12 @@ def is_flat(grad: Value, out: Value, *inputs: Value) -> Value:
     return masked(grad, False)
 
 
+def _dividend_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
+    if type(y) in (int, float, bool):
+        return chain(grad, 1 / y if y else divide(1, y))
+    return chain(grad, 1 / (y if y.dtype is out.dtype else astype(y, out.dtype, copy=False)))
+
+
 def _power_base(grad: Value, out: Value, x: Value, y: Value) -> Value:
     if isinstance(y, int | float):
         return masked(grad, False) if y == 0 else chain(grad, y * (x if y == 2 else x ** (y - 1)))
@@ -93,11 +99,7 @@ positive = elementwise(np.positive, passes)
 multiply = elementwise(
     np.multiply, lambda grad, out, x, y: chain(grad, y), lambda grad, out, x, y: chain(grad, x)
 )
-divide: Op = elementwise(
-    np.divide,
-    lambda grad, out, x, y: chain(grad, 1 / y if type(y) in (int, float) and y else divide(1, y)),
-    lambda grad, out, x, y: chain(grad, -out / y),
-)
+divide: Op = elementwise(np.divide, _dividend_rule, lambda grad, out, x, y: chain(grad, -out / y))
 power = elementwise(np.power, _power_base, _power_exponent)
 floor_divide = elementwise(np.floor_divide, is_flat, is_flat)
 remainder = elementwise(np.remainder, passes, lambda grad, out, x, y: chain(grad, -(x // y)))

@@ -17,6 +17,7 @@ from tinygrad_ko.ops.shapes import (
     Key,
     along,
     broadcast_to,
+    contiguous,
     ravel,
     reshape,
     sliced,
@@ -24,7 +25,7 @@ from tinygrad_ko.ops.shapes import (
     with_slice,
 )
 from tinygrad_ko.recording import as_array
-from tinygrad_ko.tensor import Tensor
+from tinygrad_ko.tensor import Tensor, wrap
 
 __all__ = ["gather", "getitem", "scatter_add", "take", "take_along_axis", "with_item"]
 
@@ -166,9 +167,42 @@ def getitem(x: Value, key: Any) -> Value:
     x, entries = as_array(x), _entries(key)
     if _is_basic(entries):
         return sliced(x, key=entries)
+    result = _gathered(x, entries)
+    if isinstance(x, Tensor) and all(type(e) in _BASIC or _is_position(e) for e in entries):
+        if result.ndim == 0:
+            result._is_scalar = True
+        else:  # the view keeps the positions that it has now
+            key = tuple(wrap(e._array) if isinstance(e, Tensor) else e for e in entries)
+            result = wrap(result._array, result._node)
+            views.tie(result, _at_positions, x, {"key": key})
+    return result
+
+
+def _gathered(x: Value, entries: Key) -> Value:
     index = _analyse(x.shape, entries)
     result = gather(_permuted(_sliced(x, index.basic), index.order), *index.indices)
     return _permuted(result, index.result_order(result.ndim))
+
+
+def _is_position(entry: Value) -> bool:
+    """Whether `entry` stands for an integer, as the result of `argmax` does."""
+    return isinstance(entry, Tensor) and entry.ndim == 0 and entry.dtype.kind != "b"
+
+
+class _AtPositions(Op):
+    """How a view follows its base if its index holds Tensors, which an op's parameters cannot."""
+
+    def __call__(self, /, *operands: Value, **params: Any) -> Any:
+        return _gathered(operands[0], params["key"])
+
+
+_at_positions = _AtPositions(
+    "index",
+    _gathered,
+    Family.LINEAR,
+    gather.rules,
+    write_back=lambda base, value, key: with_item(base, key, value),
+)
 
 
 def _fitted(value: Value, shape: Shape) -> Value:
@@ -250,7 +284,7 @@ def take(a: Value, indices: Value, axis: int | None = None, *, mode: str = "rais
     if axis is None or a.ndim == 0:
         a, axis = ravel(a), 0
     axis = normalize_axis_index(axis, a.ndim)
-    return getitem(a, along(axis, in_range(indices, a.shape[axis], mode)))
+    return contiguous(_gathered(a, along(axis, in_range(indices, a.shape[axis], mode))))
 
 
 def key_along_axis(shape: Shape, indices: Value, axis: int) -> Key:

@@ -150,7 +150,12 @@ def reshape(a: Value, shape: Any, order: str = "C") -> Value:
 
 def ravel(a: Value, order: str = "C") -> Value:
     """`a` with one axis."""
-    return reshape(a, -1, order)
+    return contiguous(reshape(a, -1, order))
+
+
+def contiguous(x: Value) -> Value:
+    """`x` if it is laid out in C order, else a copy that is: one whose reshapes are all views."""
+    return x if getattr(x, "_array", x).flags.c_contiguous else x.copy()
 
 
 def transpose(a: Value, axes: Any = None) -> Value:
