@@ -44,6 +44,8 @@ def test_a_constant_nan_of_either_sign_wins_a_maximum():
     [
         lambda x, n: x / n,
         lambda x, n: x < n,
+        lambda x, n: x.astype(np.float32) * (n & 3),
+        lambda x, n: x.astype(np.float32) * (1 << abs(n) % 100),
         lambda x, n: x * {1: 2, 70: 3}.get(n, 1),
         lambda x, n: x * 1.0 * operator.imul(n, 2) + n,
         lambda x, n: x.astype(np.float32) * round(n / 100),
@@ -216,3 +218,30 @@ def test_a_write_to_a_read_only_argument_changes_nothing():
     with pytest.raises(ValueError, match="read-only"):
         tk.jit(lambda x: setattr(w, "data", operator.iadd(x, 1).sum()))(np.broadcast_to(1.0, 2))
     assert w.item() == 1
+
+
+def test_a_write_to_an_ndarray_that_is_reached_twice_is_refused():
+    x = np.zeros(4)
+    f = tk.jit(lambda a, b: operator.iadd(a, 1) + b)
+    assert f(x[::2], x[1::2]).tolist() == [1, 1]
+    with pytest.raises(tk.JitError, match="another way"):
+        f(x[:2], x[1:3])
+    with pytest.raises(tk.JitError, match="another way"):
+        tk.jit(lambda a: operator.iadd(a, 1) + x)(x)
+    assert x.tolist() == [1, 0, 1, 0]
+
+
+def test_a_varying_numpy_scalar_is_not_changed_where_it_is_kept():
+    settings = {}
+    f = tk.jit(lambda x: x * operator.imul(settings["scale"], 2) + settings["scale"])
+    for settings["scale"] in np.arange(5.0):
+        assert f(np.ones(())) == 3 * settings["scale"]
+
+
+def test_a_setting_becomes_an_input_while_two_variants_take_turns():
+    settings = {}
+    f = tk.jit(lambda x: x * settings["scale"])
+    for settings["scale"] in np.arange(30.0).tolist():
+        for length in (1, 2):
+            assert f(np.ones(length))[0] == settings["scale"]
+    assert f.compilations == 4

@@ -52,7 +52,7 @@ class Builder:
 
     def constant(self, value: Any, dtype: DType | None = None) -> View:
         with np.errstate(over="ignore"):
-            array: Array = np.array(value, dtype, order="C")
+            array: Array = np.asarray(value, dtype, order="C")
         flat, data = array.reshape(-1), array.tobytes()
         uniform = flat.size > 0 and data == data[: array.itemsize] * flat.size
         if uniform:

@@ -18,7 +18,7 @@ from tinygrad_ko import trees, views
 from tinygrad_ko.compiler import threads
 from tinygrad_ko.compiler.backward import Differentiator
 from tinygrad_ko.compiler.capture.guards import role_of
-from tinygrad_ko.compiler.capture.trace import Source
+from tinygrad_ko.compiler.capture.trace import JitError, Source
 from tinygrad_ko.compiler.capture.trials import Capture, Effect
 from tinygrad_ko.compiler.outputs import Outputs
 from tinygrad_ko.compiler.pacing import Pacer
@@ -84,6 +84,14 @@ def _overlaps(changed: tuple[Any, ...], others: Iterable[Any]) -> bool:
     return len(owners) < len(changed) or not owners.isdisjoint(map(_owner, others))
 
 
+def _refuse_shared(changed: Array, others: Iterable[Any]) -> None:
+    if any(isinstance(x, np.ndarray) and np.shares_memory(changed, x) for x in others):
+        raise JitError(
+            "The function changes an ndarray in place and also reaches its memory another way, "
+            "where jit would not see the change. Use Tensors, or pass a copy."
+        )
+
+
 class Variant:
     """The compiled code for one kind of call."""
 
@@ -108,6 +116,7 @@ class _LauncherWriter:
             MISS=MISS, ALARM=ALARM, Tensor=Tensor, ndarray=np.ndarray, empty=np.empty, wrap=wrap,
             array=np.array, admit=_admit, raw=_raw, store=_store, getrefcount=getrefcount,
             threads=threads, refresh=views.refresh, owner=_owner, overlaps=_overlaps, sessions=[],
+            refuse_shared=_refuse_shared,
         )  # fmt: skip
         self.results = sum(type(result) is Slot for result in capture.results)
         self.effects = [effect for effect in capture.effects if effect.slot is not None]
@@ -219,7 +228,12 @@ class _LauncherWriter:
         holders = dict.fromkeys(effect.holder for effect in self.capture.effects)
         state = {holder: None for holder in holders if isinstance(holder, Tensor)}
         changed = "".join(f"v{i}, " for i, _ in inputs if i in holders)
-        lines = []
+        lines, arrays = [], self.name(self.capture.guards.arrays)
+        for i, value in inputs:
+            if i in holders and isinstance(value, np.ndarray):
+                others = "".join(f"v{j}, " for j, _ in inputs if j != i)
+                lines.append(f"refuse_shared(v{i}, ({others}*{arrays},))")
+                lines.append(f"if not v{i}.flags.writeable: return ALARM")
         if changed:
             rest = "".join(f"v{i}, " for i, _ in inputs if i not in holders)
             graded = [holder for holder, present in self.capture.grads_read.items() if present]
@@ -228,9 +242,7 @@ class _LauncherWriter:
             lines.append(f"if overlaps(({changed}), ({rest}*{reached},)): return ALARM")
         changed_ids = self.name(set(map(id, state)))
         for i, value in inputs:
-            if i in holders and isinstance(value, np.ndarray):
-                lines.append(f"if not v{i}.flags.writeable: return ALARM")
-            elif state and isinstance(value, Tensor):
+            if state and isinstance(value, Tensor):
                 is_view = f"v{i}._view_of is not None and owner(v{i}) in {changed_ids}"
                 lines.append(f"if v{i} in {self.name(state)} or {is_view}: return ALARM")
         return lines

@@ -86,6 +86,7 @@ class Guards:
             "role_of": role_of,
         }  # fmt: skip
         self.tensors: dict[Tensor, None] = {}
+        self.arrays: list[Array] = []
         self._reads, self._exempt = reads, exempt
         self._names = {"__call__", "__wrapped__"}
         self._seen: dict[int, bool] = {}
@@ -176,6 +177,7 @@ class Guards:
             if type(value) is not Op:  # a custom op, whose rule can be replaced
                 self._visit_attributes(value, subject, True)
         elif isinstance(value, np.ndarray):
+            self.arrays.append(value)
             if not (isinstance(value, np.memmap) and value.mode == "r"):
                 self._require(f"same_array({name}, {self.name(np.array(value))})", subject, place)
         elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):

@@ -13,10 +13,12 @@ from tinygrad_ko.ops.elementwise import require
 from tinygrad_ko.origin import is_library
 from tinygrad_ko.tensor import Tensor
 
+_BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
+_SHIFTS = ("left_shift", "right_shift")
 # Python's own arithmetic on numbers gives numbers, where NumPy's functions give typed scalars.
 _PYTHON_ARITHMETIC = {
     "add", "subtract", "multiply", "divide", "power", "negative", "positive", "absolute",
-    "floor_divide", "remainder",
+    "floor_divide", "remainder", *_BITWISE, *_SHIFTS,
 }  # fmt: skip
 _LARGEST = 2**62
 
@@ -61,6 +63,10 @@ def gives_number(op: Op, operands: Sequence[Value]) -> bool:
 
 def require_exact(op: Op, operands: Sequence[Value]) -> None:
     """Leave to eager mode what int64 does unlike Python: overflow, `n // 0` and `n ** -1`."""
+    if op.name in _SHIFTS:
+        raise TypeError("A shift needs plain numbers.")
+    if op.name in _BITWISE:
+        return
     if any(x.dtype.kind == "f" if type(x) is Number else type(x) is float for x in operands):
         return
     floats = [x.astype(float) if type(x) is Number else float(x) for x in operands]
