@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tinygrad_ko as tk
@@ -74,6 +74,7 @@ def test_kernels_stay_inside_their_buffers(monkeypatch, target, examples):
 
     @settings(max_examples=examples)
     @given(seeds, st.booleans())
+    @example(478, False)  # a sum that is cut for the threads
     def run(seed, at_end):
         graph, capture = captured(seed)
         plan, buffers = Plan(capture.tape, function.host(), threads=2), {}
@@ -99,7 +100,7 @@ def test_kernels_stay_inside_their_buffers(monkeypatch, target, examples):
             array[...] = value
         workspace = Workspace(Guarded(plan))
         assert not workspace.run((workspace.header, *arrays))
-        expected = tk.jit(graph.function())(graph.inputs)
+        expected = tk.jit(graph.function(), threads=2)(graph.inputs)  # bits depend on the count
         for got, wanted in zip(arrays[len(graph.inputs) :], expected, strict=True):
             np.testing.assert_array_equal(got, wanted)
 
