@@ -1,21 +1,29 @@
 """Quick versions of the commonest operators and methods, for eager code on small arrays.
 
-There, a third of an op's time goes to calls and loops that serve other cases. Each method here
-does just what `recording.record` does for one Tensor or two, and leaves all else to the op.
+There, a third of an op's time goes to calls and loops that serve other cases. The elementwise
+methods here do just what `recording.record` does for one Tensor or two. The others call it directly
+for their plainest arguments. All else is left to the op.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from sys import _getframe
 from typing import Any
 
 from numpy import asarray, ndarray
 
+from tinygrad_ko import ops
 from tinygrad_ko.graph import Node, Op, Value
 from tinygrad_ko.modes import current_mode
+from tinygrad_ko.operators import Operators
 from tinygrad_ko.ops import elementwise
+from tinygrad_ko.ops.contraction import matmul
+from tinygrad_ko.ops.reductions import summed
+from tinygrad_ko.ops.shapes import reshaped, sliced
 from tinygrad_ko.origin import current_scope, is_library, user_frame
+from tinygrad_ko.recording import record
 from tinygrad_ko.tensor import Tensor
 
 _UNARY = {"__neg__": "negative", "__abs__": "absolute"} | {
@@ -23,6 +31,7 @@ _UNARY = {"__neg__": "negative", "__abs__": "absolute"} | {
 }
 _BINARY = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "power"}
 _ALONE: Any = object()
+_INT, _BOUNDS = frozenset({int}), frozenset({int, type(None)})
 
 
 def _method(op: Op, reflected: bool = False) -> Callable[..., Tensor]:
@@ -73,8 +82,35 @@ def _method(op: Op, reflected: bool = False) -> Callable[..., Tensor]:
     return method
 
 
+def _getitem(self: Tensor, key: Any) -> Any:
+    if type(key) is int or (
+        type(key) is slice and {type(key.start), type(key.stop), type(key.step)} <= _BOUNDS
+    ):
+        return record(sliced, (self,), {"key": (key,)})
+    return ops.getitem(self, key)
+
+
+def _reshape(self: Tensor, *shape: Any, order: str = "C") -> Any:
+    if order == "C" and _INT.issuperset(map(type, shape)):
+        return record(reshaped, (self,), {"shape": shape})
+    return Operators.reshape(self, *shape, order=order)
+
+
+def _sum(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs:
+        return ops.sum(self, *args, **kwargs)
+    return record(summed, (self,), {"axis": tuple(range(self._array.ndim)), "keepdims": False})
+
+
+def _matmul(self: Tensor, other: Value) -> Any:
+    return record(matmul, (self, other), {})
+
+
 def install() -> None:
     """Put the quick versions on `Tensor`."""
+    quick = {"__getitem__": _getitem, "reshape": _reshape, "sum": _sum, "__matmul__": _matmul}
+    for attribute, method in quick.items():
+        setattr(Tensor, attribute, functools.wraps(getattr(Operators, attribute))(method))  # type: ignore[arg-type]
     for attribute, name in _UNARY.items():
         setattr(Tensor, attribute, _method(getattr(elementwise, name)))
     for operator, name in _BINARY.items():

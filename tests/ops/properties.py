@@ -97,7 +97,7 @@ def check_values(example):
     spellings = [row.function]
     if example.arrays and row.reference is lookup(np, row.name) and row.name not in UNDISPATCHED:
         spellings.append(row.reference)
-    if hasattr(np.ndarray, row.name) and row.name != "sort" and not row.via:
+    if hasattr(np.empty(0), row.name) and row.name != "sort" and not row.via:
         spellings.append(getattr(tk.Tensor, row.name))
     for spelling in spellings:
         results = example.call(spelling, tensors(example.arrays))
@@ -126,7 +126,7 @@ def check_writes(example):
     for ours, theirs in zip(example.ours(*inputs), example.theirs(*arrays), strict=True):
         if theirs.base is not None and 0 in theirs.strides and theirs.size:
             return  # a broadcast, which NumPy is making read-only
-        if theirs.flags.writeable:
+        if theirs.flags.writeable and theirs.size:
             ours[...] = theirs[...] = 7
             assert_same(inputs, arrays)
 

@@ -100,9 +100,17 @@ ROWS = [
     Row("convolve", calls(VECTOR, VECTOR, MODES)),
     Row("correlate", calls(VECTOR, VECTOR, MODES)),
     Row("polyval", calls(VECTOR, array(0, 2))),
+    Row("vander", calls(VECTOR, one_of(None, 0, 3), FLAG)),
     linalg("solve", calls(matrices(), right_sides)),
     linalg("inv", calls(matrices())),
     linalg("pinv", calls(matrices(square=False))),
+    linalg(
+        "lstsq",
+        calls(
+            matrices(square=False).map(lambda a: a.reshape(-1, *a.shape[-2:])[0]),
+            lambda a: arrays(len(a)) | arrays((len(a), 2)),
+        ),
+    ),
     linalg("det", calls(matrices() | st.integers(0, 3).flatmap(lambda n: ending_in(n, n)))),
     linalg("slogdet", calls(matrices())),
     linalg("cholesky", calls(matrices(symmetric=True), upper=FLAG)),

@@ -36,6 +36,10 @@ def alike(x):
     return arrays(x.shape)
 
 
+def ascending(count):
+    return arrays(count, POSITIVE).map(lambda steps: (steps / 3 + 0.2).cumsum() - 1)
+
+
 def several(min_dims=0):
     return array(min_dims, 2).flatmap(lambda x: st.lists(alike(x), min_size=1, max_size=3))
 
@@ -131,18 +135,20 @@ def widths(x):
 
 SPREAD = array(1, 2, min_side=2)
 PAD_MODES = one_of("edge", "reflect", "symmetric", "wrap", "mean", "maximum", "minimum")
+UNEVEN = arrays((3, 3)).map(lambda x: x / 9 + np.eye(3))
 STEPS = one_of((1,), (2,))
 
 ROWS = [
     *rows("sum prod nansum any all count_nonzero", reducing()),
-    *rows("mean nanmean average", reducing(FULL)),
-    *rows("max min ptp", reducing(), kinks=True),
+    *rows("mean nanmean nanvar average", reducing(FULL)),
+    *rows("max min nanmax nanmin ptp", reducing(), kinks=True),
     Row("var", reducing(FULL)),
-    Row("std", reducing(FULL), kinks=True),
+    *rows("std nanstd", reducing(FULL), kinks=True),
     *rows("var std", calls(SPREAD, axis=axis_or_none, ddof=1), kinks=True),
     Row("average", reducing(FULL, weights=lambda x: arrays(x.shape, POSITIVE)), integers=False),
     Row("average", calls(LINES, 0, lambda x: arrays(len(x), POSITIVE), True), integers=False),
     Row("cov", calls(SPREAD, lambda x: st.none() | alike(x), FLAG, FLAG)),
+    Row("corrcoef", calls(UNEVEN, st.none() | UNEVEN, FLAG), integers=False),
     *rows("argmax argmin", calls(array(), axis=axis_or_none, keepdims=FLAG)),
     *rows("cumsum cumprod", calls(array(max_dims=2, max_side=5), axis=axis_or_none)),
     *rows("sort argsort", calls(array(1), axis=axis_or_none, stable=True), kinks=True),
@@ -153,6 +159,14 @@ ROWS = [
     Row("diff", calls(LINES, axis=axis_in, prepend=arrays(()), append=alike)),
     Row("trapezoid", calls(LINES, lambda y: st.none() | alike(y), axis=axis_in)),
     Row("trapezoid", calls(LINES, lambda y: arrays(len(y)), axis=0)),
+    Row("gradient", calls(SPREAD, one_of(1, 0.5), axis=axis_or_none)),
+    Row("gradient", calls(SPREAD, lambda y: ascending(len(y)), axis=0), integers=False),
+    Row(
+        "interp",
+        calls(array(0, 2), ascending(3), arrays(3), one_of(None, 7.0)),
+        kinks=True,
+        integers=False,
+    ),
     Row("softmax", calls(LINES, axis=any_axes), special.softmax),
     Row("log_softmax", calls(LINES, axis=any_axes), special.log_softmax),
     Row("logsumexp", reducing(LINES), special.logsumexp),
@@ -182,6 +196,11 @@ ROWS = [
     Row("stack", calls(several(), lambda parts: axis_in(parts[0], 1))),
     *rows("hstack vstack dstack column_stack", calls(several())),
     Row("append", calls(array(), alike, axis_or_none)),
+    Row("block", calls(several() | several().map(lambda row: [row, row[::-1]]))),
+    Row("block", calls(st.tuples(arrays(2), arrays(3)).map(lambda x: [[x[0], 1.0], [x[1]]]))),
+    Row("insert", calls(LINES, one_of(0, -1, [1], [1, 0], slice(2)), array(0, 1), axis_or_none)),
+    Row("insert", calls(arrays((2, 2)), one_of(1, [1], [1, 0]), arrays((2, 2)), axis_in)),
+    Row("insert", calls(LINES, one_of(1, [0], [1, 0]), arrays(()), axis_or_none)),
     Row("delete", calls(LINES, one_of(0, [-1], slice(1, None)), axis_or_none)),
     *rows(
         "split array_split",

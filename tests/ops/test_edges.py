@@ -248,3 +248,19 @@ def test_values_that_repeat_up_to_rounding_give_no_finite_noise(values, seed):
     assert not np.isfinite(tk.hessian(lambda a: (values(a) ** 2).sum())(a)).all()
     assert np.isfinite(tk.grad(lambda a: (values(a) ** 2).sum())(a)).all()
     assert np.isfinite(tk.grad(lambda a: np.linalg.eigh(a).eigenvectors[0, -1] ** 2)(a)).all()
+
+
+@pytest.mark.parametrize("name", ["nanmax", "nanmin", "nanvar", "nanstd"])
+def test_nan_is_left_out_of_the_value_and_the_gradient(name):
+    x, kept = np.array([1.0, np.nan, 4.0, 2.0]), [0, 2, 3]
+    value, grad = tk.value_and_grad(getattr(np, name))(x)
+    expected, expected_grad = tk.value_and_grad(getattr(np, name[3:]))(x[kept])
+    assert np.allclose([value, *grad[kept], grad[1]], [expected, *expected_grad, 0])
+    with np.errstate(invalid="ignore"):
+        assert np.isnan(getattr(tk, name)(np.full(2, np.nan)))
+
+
+@pytest.mark.parametrize("xp", [[1.0], [0.0, 1.0, 1.0], [0.0, 0.0, 1.0], [0.0, 1.0, 1.0, 2.0]])
+def test_interp_at_points_that_repeat(xp):
+    x, fp = np.array([-np.inf, -1, 0, 0.5, 1, 2, 3, np.inf]), np.arange(len(xp)) ** 2 + 1
+    assert tk.interp(x, xp, fp).tolist() == np.interp(x, xp, fp).tolist()

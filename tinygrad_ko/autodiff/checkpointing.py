@@ -10,10 +10,16 @@ from tinygrad_ko.autodiff.derivatives import Recording
 from tinygrad_ko.autodiff.reverse import raw
 from tinygrad_ko.autodiff.tape import Program, Tape, unpack
 from tinygrad_ko.graph import Family, Op, Value
-from tinygrad_ko.modes import is_grad_enabled, observing
+from tinygrad_ko.modes import is_grad_enabled, is_traced, observing
+from tinygrad_ko.ops.define import elementwise
+from tinygrad_ko.ops.elementwise import passes
 from tinygrad_ko.ops.shapes import concatenate
 from tinygrad_ko.recording import attach, needs_grad
 from tinygrad_ko.tensor import Tensor, wrap
+
+# `jit` cannot see through an op that is made outside `ops`, and moves no work ahead of one.
+# Without this, it would find the recomputed values equal to the first ones, and keep those.
+_barrier = elementwise(lambda x: x, passes, name="recompute")
 
 
 def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -50,6 +56,9 @@ def _recomputing(program: Program) -> Op:
         return program.run(inputs)[0]
 
     def joint_rule(needed: Sequence[bool], grad: Value, out: Value, *inputs: Value) -> list[Value]:
+        if is_traced():
+            inputs = tuple([_barrier(x) if isinstance(x, Tensor) else x for x in inputs])
+
         def recompute(*varied: Value) -> Value:
             return body(*(x if new is None else new for x, new in zip(inputs, varied, strict=True)))
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from tinygrad_ko import trees
 from tinygrad_ko.graph import Shape, Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.elementwise import astype, copy, rint
@@ -21,6 +22,7 @@ from tinygrad_ko.ops.shapes import (
     concatenate,
     cut,
     embed,
+    moveaxis,
     ravel,
     reshaped,
     sliced,
@@ -29,9 +31,10 @@ from tinygrad_ko.ops.shapes import (
 from tinygrad_ko.recording import as_array
 
 __all__ = [
-    "append", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays",
+    "append", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "block", "broadcast_arrays",
     "column_stack", "delete", "dsplit", "dstack", "flip", "fliplr", "flipud", "hsplit", "hstack",
-    "meshgrid", "pad", "repeat", "roll", "rot90", "split", "tile", "unstack", "vsplit", "vstack",
+    "insert", "meshgrid", "pad", "repeat", "roll", "rot90", "split", "tile", "unstack", "vsplit",
+    "vstack",
 ]  # fmt: skip
 
 
@@ -81,6 +84,44 @@ def dstack(tup: Sequence[Value]) -> Value:
 def column_stack(tup: Sequence[Value]) -> Value:
     """Join along the second axis, with vectors as columns."""
     return concatenate(_widened(tup, lambda _: (1, 1), lambda n: (*n, 1)), 1)
+
+
+def block(arrays: Any) -> Value:
+    """Join nested lists of blocks: the innermost along the last axis, and so on outwards."""
+    leaves, structure = trees.flatten(arrays)
+    depths = {path.count("[") for path in structure.paths()}
+    if len(depths) != 1:
+        raise ValueError("block needs lists that hold blocks, all nested equally deep.")
+    rank = max(*depths, *map(np.ndim, leaves))
+
+    def joined(item: Any, depth: int) -> Value:
+        if depth:
+            return concatenate([joined(each, depth - 1) for each in item], -depth)
+        return _with_leading_axes(as_array(item), rank)
+
+    return copy(joined(arrays, *depths))
+
+
+def _with_leading_axes(x: Value, rank: int) -> Value:
+    return reshaped(x, shape=(1,) * (rank - x.ndim) + x.shape)
+
+
+def insert(arr: Value, obj: Any, values: Value, axis: int | None = None) -> Value:
+    """`arr` with `values` put before the positions `obj`."""
+    arr = ravel(arr) if axis is None else as_array(arr)
+    axis = normalize_axis_index(axis or 0, arr.ndim)
+    values, old = (
+        _with_leading_axes(astype(values, arr.dtype), arr.ndim),
+        np.arange(arr.shape[axis]),
+    )
+    obj = obj if isinstance(obj, slice | list) else np.asarray(obj)
+    if isinstance(obj, np.ndarray) and obj.ndim == 0:
+        values = moveaxis(values, 0, axis)
+    places = len(np.insert(old, obj, 0)) - len(old)
+    count = values.shape[axis] if places == 1 else places
+    values = broadcast(values, shape=(*arr.shape[:axis], count, *arr.shape[axis + 1 :]))
+    sources = np.insert(old, obj, len(old) + np.arange(count))
+    return take(concatenate([arr, values], axis), sources, axis)
 
 
 def append(arr: Value, values: Value, axis: int | None = None) -> Value:
@@ -176,8 +217,7 @@ def tile(A: Value, reps: Any) -> Value:
     """`A` laid side by side `reps` times along each axis."""
     x, reps = as_array(A), as_shape(reps)
     ones = (1,) * max(x.ndim, len(reps))
-    x = reshaped(x, shape=ones[x.ndim :] + x.shape)
-    return _repeated(x, ones[len(reps) :] + reps, ones)
+    return _repeated(_with_leading_axes(x, len(ones)), ones[len(reps) :] + reps, ones)
 
 
 def repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tinygrad_ko.graph import Array, Family, Op, Shape, Value
 from tinygrad_ko.ops.define import composite
+from tinygrad_ko.ops.elementwise import chain
 from tinygrad_ko.ops.kernels import has_nan
 from tinygrad_ko.ops.shapes import reshaped
 from tinygrad_ko.recording import as_array
@@ -145,12 +146,16 @@ def _matmul(a: Any, b: Any) -> Any:
 
 
 def _matmul_left(grad: Value, out: Value, a: Value, b: Value) -> Value:
+    if a.ndim == b.ndim == 1:
+        return chain(grad, b)
     if _plain_matrices(grad, a, b) and not has_nan(result := grad @ b.T):
         return result
     return _shaped(_left_rule(grad, out, *_as_contraction(a, b)), a.shape)
 
 
 def _matmul_right(grad: Value, out: Value, a: Value, b: Value) -> Value:
+    if a.ndim == b.ndim == 1:
+        return chain(grad, a)
     if _plain_matrices(grad, a, b) and not has_nan(result := a.T @ grad):
         return result
     return _shaped(_right_rule(grad, out, *_as_contraction(a, b)), b.shape)

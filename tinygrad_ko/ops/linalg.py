@@ -15,7 +15,6 @@ from numpy.linalg import LinAlgError as LinAlgError
 from tinygrad_ko.graph import Family, Shape, Value
 from tinygrad_ko.ops import decompositions, reductions
 from tinygrad_ko.ops.contraction import matmul
-from tinygrad_ko.ops.decompositions import STACKED as STACKED
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import absolute, as_float, chain, sign, sqrt, where
 from tinygrad_ko.ops.reductions import axes_of, reduced_shape, summed, with_kept_axes
@@ -23,8 +22,8 @@ from tinygrad_ko.ops.shapes import broadcast, concatenate, moveaxis, reshape
 from tinygrad_ko.recording import as_array
 
 __all__ = [
-    "cholesky", "det", "eigh", "eigvalsh", "inv", "matrix_norm", "matrix_power", "multi_dot",
-    "norm", "pinv", "qr", "slogdet", "solve", "svd", "svdvals", "vector_norm",
+    "cholesky", "det", "eigh", "eigvalsh", "inv", "lstsq", "matrix_norm", "matrix_power",
+    "multi_dot", "norm", "pinv", "qr", "slogdet", "solve", "svd", "svdvals", "vector_norm",
 ]  # fmt: skip
 
 
@@ -78,6 +77,22 @@ def inv(a: Value) -> Value:
 def pinv(a: Value, rcond: float = 1e-15) -> Value:
     """The pseudo-inverse, differentiated at constant rank."""
     return decompositions.pseudo_inverted(_matrices(a, square=False), rcond=float(rcond))
+
+
+def lstsq(a: Value, b: Value, rcond: float | None = None) -> tuple[Value, Value, Value, Value]:
+    """The shortest x that minimises |a @ x - b|, its squared residuals, the rank and `svdvals(a)`.
+
+    Unlike NumPy's, it gives the residuals of a tall `a` below full rank too.
+    """
+    a, b = as_float(a), as_float(b)
+    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+        raise LinAlgError(f"lstsq needs a matrix and as many rows of b, not {a.shape}, {b.shape}.")
+    if rcond is None or rcond < 0:
+        rcond = math.ulp(1.0) * (max(a.shape) if rcond is None else 1)
+    x, sizes = pinv(a, rcond) @ b, svdvals(a)
+    residuals = reshape(((a @ x - b) ** 2).sum(0), -1)
+    rank = reductions.sum(sizes > rcond * sizes[:1], dtype=np.int32)
+    return x, residuals if a.shape[0] > a.shape[1] else residuals[:0], rank, sizes
 
 
 def det(a: Value) -> Value:

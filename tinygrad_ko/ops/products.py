@@ -25,7 +25,7 @@ from tinygrad_ko.recording import as_array
 
 __all__ = [
     "convolve", "correlate", "cross", "dot", "einsum", "inner", "kron", "outer", "polyval",
-    "tensordot", "vdot", "vecdot",
+    "tensordot", "vander", "vdot", "vecdot",
 ]  # fmt: skip
 
 _LABELS = string.ascii_uppercase + string.ascii_lowercase  # in the order of NumPy's integer labels
@@ -242,3 +242,12 @@ def polyval(p: Value, x: Value) -> Value:
     """The polynomial with the coefficients `p`, highest power first, at `x`."""
     x = as_array(x)
     return functools.reduce(lambda y, c: y * x + c, as_array(p), np.zeros(x.shape, x.dtype))
+
+
+def vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:
+    """The matrix whose columns are the first `N` powers of the vector `x`, highest first."""
+    x = as_array(x)
+    if x.ndim != 1:
+        raise ValueError(f"vander takes a vector, not an array of shape {x.shape}.")
+    powers = np.arange(len(x) if N is None else N)
+    return x[:, None] ** (powers if increasing else powers[::-1])

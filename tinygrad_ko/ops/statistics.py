@@ -1,4 +1,4 @@
-"""Spread, order statistics and differences, composed from the reductions."""
+"""Spread and order statistics, composed from the reductions."""
 
 from __future__ import annotations
 
@@ -12,9 +12,19 @@ from numpy.typing import DTypeLike
 from tinygrad_ko.graph import Family, Op, Shape, Value
 from tinygrad_ko.ops import kernels, reductions
 from tinygrad_ko.ops.define import composite
-from tinygrad_ko.ops.elementwise import as_float, astype, chain, copy, require, sqrt, where
-from tinygrad_ko.ops.functions import isnan
+from tinygrad_ko.ops.elementwise import (
+    as_float,
+    astype,
+    chain,
+    copy,
+    require,
+    sqrt,
+    stop_gradient,
+    where,
+)
+from tinygrad_ko.ops.functions import clip, isnan
 from tinygrad_ko.ops.indexing import key_along_axis, scatter_add, take
+from tinygrad_ko.ops.matrices import diagonal
 from tinygrad_ko.ops.reductions import (
     averaged,
     axes_of,
@@ -26,7 +36,6 @@ from tinygrad_ko.ops.reductions import (
 from tinygrad_ko.ops.shapes import (
     broadcast,
     concatenate,
-    cut,
     moveaxis,
     ravel,
     reshaped,
@@ -36,8 +45,8 @@ from tinygrad_ko.ops.shapes import (
 from tinygrad_ko.recording import as_array
 
 __all__ = [
-    "argsort", "average", "count_nonzero", "cov", "diff", "median", "nanmean", "nansum",
-    "percentile", "ptp", "quantile", "sort", "std", "trapezoid", "var",
+    "argsort", "average", "corrcoef", "count_nonzero", "cov", "median", "nanmax", "nanmean",
+    "nanmin", "nanstd", "nansum", "nanvar", "percentile", "ptp", "quantile", "sort", "std", "var",
 ]  # fmt: skip
 
 
@@ -143,6 +152,16 @@ def cov(
     return product.reshape(()) if len(rows) == 1 else product
 
 
+def corrcoef(x: Value, y: Value = None, rowvar: bool = True) -> Value:
+    """The correlation matrix: `cov`, scaled to have ones on its diagonal."""
+    covariance = cov(x, y, rowvar)
+    if covariance.ndim == 0:
+        return covariance / covariance
+    scales = sqrt(diagonal(covariance))
+    exact = covariance / scales[:, None] / scales
+    return exact + stop_gradient(clip(exact, -1, 1) - exact)  # it clips only rounding errors
+
+
 def ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     """The largest element less the smallest."""
     return reductions.max(a, axis, keepdims=keepdims) - reductions.min(a, axis, keepdims=keepdims)
@@ -162,6 +181,38 @@ def nanmean(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     """`mean`, leaving out NaN."""
     total = nansum(as_float(a), axis, keepdims=keepdims)
     return total / reductions.sum(~isnan(a), axis, total.dtype, keepdims=keepdims)
+
+
+def nanvar(a: Value, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
+    """`var`, leaving out NaN."""
+    a = as_float(a)
+    centred = where(isnan(a), 0, a - nanmean(a, axis, keepdims=True))
+    count = reductions.sum(~isnan(a), axis, a.dtype, keepdims=keepdims)
+    freedom = where(count > ddof, count - ddof, math.nan)
+    return reductions.sum(centred * centred, axis, keepdims=keepdims) / freedom
+
+
+def nanstd(a: Value, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
+    """`std`, leaving out NaN."""
+    squared = nanvar(a, axis, ddof=ddof, keepdims=keepdims)
+    return where(squared == 0, 0, sqrt(squared))
+
+
+def _nan_extreme(extreme: Any, loser: float, a: Value, axis: Any, keepdims: bool) -> Value:
+    if (a := as_array(a)).dtype.kind != "f":
+        return extreme(a, axis, keepdims=keepdims)
+    result = extreme(where(isnan(a), loser, a), axis, keepdims=keepdims)
+    return where(reductions.all(isnan(a), axis, keepdims=keepdims), math.nan, result)
+
+
+def nanmax(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """`max`, leaving out NaN."""
+    return _nan_extreme(reductions.max, -math.inf, a, axis, keepdims)
+
+
+def nanmin(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    """`min`, leaving out NaN."""
+    return _nan_extreme(reductions.min, math.inf, a, axis, keepdims)
 
 
 def _unsort(grad: Value, out: Value, x: Value, axis: int) -> Value:
@@ -215,32 +266,3 @@ def percentile(a: Value, q: Any, axis: Any = None, *, keepdims: bool = False) ->
 def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     """The middle element over `axis`, or the mean of the middle two."""
     return quantile(a, 0.5, axis, keepdims=keepdims)
-
-
-def diff(
-    a: Value, n: int = 1, axis: int = -1, prepend: Value = None, append: Value = None
-) -> Value:
-    """The `n`-th differences between neighbours along `axis`."""
-    a = as_array(a)
-    if n < 0:
-        raise ValueError(f"diff cannot be of the negative order {n}.")
-    axis = normalize_axis_index(axis, a.ndim)
-    if n and (prepend is not None or append is not None):
-        edge = reduced_shape(a, (axis,), keepdims=True)
-        parts = [as_array(part) for part in (prepend, a, append) if part is not None]
-        a = concatenate([x if x.ndim else broadcast(x, shape=edge) for x in parts], axis)
-    for _ in range(n):
-        later, earlier = cut(a, axis, 1, None), cut(a, axis, None, -1)
-        a = later != earlier if a.dtype == bool else later - earlier
-    return a
-
-
-def trapezoid(y: Value, x: Value = None, dx: Value = 1.0, axis: int = -1) -> Value:
-    """The integral of `y` along `axis` by the trapezoidal rule, over `x` or steps of `dx`."""
-    y = as_array(y)
-    axis = normalize_axis_index(axis, y.ndim)
-    if x is not None and (x := as_array(x)).ndim == 1:
-        dx = diff(x).reshape((-1,) + (1,) * (y.ndim - axis - 1))
-    elif x is not None:
-        dx = diff(x, axis=axis - y.ndim)
-    return reductions.sum((cut(y, axis, 1, None) + cut(y, axis, None, -1)) * dx / 2, axis)
