@@ -128,6 +128,7 @@ class Operators:
     argsort = _method("argsort")
     astype = _method("astype")
     clip = _method("clip")
+    conj = conjugate = _method("conjugate")
     copy = _method("copy")
     cumprod = _method("cumprod")
     cumsum = _method("cumsum")
@@ -184,6 +185,10 @@ class Operators:
     @property
     def mT(self) -> Tensor:
         return self.swapaxes(-1, -2)
+
+    @property
+    def real(self) -> Tensor:
+        return cast("Tensor", self)
 
     # PyTorch's methods, where an ndarray has none of the name
 

@@ -49,6 +49,13 @@ def tie(view: Tensor, op: Op, base: Tensor, params: dict[str, Any]) -> None:
     base._views[id(view)] = weakref.ref(view)
 
 
+def root_of(tensor: Tensor) -> Tensor:
+    """The Tensor that a write to `tensor` reaches in the end."""
+    while tensor._view_of is not None:
+        tensor = tensor._view_of.base
+    return tensor
+
+
 def rebind(tensor: Tensor, value: Tensor, in_place: bool = False) -> None:
     """Give `tensor` the numbers of `value`, keeping its place in the graph."""
     observer = current_mode.get().observer

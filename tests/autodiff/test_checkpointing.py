@@ -83,3 +83,12 @@ def test_the_gradient_is_at_the_values_of_the_forward_pass():
     w.data = 100.0
     y.backward()
     assert w.grad.item() == 12
+
+
+def test_results_are_written_to_as_without_checkpoint():
+    hidden = tk.ones(2, requires_grad=True) * 1
+    view, total = tk.checkpoint(lambda x: (x[:1], x.sum()), hidden)
+    earlier = total
+    view *= 3
+    total += 1
+    assert (hidden.tolist(), earlier.item()) == ([3, 1], 2)

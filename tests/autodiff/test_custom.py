@@ -141,3 +141,13 @@ def test_other_misuse_names_the_op():
     with pytest.raises(TypeError, match="Input 1 of numpy_only"):
         numpy_only(x, "fast")
     assert not tk.custom_op(np.argsort)(x).requires_grad
+
+
+def test_the_rule_sees_a_list_of_numbers_as_the_call_gave_it():
+    scaled = tk.custom_op(lambda x, *, by: x * np.array(by))
+    scaled.vjp(lambda grad, out, x, *, by: grad * np.array(by))
+    x, factors = tk.ones(2, requires_grad=True), [1.0, 2.0]
+    y = scaled(x, by=factors)
+    factors[0] = 9.0
+    y.sum().backward()
+    assert x.grad.tolist() == [1, 2]

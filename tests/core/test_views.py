@@ -193,6 +193,11 @@ def test_augmented_assignment_to_a_scalar_leaves_its_other_names_alone():
     assert tk.hessian(lambda x: travel(x) ** 2)(1.0) == 2 * travel(1.0) ** 2
     assert_array_equal(tk.vmap(travel)(np.array([1.0, 2.0])), [travel(1.0), travel(2.0)])
     assert tk.jit(lambda x: travel(x.sum()))(tk.ones(2)).item() == travel(2.0)
+    seen = []
+    for run in (tk.gradcheck, tk.draw):
+        run(lambda x: seen.append(travel(x).detach().item()) or travel(x), 1.0)
+        assert seen[0] == travel(1.0)
+        seen.clear()
 
 
 def test_arrays_without_axes_still_change_in_place():

@@ -179,6 +179,8 @@ ROWS = [
     # Shapes
     Row("reshape", calls(array(), lambda x: one_of(x.shape[::-1], -1), order=one_of("C", "F"))),
     *rows("ravel squeeze transpose atleast_1d atleast_2d atleast_3d", calls(array())),
+    Row("real", calls(array())),
+    Row("conjugate", calls(array())),
     Row("flatten", calls(array()), np.ndarray.flatten),
     Row("transpose", calls(array(), lambda x: st.permutations(range(-x.ndim, 0)))),
     Row("squeeze", calls(array(1), axis_in)),

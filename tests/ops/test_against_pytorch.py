@@ -30,6 +30,19 @@ def float64(x):
     return torch.as_tensor(x, dtype=torch.float64)
 
 
+def vander(x, count, increasing):
+    count = len(x) if count is None else count
+    columns = torch.linalg.vander(x, N=max(count, 2))[:, :count]
+    return columns if increasing else columns.flip(1)
+
+
+def lstsq(a, b):
+    """PyTorch differentiates only the solution."""
+    fit = torch.linalg.lstsq(a, b, driver="gelsd")
+    residuals = ((a @ fit.solution - b) ** 2).sum(0).reshape(-1)[: len(fit.residuals)]
+    return fit.solution, residuals, fit.rank.int(), torch.linalg.svdvals(a)
+
+
 #: PyTorch has no op that takes these rows' arguments, and its NumPy layer only a part of each.
 UNLIKE = {
     "cbrt", "copyto", "divmod", "full", "identity", "linspace", "logspace", "pad", "put",
@@ -51,6 +64,8 @@ NATIVE = {
     "argsort": lambda x, axis, stable: flat_unless(x, axis).argsort(dim=axis or 0, stable=True),
     "outer": lambda a, b: torch.outer(a.ravel(), b.ravel()),
     "cross": lambda a, b: torch.linalg.cross(*torch.broadcast_tensors(a, b)),
+    "vander": vander,
+    "linalg.lstsq": lstsq,
     "topk": torch.topk,
     "chunk": torch.chunk,
     "trapezoid": lambda y, x, axis: torch.trapezoid(y, *[x] * (x is not None), dim=axis),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tinygrad_ko import trees
+from tinygrad_ko import trees, views
 from tinygrad_ko.autodiff.derivatives import Recording
 from tinygrad_ko.autodiff.reverse import raw
 from tinygrad_ko.autodiff.tape import Program, Tape, unpack
@@ -15,7 +15,7 @@ from tinygrad_ko.ops.define import elementwise
 from tinygrad_ko.ops.elementwise import passes
 from tinygrad_ko.ops.shapes import concatenate
 from tinygrad_ko.recording import attach, needs_grad
-from tinygrad_ko.tensor import Tensor, wrap
+from tinygrad_ko.tensor import Tensor, is_scalar, wrap
 
 # `jit` cannot see through an op that is made outside `ops`, and moves no work ahead of one.
 # Without this, it would find the recomputed values equal to the first ones, and keep those.
@@ -36,7 +36,7 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         results, structure = trees.flatten(function(*args, **kwargs))
     groups: dict[Any, list[int]] = {}
     for index, result in enumerate(results):
-        if needs_grad(result) and tape.knows(result):
+        if needs_grad(result) and tape.knows(views.root_of(result)):  # an input's view stays one
             groups.setdefault(result.dtype, []).append(index)
     for group in groups.values():  # packed into one node, the results share one recomputation
         parts = [results[index] for index in group]
@@ -47,7 +47,8 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         packed = attach(_recomputing(program), sources, {}, packed._array)
         parts = [packed] if len(parts) == 1 else unpack(packed, [part.shape for part in parts])
         for index, part in zip(group, parts, strict=True):
-            results[index] = wrap(part._array, part._node)
+            result = wrap(part._array, part._node)
+            result._is_scalar, results[index] = is_scalar(results[index]), result
     return structure.build(results)
 
 

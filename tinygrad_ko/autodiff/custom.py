@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_ko import trees
 from tinygrad_ko.autodiff.reverse import fitted
 from tinygrad_ko.autodiff.tape import unpack
 from tinygrad_ko.graph import Array, Family, Op, Rule, Value
 from tinygrad_ko.modes import Observer, observing
 from tinygrad_ko.recording import apply, as_array, needs_grad
-from tinygrad_ko.tensor import Tensor, check_dtype
+from tinygrad_ko.tensor import Tensor, check_dtype, is_numeric
 
 #: Forward mode through a rule that only takes ndarrays calls it once per element of the result.
 MAX_PROBES = 10_000
@@ -57,6 +58,7 @@ class CustomOp(Op):
             if needs_grad(array):
                 raise TypeError(f"{self.name} gives no gradient to {key}=. Pass it by position.")
             del params[key]
+        params = {key: _snapshot(value) for key, value in params.items()}
         if arrays:  # an op's parameters are static, so these travel as its last inputs
             params["_keywords"] = tuple(arrays)
         for index, value in enumerate(inputs):
@@ -159,6 +161,14 @@ class _NoCuts(Observer):
         if tensor.requires_grad:
             raise TypeError(f"{how} cuts the graph.")
         super().read(tensor, how)
+
+
+def _snapshot(keyword: Any) -> Any:
+    """A list or dict of numbers as it is now: the caller may change it before the rule runs."""
+    leaves, structure = trees.flatten(keyword)
+    if type(keyword) in (list, tuple, dict) and leaves and all(map(is_numeric, leaves)):
+        return structure.build(x.copy() if isinstance(x, np.ndarray) else x for x in leaves)
+    return keyword
 
 
 def _call(function: Callable[..., Any], values: Sequence[Value], params: dict[str, Any]) -> Any:

@@ -79,7 +79,11 @@ class Recording:
     def export(self, tensor: Tensor, given_tensors: bool = False) -> Value:
         """`tensor` in the form that the caller expects."""
         keep = given_tensors or self._given_tensors or self._is_tracked or is_traced()
-        return wrap(tensor._array, tensor._node) if keep else to_numpy(tensor)
+        if not keep:
+            return to_numpy(tensor)
+        result = wrap(tensor._array, tensor._node)
+        result._is_scalar = result.ndim == 0  # as `to_numpy` would have it
+        return result
 
     def backward(self, seeds: dict[int, Tensor]) -> list[Tensor]:
         """The gradients of all inputs, from those of the outputs with these numbers."""

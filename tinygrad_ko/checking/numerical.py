@@ -65,9 +65,7 @@ def _array_at(f: Callable[[Any], Value], x: Any, in_place: bool) -> Iterator[_Va
 
 @contextmanager
 def _tensor_at(f: Callable[[Any], Value], x: Tensor) -> Iterator[_ValueAt]:
-    root = x  # `x` may be a view, such as `parameter.data`, while `f` reads its base
-    while root._view_of is not None:
-        root = root._view_of.base
+    root = views.root_of(x)  # `x` may be a view, such as `parameter.data`, while `f` reads its base
     original, values = root._array, x._array.astype(float)
 
     def hold(array: Array) -> None:

@@ -18,7 +18,7 @@ from tinygrad_ko.ops.elementwise import cast, stop_gradient, untracked_view
 from tinygrad_ko.ops.shapes import concatenate
 from tinygrad_ko.origin import Source, current_scope, current_source, user_frame
 from tinygrad_ko.recording import needs_grad
-from tinygrad_ko.tensor import Tensor, as_tensor, is_numeric, wrap
+from tinygrad_ko.tensor import Tensor, as_tensor, is_numeric, is_scalar, wrap
 from tinygrad_ko.undo import dry_run
 
 _AS_IS = nullcontext()
@@ -156,6 +156,7 @@ class Recorded:
         for position, (name, leaf) in enumerate(zip(self._names, self._given, strict=True)):
             if wanted(leaf):
                 self._leaves[position] = tensor = as_tensor(leaf)
+                tensor._is_scalar = is_scalar(leaf)
                 found.setdefault(tensor, tensor.name or name)
             for key, parameter in _parameters(leaf):
                 found.setdefault(parameter, f"{name}.{key}")

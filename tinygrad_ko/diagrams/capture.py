@@ -18,7 +18,7 @@ from tinygrad_ko.diagrams.steps import LEAF, Kind, Step, Trace, leaves_of
 from tinygrad_ko.graph import Family, Node, Released
 from tinygrad_ko.modes import observing, using
 from tinygrad_ko.ops.elementwise import identity
-from tinygrad_ko.tensor import Tensor, wrap
+from tinygrad_ko.tensor import Tensor, is_scalar, wrap
 from tinygrad_ko.undo import dry_run
 
 Namespaces = list[dict[str, Any]]
@@ -92,6 +92,7 @@ def _run(
     recorder: Recorder, function: Any, args: tuple[Any, ...], namespaces: Namespaces, fused: bool
 ) -> list[tuple[str, Tensor]]:
     paths, leaves, structure = named_leaves(function, args)
+    scalars = list(map(is_scalar, leaves))
     if not fused:
         # Integers are counts and axes, unless there is nothing else to compute with.
         numbers = (int,) if all(type(leaf) is int for leaf in leaves) else (float, np.floating)
@@ -99,6 +100,7 @@ def _run(
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, np.ndarray | Tensor):
             leaves[position] = tensor = _as_input(leaf, differentiable=not fused)
+            tensor._is_scalar = scalars[position]
             step = recorder.step_for(tensor)
             step.kind, step.name = Kind.INPUT, getattr(leaf, "name", None) or paths[position]
     # This comes first because it may leave state behind, which changes the ops of later calls.

@@ -47,12 +47,13 @@ from tinygrad_ko.recording import as_array, as_operand
 
 __all__ = [
     "abs", "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
-    "arctanh", "around", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "clip", "copysign",
-    "cosh", "deg2rad", "degrees", "divmod", "erf", "exp2", "expit", "expm1", "fabs", "fix",
-    "float_power", "fmax", "fmin", "fmod", "heaviside", "hypot", "isclose", "isfinite", "isinf",
-    "isnan", "log10", "log1p", "log2", "logaddexp", "logaddexp2", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "mod", "nan_to_num", "pow", "rad2deg", "radians", "reciprocal",
-    "round", "rsqrt", "signbit", "sinc", "sinh", "square", "tan", "true_divide",
+    "arctanh", "around", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "clip", "conj",
+    "conjugate", "copysign", "cosh", "deg2rad", "degrees", "divmod", "erf", "exp2", "expit",
+    "expm1", "fabs", "fix", "float_power", "fmax", "fmin", "fmod", "heaviside", "hypot", "isclose",
+    "isfinite", "isinf", "isnan", "log10", "log1p", "log2", "logaddexp", "logaddexp2",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "mod", "nan_to_num", "pow",
+    "rad2deg", "radians", "real", "reciprocal", "round", "rsqrt", "signbit", "sinc", "sinh",
+    "square", "tan", "true_divide",
 ]  # fmt: skip
 
 _LN2 = math.log(2)
@@ -242,6 +243,16 @@ def round(a: Value, decimals: int = 0) -> Value:
     return copy(a) if a.dtype.kind != "f" else rint(a * scale) / scale if decimals else rint(a)
 
 
+def real(val: Value) -> Value:
+    """`val` itself, since all numbers here are real."""
+    return as_array(val)
+
+
+def conjugate(x: Value) -> Value:
+    """A copy of `x`, since all numbers here are real."""
+    return copy(x)
+
+
 def fabs(x: Value) -> Value:
     """The absolute value, as a float."""
     return absolute(as_float(x))
@@ -349,4 +360,4 @@ def logical_xor(x1: Value, x2: Value) -> Value:
 abs, mod, pow, true_divide, fix, around = absolute, remainder, power, divide, trunc, round
 asin, acos, atan, atan2 = arcsin, arccos, arctan, arctan2
 asinh, acosh, atanh = arcsinh, arccosh, arctanh
-radians, degrees, expit = deg2rad, rad2deg, sigmoid
+radians, degrees, expit, conj = deg2rad, rad2deg, sigmoid, conjugate

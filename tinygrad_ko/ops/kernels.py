@@ -74,7 +74,7 @@ def reduction(ufunc: Any) -> Callable[..., Any]:
         if x.size < SMALL or not 0 < len(axis) < x.ndim:
             return ufunc.reduce(x, axis, None, None, keepdims)
         if ufunc is np.add and x.dtype.char == "e":  # in float16, 2048 + 1 is 2048
-            return ufunc.reduce(x, axis, np.float32, None, keepdims).astype(x.dtype)
+            return x.sum(axis, np.float32, keepdims=keepdims).astype(x.dtype)
         order = sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True)
         stored, count = x.transpose(order), math.prod([x.shape[i] for i in axis])
         leading, trailing = (

@@ -155,7 +155,8 @@ def ravel(a: Value, order: str = "C") -> Value:
 
 def contiguous(x: Value) -> Value:
     """`x` if it is laid out in C order, else a copy that is: one whose reshapes are all views."""
-    return x if getattr(x, "_array", x).flags.c_contiguous else x.copy()
+    array: Array = getattr(x, "_array", x)
+    return x if array.flags.c_contiguous else x.copy()
 
 
 def transpose(a: Value, axes: Any = None) -> Value:
