@@ -245,3 +245,23 @@ def test_a_setting_becomes_an_input_while_two_variants_take_turns():
         for length in (1, 2):
             assert f(np.ones(length))[0] == settings["scale"]
     assert f.compilations == 4
+
+
+def test_checkpoint_saves_memory_in_compiled_code():
+    def block(x):
+        for _ in range(8):
+            x = tk.tanh(x @ x / 128)
+        return x
+
+    def gradient(call):
+        def total(x):
+            for _ in range(6):
+                x = x + call(block, x)
+            return x.sum()
+
+        return tk.jit(tk.grad(total))
+
+    x = np.random.default_rng(0).standard_normal((128, 128))
+    plain, saving = gradient(lambda f, x: f(x)), gradient(tk.checkpoint)
+    np.testing.assert_allclose(saving(x), plain(x), atol=1e-9)
+    assert saving.explain(x)._plan.workspace_bytes < 0.6 * plain.explain(x)._plan.workspace_bytes
