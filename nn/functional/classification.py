@@ -146,7 +146,7 @@ def _weighted_mean(losses: Value, row_weights: Value) -> Value:
 
 def _refuse_probabilities(x: Value) -> None:
     """With no graph to tell that `x`, (rows, C), comes from a softmax, its values have to."""
-    if getattr(x, "grad_fn", None) is not None or len(x) < 2 or not x.size or tk.is_traced():
+    if getattr(x, "requires_grad", False) or len(x) < 2 or not x.size or tk.is_traced():
         return
     values = x.numpy() if isinstance(x, tk.Tensor) else x
     if not 0 <= values.min() <= values.max() <= 1:

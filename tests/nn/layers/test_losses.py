@@ -147,3 +147,8 @@ def test_float64_targets_do_not_widen_the_loss():
 def test_one_hot():
     assert F.one_hot([2, 0]).tolist() == [[0, 0, 1], [1, 0, 0]]
     assert F.one_hot(tk.Tensor(1), 4).tolist() == [0, 1, 0, 0]
+
+
+def test_the_gradient_of_cross_entropy_for_its_own_argument():
+    grad = tk.grad(lambda logits: F.cross_entropy(logits, [0, 1]))(np.zeros((2, 2)))
+    assert grad.tolist() == [[-0.25, 0.25], [0.25, -0.25]]
