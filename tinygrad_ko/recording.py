@@ -14,11 +14,10 @@ from tinygrad_ko import views
 from tinygrad_ko.graph import Array, Node, Op, Value
 from tinygrad_ko.modes import current_mode
 from tinygrad_ko.origin import current_scope, is_library, user_frame
-from tinygrad_ko.tensor import Tensor, check_dtype, unmasked
+from tinygrad_ko.tensor import Tensor, check_dtype, is_scalar, unmasked
 
 _NUMBERS = frozenset({float, int, bool})
 _RAW = _NUMBERS | {ndarray, *np.sctypeDict.values()}
-#: From these, a result without axes is an array that `+=` changes. From others it is a number.
 _COPIES = frozenset({"identity", "detach", "astype", "assign"})
 _new_object = object.__new__
 
@@ -71,7 +70,7 @@ def record(op: Op, operands: Sequence[Value], params: dict[str, Any], value: Any
     result = _new_object(Tensor)
     result._array = array = value if type(value) is ndarray else asarray(value)
     if not array.ndim:
-        result._is_scalar = value is not array if op.write_back else op.name not in _COPIES
+        result._is_scalar = _gives_scalar(op, operands, value)
     result._node = result._grad = result._view_of = result._views = None
 
     if tracked and mode.records and (op.rules or op.joint_rule):
@@ -90,6 +89,13 @@ def record(op: Op, operands: Sequence[Value], params: dict[str, Any], value: Any
     if op.write_back is not None:
         views.link(result, value, op, operands[0], params)
     return result
+
+
+def _gives_scalar(op: Op, operands: Sequence[Value], value: Any) -> bool:
+    """Whether NumPy would have a number, and not an array without axes, as this result."""
+    if op.write_back is not None:
+        return type(value) is not ndarray
+    return op.name not in _COPIES or is_scalar(operands[0])
 
 
 def attach(op: Op, operands: Sequence[Value], params: dict[str, Any], value: Array) -> Tensor:

@@ -79,7 +79,8 @@ def write(target: Tensor, value: Value, key: tuple[Any, ...] | None = None) -> N
                 "This Tensor is a view of one that has been given new data since, so a write "
                 "would not reach it. Take the view again, or write to a .copy()."
             )
-        if records and op.rules and base.requires_grad and not target.requires_grad:
+        is_data = op is tk.ops.untracked_view
+        if records and not is_data and base.requires_grad and not target.requires_grad:
             raise RuntimeError(
                 "This view was taken under no_grad(), so writing to it would cut the graph of the "
                 "Tensor that it views. Write under no_grad() too, or take the view again."
@@ -89,7 +90,7 @@ def write(target: Tensor, value: Value, key: tuple[Any, ...] | None = None) -> N
         if op is tk.ops.shapes.sliced and base._view_of is None:
             key = params["key"]
         else:
-            records = records and bool(op.rules)  # a write through `.data` is never recorded
+            records = records and not is_data  # a write through `.data` is never recorded
             with using(records=records):
                 value = op.write_back(base, value, **params)
     node = target._node

@@ -151,10 +151,21 @@ def test_a_computed_integer_index_gives_a_view(transform):
     assert tk.gradcheck(mark_rows, batch[0]).status == "pass"
 
 
+def test_an_integer_argument_of_a_compiled_function_gives_a_view():
+    @tk.jit
+    def marked(x, row):
+        x = x * 1
+        x[row][0] = 5
+        return x
+
+    for row in (0, 1, 2, np.int64(1), tk.arange(3).argmax()):
+        assert marked(tk.zeros(3, 1), row)[row].item() == 5
+
+
 def test_a_view_keeps_its_position_when_the_index_moves_on():
-    x, position = tk.zeros(2, 2), tk.Tensor(0)
+    x, position = tk.zeros(2, 2), tk.arange(2)[0].astype(np.int32)
     row = x[position]
-    position += 1
+    position.add_(1)
     row += 1
     assert x.tolist() == [[1, 1], [0, 0]]
 

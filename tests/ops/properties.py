@@ -97,7 +97,7 @@ def check_values(example):
     spellings = [row.function]
     if example.arrays and row.reference is lookup(np, row.name) and row.name not in UNDISPATCHED:
         spellings.append(row.reference)
-    if hasattr(np.empty(0), row.name) and row.name != "sort" and not row.via:
+    if callable(getattr(np.empty(0), row.name, None)) and row.name != "sort" and not row.via:
         spellings.append(getattr(tk.Tensor, row.name))
     for spelling in spellings:
         results = example.call(spelling, tensors(example.arrays))

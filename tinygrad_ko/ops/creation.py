@@ -28,6 +28,7 @@ def array(
     source = as_operand(object) if isinstance(object, list | tuple) else object
     if isinstance(source, Tensor):
         result: Tensor = astype(source, source.dtype if dtype is None else dtype)
+        result._is_scalar = False
     else:
         result = Tensor(source, dtype=dtype)
     if result.ndim < ndmin:

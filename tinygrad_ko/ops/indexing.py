@@ -25,7 +25,7 @@ from tinygrad_ko.ops.shapes import (
     with_slice,
 )
 from tinygrad_ko.recording import as_array
-from tinygrad_ko.tensor import Tensor, wrap
+from tinygrad_ko.tensor import Tensor, is_scalar, wrap
 
 __all__ = ["gather", "getitem", "scatter_add", "take", "take_along_axis", "with_item"]
 
@@ -186,7 +186,7 @@ def _gathered(x: Value, entries: Key) -> Value:
 
 def _is_position(entry: Value) -> bool:
     """Whether `entry` stands for an integer, as the result of `argmax` does."""
-    return isinstance(entry, Tensor) and entry.ndim == 0 and entry.dtype.kind != "b"
+    return is_scalar(entry) and entry.dtype.kind != "b"
 
 
 class _AtPositions(Op):
@@ -200,7 +200,6 @@ _at_positions = _AtPositions(
     "index",
     _gathered,
     Family.LINEAR,
-    gather.rules,
     write_back=lambda base, value, key: with_item(base, key, value),
 )
 
