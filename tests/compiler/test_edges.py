@@ -265,3 +265,12 @@ def test_checkpoint_saves_memory_in_compiled_code():
     plain, saving = gradient(lambda f, x: f(x)), gradient(tk.checkpoint)
     np.testing.assert_allclose(saving(x), plain(x), atol=1e-9)
     assert saving.explain(x)._plan.workspace_bytes < 0.6 * plain.explain(x)._plan.workspace_bytes
+
+
+def test_augmented_assignment_replaces_a_scalar_and_changes_an_array():
+    f = tk.jit(lambda p: operator.iadd(p, 1) * p)
+    scalar = tk.Tensor([2.0]).sum()
+    assert [float(f(p)) for p in (np.float64(2), scalar, tk.Tensor(2.0), scalar)] == [6, 6, 9, 6]
+    best = loss = f(scalar)
+    loss += 1
+    assert best.item() == 6

@@ -27,7 +27,7 @@ from tinygrad_ko.compiler.tape import Slot
 from tinygrad_ko.compiler.workspace import Workspace
 from tinygrad_ko.graph import Array
 from tinygrad_ko.modes import no_grad
-from tinygrad_ko.tensor import Tensor, wrap
+from tinygrad_ko.tensor import Tensor, is_scalar, wrap
 
 #: What a launcher returns if its code does not apply to the call, or if eager mode must decide.
 MISS, ALARM = object(), object()
@@ -54,6 +54,12 @@ def _admit(array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     if array.shape != shape or array.dtype != dtype:
         raise LookupError
     return array if array.flags.c_contiguous else array.copy()
+
+
+def _scalar(array: Array) -> Tensor:
+    tensor = wrap(array)
+    tensor._is_scalar = True
+    return tensor
 
 
 def _raw(grad: Tensor | Array) -> Array:
@@ -116,7 +122,7 @@ class _LauncherWriter:
             MISS=MISS, ALARM=ALARM, Tensor=Tensor, ndarray=np.ndarray, empty=np.empty, wrap=wrap,
             array=np.array, admit=_admit, raw=_raw, store=_store, getrefcount=getrefcount,
             threads=threads, refresh=views.refresh, owner=_owner, overlaps=_overlaps, sessions=[],
-            refuse_shared=_refuse_shared,
+            refuse_shared=_refuse_shared, scalar=_scalar,
         )  # fmt: skip
         self.results = sum(type(result) is Slot for result in capture.results)
         self.effects = [effect for effect in capture.effects if effect.slot is not None]
@@ -211,6 +217,8 @@ class _LauncherWriter:
             role = f"role_of({v}._node) != {self.name(role_of(value._node))}"
             role = role if value.requires_grad else f"{v}._node is not None and {role}"
             lines = [f"if not isinstance({v}, Tensor) or {role}: return MISS", f"{x} = {v}._array"]
+            if not slot.shape:  # `+=` changes an array, but replaces a scalar
+                lines.append(f"if {self.name(is_scalar)}({v}) != {is_scalar(value)}: return MISS")
         else:
             convert = "" if type(value) is np.ndarray else self.name(np.asarray)
             lines = [
@@ -330,7 +338,7 @@ class _LauncherWriter:
             elif capture.gives_arrays:
                 values.append(f"y{number}" + "[()]" * (not result.shape))
             else:
-                values.append(f"wrap(y{number})")
+                values.append(f"{'wrap' if result.shape else 'scalar'}(y{number})")
             number += 1
         if capture.structure.kind is None:
             return [f"return {values[0]}"]

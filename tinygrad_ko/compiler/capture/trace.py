@@ -24,7 +24,7 @@ from tinygrad_ko.modes import current_mode, using
 from tinygrad_ko.ops.indexing import gather
 from tinygrad_ko.origin import current_source
 from tinygrad_ko.recording import attach, needs_grad
-from tinygrad_ko.tensor import Tensor, wrap
+from tinygrad_ko.tensor import Tensor, is_scalar, wrap
 from tinygrad_ko.undo import Journal
 
 _inside_kernel = ContextVar("inside_kernel", default=False)
@@ -99,6 +99,7 @@ class Trace(Journal):
     def stand_in(self, value: Any, kind: str, holder: Any) -> Tensor:
         """A new Tensor for `value`, which each call will supply."""
         tensor = wrap(np.asarray(value._array if isinstance(value, Tensor) else value).view())
+        tensor._is_scalar = kind == "argument" and is_scalar(value)
         if type(value) in (int, float):
             tensor.__class__ = Number
         self.sources.append(Source(self._bind(tensor._array), kind, holder, None))

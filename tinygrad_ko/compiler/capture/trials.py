@@ -159,9 +159,8 @@ def _trial(call: Call, trace: Trace, lives: Sequence[Place]) -> Outcome:
             place.container[place.key] = replacement
         with observing(trace):
             _note_outcome(outcome, call.function(*args, **kwargs))
-        for (place, original), replacement in zip(originals, replacements, strict=True):
-            was_mutated = isinstance(original, np.generic) and replacement in trace.written
-            if was_mutated or place.container[place.key] is not replacement:
+        for (place, _), replacement in zip(originals, replacements, strict=True):
+            if place.container[place.key] is not replacement:
                 raise JitError(f"The function assigns to {place.key!r}. {_ADVICE}")
     finally:
         trace.restore()
