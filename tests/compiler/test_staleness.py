@@ -8,6 +8,7 @@ import itertools
 import random
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -272,7 +273,12 @@ def impure_functions():
         space.value = x * 2
         return x
 
+    def in_a_thread(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(tk.exp, x).result()
+
     return [
+        (in_a_thread, "another thread"),
         (lambda x: x + np.random.rand(4), "np.random"),
         (lambda x: x if np.random.rand() < 2 else -x, "np.random"),
         (lambda x: x * random.random(), "random module"),

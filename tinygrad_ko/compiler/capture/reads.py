@@ -18,6 +18,7 @@ from tinygrad_ko.origin import ENGINE_FOLDER
 from tinygrad_ko.tensor import Tensor
 
 _DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
+_HANDING_OVER = {"Thread.start", "ThreadPoolExecutor.submit"}
 
 
 @functools.cache
@@ -48,6 +49,7 @@ class Reads:
     def __init__(self) -> None:
         self.code: dict[CodeType, dict[str, Any]] = {}
         self.open_objects: dict[int, Any] = {}
+        self.used_threads = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -61,6 +63,7 @@ class Reads:
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> None:
         code = frame.f_code
         if is_foreign(code.co_filename):
+            self.used_threads |= code.co_qualname in _HANDING_OVER
             return
         self.code[code] = frame.f_globals
         if not _DYNAMIC_ACCESS.isdisjoint(code.co_names):

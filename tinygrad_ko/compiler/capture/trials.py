@@ -118,6 +118,8 @@ def _capture(call: Call, trace: Trace, may_retry: bool = True) -> Capture:
             tensor._array = array  # a table that the first call made and filled stays filled
 
     name = getattr(call.function, "__name__", type(call.function).__name__)
+    if reads.used_threads:
+        raise JitError(f"{name} hands work to another thread, where jit cannot see its ops.")
     if generator := guards.generator_used():
         raise JitError(f"{name} draws from {generator}, which jit would freeze. {_ADVICE}")
     if broken := guards.broken():
