@@ -75,7 +75,7 @@ reshaped: Op = Op(
     "reshape",
     lambda x, shape: x.reshape(shape),
     Family.LINEAR,
-    (lambda grad, out, x, shape: reshaped(grad, shape=x.shape),),
+    (lambda grad, out, x, shape: grad.reshape(x.shape),),
     write_back=lambda base, value, shape: reshaped(value, shape=base.shape),
 )
 transposed: Op = Op(
