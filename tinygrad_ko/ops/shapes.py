@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from tinygrad_ko.graph import Array, Family, Op, Shape, Value
 from tinygrad_ko.ops.elementwise import astype
 from tinygrad_ko.recording import as_array
+from tinygrad_ko.tensor import Tensor
 
 __all__ = [
     "broadcast_to", "concat", "concatenate", "embed", "expand_dims", "moveaxis", "permute_dims",
@@ -155,7 +156,7 @@ def ravel(a: Value, order: str = "C") -> Value:
 
 def contiguous(x: Value) -> Value:
     """`x` if it is laid out in C order, else a copy that is: one whose reshapes are all views."""
-    array: Array = getattr(x, "_array", x)
+    array = x._array if isinstance(x, Tensor) else x
     return x if array.flags.c_contiguous else x.copy()
 
 
