@@ -13,8 +13,8 @@ from typing import Any
 
 #: Seconds of work between reviews: for the way that was faster, and for a try of the other.
 _STAY, _TRY = 0.1, 0.003
-#: Calls that take longer than this gain from any share of another core.
-_ALWAYS_SHARED = 0.015
+#: Long calls are first tried alone only after this many, which makes the try a small cost.
+_CALLS_BEFORE_TRYING = 16
 
 
 class Pacer:
@@ -44,7 +44,8 @@ class Pacer:
         means, shared = self._means, self._shared
         means[shared] = self._spent / self._calls
         if shared and not means[False]:
-            self._begin(means[True] > _ALWAYS_SHARED, _TRY)
+            if self._calls >= _CALLS_BEFORE_TRYING:
+                self._begin(False, _TRY)
         elif shared or self._window == _TRY:
             self._begin(means[True] < means[False], _STAY)
         else:
