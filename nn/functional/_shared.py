@@ -86,3 +86,9 @@ def joined(function: Callable[..., Value], runs: list[slice | None], *arrays: Va
             out = np.empty_like(part, shape=(len(arrays[0]), *part.shape[1:]))
         out[run] = part
     return out
+
+
+def named(function: Callable[..., Value], name: str) -> Callable[..., Value]:
+    """`function`, made by a factory, under the name that users know it by."""
+    function.__name__ = function.__qualname__ = name
+    return function

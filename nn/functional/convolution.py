@@ -21,6 +21,7 @@ from nn.functional._shared import (
     floating,
     joined,
     laid_out_like,
+    named,
     unrolled,
     with_shape,
 )
@@ -268,8 +269,7 @@ def _convolution(rank: int) -> Callable[..., Value]:
         )
         return out if np.ndim(input) == x.ndim else out[0]
 
-    conv.__name__ = conv.__qualname__ = name
-    return conv
+    return named(conv, name)
 
 
 def _transposed_convolution(rank: int) -> Callable[..., Value]:
@@ -301,8 +301,7 @@ def _transposed_convolution(rank: int) -> Callable[..., Value]:
         out = _conv_transpose(x, weight, *bias, lengths=lengths, **geometry)
         return out if np.ndim(input) == x.ndim else out[0]
 
-    conv_transpose.__name__ = conv_transpose.__qualname__ = name
-    return conv_transpose
+    return named(conv_transpose, name)
 
 
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))

@@ -13,7 +13,7 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._geometry import Margins, Size, batched, check_fit, padded, per_axis, spans
-from nn.functional._shared import floating, laid_out_like
+from nn.functional._shared import floating, laid_out_like, named
 from tinygrad_ko import Shape, Value
 
 __all__ = [
@@ -101,11 +101,6 @@ def _layout(
     return {"size": size, "stride": stride, "dilation": dilation}, tuple(margins)
 
 
-def _named(function: Callable[..., Value], name: str) -> Callable[..., Value]:
-    function.__name__ = function.__qualname__ = name
-    return function
-
-
 def _max_pooling(rank: int) -> Callable[..., Value]:
     name = f"max_pool{rank}d"
 
@@ -123,7 +118,7 @@ def _max_pooling(rank: int) -> Callable[..., Value]:
         out = _max_pool(padded(x, margins, -math.inf), **window)
         return out if np.ndim(input) == x.ndim else out[0]
 
-    return _named(pool, name)
+    return named(pool, name)
 
 
 def _average_pooling(rank: int) -> Callable[..., Value]:
@@ -151,7 +146,7 @@ def _average_pooling(rank: int) -> Callable[..., Value]:
             out = out / _avg_pool(padded(inside, rest), **window)
         return out if np.ndim(input) == x.ndim else out[0]
 
-    return _named(pool, name)
+    return named(pool, name)
 
 
 def _adaptive_pooling(op: tk.Op, rank: int) -> Callable[..., Value]:
@@ -185,7 +180,7 @@ def _adaptive_pooling(op: tk.Op, rank: int) -> Callable[..., Value]:
             out = tiled(x, size)
         return out if np.ndim(input) == x.ndim else out[0]
 
-    return _named(pool, name)
+    return named(pool, name)
 
 
 max_pool1d, max_pool2d = map(_max_pooling, (1, 2))
