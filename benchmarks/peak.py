@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tinygrad_ko.compiler import native
-from tinygrad_ko.compiler.emit.writer import Writer
+from tinygrad_ko.compiler.cpu import native
+from tinygrad_ko.compiler.cpu.writer import Writer
 from tinygrad_ko.compiler.target import host
 
 CHAINS, STEPS = 12, 10_000_000

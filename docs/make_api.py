@@ -20,7 +20,7 @@ A function with `axis=` also takes PyTorch's `dim=`, with [a few exceptions](pyt
 
 #: A heading, its page of the manual, the namespace, and the packages or modules that it gathers.
 SECTIONS = [
-    ("Tensors", "autodiff.md", "tk", ("tensor", "modes", "recording", "undo")),
+    ("Tensors", "autodiff.md", "tk", ("core.tensor", "core.modes", "core.undo")),
     ("Transforms", "autodiff.md", "tk", "autodiff"),
     ("Compiling", "jit.md", "tk", "compiler"),
     ("Checking", "checking.md", "tk", "checking"),
@@ -30,7 +30,7 @@ SECTIONS = [
     ("Ops", "ops.md", "tk", "ops"),
     ("tk.linalg", "ops.md", "tk.linalg", "ops.linalg"),
     ("tk.random", "ops.md", "tk.random", "ops.random"),
-    ("Extending the engine", "architecture.md", "tk", ("graph", "origin")),
+    ("Extending the engine", "architecture.md", "tk", ("core.op", "core.origin")),
     ("tk.trees", "autodiff.md", "tk.trees", "trees"),
     ("Modules", "nn.md", "nn", "module"),
     ("Layers and losses", "nn.md", "nn", "layers"),

@@ -12,6 +12,9 @@ from nn.diagnosis import *
 from nn.layers import *
 from nn.module import *
 from nn.training import *
+from tinygrad_ko import register_library as _register_library
+
+_register_library(__file__)
 
 if TYPE_CHECKING:
     from nn import tables as tables

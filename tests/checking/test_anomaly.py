@@ -7,7 +7,7 @@ import pytest
 
 import nn
 import tinygrad_ko as tk
-from tinygrad_ko.graph import ancestors
+from tinygrad_ko.core.node import ancestors
 
 
 def leaf(*values):

@@ -6,7 +6,7 @@ import pytest
 import nn
 import tinygrad_ko as tk
 from benchmarks.gradcheck_cases import AT_KINKS, GUILTY, PLANTED, SMOOTH, Ours
-from tinygrad_ko.graph import ancestors
+from tinygrad_ko.core.node import ancestors
 
 X = np.random.default_rng(0).normal(size=(3, 4))
 SEEDS = [range(2), pytest.param(range(2, 20), marks=pytest.mark.slow)]

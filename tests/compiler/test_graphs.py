@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 
 import tinygrad_ko as tk
 from tests.compiler.random_graphs import Graph, check
-from tinygrad_ko.compiler import function, memory, native, threads
-from tinygrad_ko.compiler.emit.driver import driver_source
-from tinygrad_ko.compiler.program import Plan, Program
+from tinygrad_ko.compiler import function, threads
+from tinygrad_ko.compiler.cpu import native
+from tinygrad_ko.compiler.cpu.driver import driver_source
+from tinygrad_ko.compiler.runtime.executable import Executable, Plan
+from tinygrad_ko.compiler.runtime.workspace import Workspace
+from tinygrad_ko.compiler.schedule import memory
 from tinygrad_ko.compiler.target import Target, host
-from tinygrad_ko.compiler.workspace import Workspace
 
 seeds = st.integers(0, 2**31)
 AARCH64 = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
@@ -49,7 +51,7 @@ def captured(seed):
 @settings(max_examples=12)
 @given(seeds)
 def test_random_graphs_compile_for_aarch64(seed):
-    plan = Plan(captured(seed)[1].tape, AARCH64, threads=2)
+    plan = Plan(captured(seed)[1].program, AARCH64, threads=2)
     source = native.module_source(dict.fromkeys(plan.kernels())) + driver_source(AARCH64)
     assert native.object_code(source, AARCH64)[18:20] == b"\xb7\x00"  # ELF's mark for AArch64
 
@@ -77,9 +79,9 @@ def test_kernels_stay_inside_their_buffers(monkeypatch, target, examples):
     @example(478, False)  # a sum that is cut for the threads
     def run(seed, at_end):
         graph, capture = captured(seed)
-        plan, buffers = Plan(capture.tape, function.host(), threads=2), {}
+        plan, buffers = Plan(capture.program, function.host(), threads=2), {}
 
-        class Guarded(Program):
+        class Guarded(Executable):
             def _pointer(self, pointer, step):
                 buffer, start = pointer.buffer.home()
                 if buffer.external is not None or buffer is plan.lowered.alarm:
@@ -94,8 +96,8 @@ def test_kernels_stay_inside_their_buffers(monkeypatch, target, examples):
                     0,
                 ]
 
-        slots = capture.tape.inputs + capture.tape.outputs
-        arrays = [guarded(slot.shape, slot.dtype, at_end) for slot in slots]
+        variables = capture.program.inputs + capture.program.outputs
+        arrays = [guarded(var.shape, var.dtype, at_end) for var in variables]
         for array, value in zip(arrays, graph.inputs, strict=False):
             array[...] = value
         workspace = Workspace(Guarded(plan))

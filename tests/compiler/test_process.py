@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import tinygrad_ko as tk
-from tinygrad_ko.compiler import cache, threads
+from tinygrad_ko.compiler import threads
+from tinygrad_ko.compiler.cpu import cache
 
 PRELUDE = """
 import os, signal, sys, threading, time

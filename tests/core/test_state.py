@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nn
 import tinygrad_ko as tk
-from tinygrad_ko.origin import source_of
+from tinygrad_ko.core.origin import source_of
 
 
 def leaf(values=(1.0, 2.0, 3.0), **options):

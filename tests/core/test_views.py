@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tinygrad_ko as tk
-from tinygrad_ko import filling
+from tinygrad_ko.ops import inplace
 
 VIEWS = [
     lambda x: x[1:],
@@ -42,7 +42,7 @@ def play(steps, start):
     return arrays
 
 
-@pytest.mark.parametrize("copied_size", [filling.COPIED_SIZE, 0])
+@pytest.mark.parametrize("copied_size", [inplace.COPIED_SIZE, 0])
 @given(steps=STEPS)
 @settings(max_examples=150)
 def test_any_series_of_views_and_writes_acts_as_in_numpy(copied_size, steps):
@@ -52,7 +52,7 @@ def test_any_series_of_views_and_writes_acts_as_in_numpy(copied_size, steps):
     start = np.linspace(0.1, 0.9, 24).reshape(4, 6)
     direction = np.cos(start * 50)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(filling, "COPIED_SIZE", copied_size)
+        patch.setattr(inplace, "COPIED_SIZE", copied_size)
         for got, expected in zip(play(steps, tk.Tensor(start)), play(steps, start), strict=True):
             assert_array_equal(got, expected)
         slope = (total(start + 1e-6 * direction) - total(start - 1e-6 * direction)) / 2e-6

@@ -8,7 +8,7 @@ import pytest
 import tinygrad_ko as tk
 from tests.ops.rows import lookup
 from tinygrad_ko.autodiff.reverse import pull
-from tinygrad_ko.graph import ancestors
+from tinygrad_ko.core.node import ancestors
 
 STEP = 1e-6
 #: Allowed errors, as a share of the largest expected value, or of 1.

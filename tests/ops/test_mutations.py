@@ -9,7 +9,7 @@ import pytest
 import tinygrad_ko as tk
 from tests.ops import properties
 from tests.ops.table import ROWS
-from tinygrad_ko.graph import ancestors
+from tinygrad_ko.core.node import ancestors
 from tinygrad_ko.ops.elementwise import is_flat
 
 OPS = dict.fromkeys(

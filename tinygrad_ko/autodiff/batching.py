@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.graph import Family, Op, Shape, Value
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.tensor import as_array
+from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.ops.contraction import contract, parse
 from tinygrad_ko.ops.decompositions import STACKED
 from tinygrad_ko.ops.elementwise import where
@@ -28,7 +30,6 @@ from tinygrad_ko.ops.shapes import (
     with_slice,
 )
 from tinygrad_ko.ops.windows import windows
-from tinygrad_ko.recording import as_array
 
 Mapped = Sequence[bool]
 _ALL = slice(None)

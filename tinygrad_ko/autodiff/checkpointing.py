@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tinygrad_ko import trees, views
+from tinygrad_ko import trees
 from tinygrad_ko.autodiff.derivatives import Recording
 from tinygrad_ko.autodiff.reverse import raw
 from tinygrad_ko.autodiff.tape import Program, Tape, unpack
-from tinygrad_ko.graph import Family, Op, Value
-from tinygrad_ko.modes import is_grad_enabled, is_traced, observing
-from tinygrad_ko.ops.define import elementwise
+from tinygrad_ko.core import views
+from tinygrad_ko.core.modes import is_grad_enabled, is_traced, observing
+from tinygrad_ko.core.op import Family, Op, attach
+from tinygrad_ko.core.tensor import Tensor, is_scalar, needs_grad, wrap
+from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.elementwise import passes
 from tinygrad_ko.ops.shapes import concatenate
-from tinygrad_ko.recording import attach, needs_grad
-from tinygrad_ko.tensor import Tensor, is_scalar, wrap
 
-# `jit` cannot see through an op that is made outside `ops`, and moves no work ahead of one.
+# `jit` cannot see through an op that is not registered, and moves no work ahead of one.
 # Without this, it would find the recomputed values equal to the first ones, and keep those.
-_barrier = elementwise(lambda x: x, passes, name="recompute")
+_barrier = Op("recompute", lambda x: x, Family.ELEMENTWISE, (passes,))
 
 
 def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

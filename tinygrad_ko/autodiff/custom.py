@@ -11,10 +11,10 @@ import numpy as np
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.reverse import fitted
 from tinygrad_ko.autodiff.tape import unpack
-from tinygrad_ko.graph import Array, Family, Op, Rule, Value
-from tinygrad_ko.modes import Observer, observing
-from tinygrad_ko.recording import apply, as_array, needs_grad
-from tinygrad_ko.tensor import Tensor, check_dtype, is_numeric
+from tinygrad_ko.core.modes import Observer, observing
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.tensor import Tensor, as_array, check_dtype, is_numeric, needs_grad
+from tinygrad_ko.core.types import Array, Rule, Value
 
 #: Forward mode through a rule that only takes ndarrays calls it once per element of the result.
 MAX_PROBES = 10_000
@@ -67,7 +67,7 @@ class CustomOp(Op):
                     f"Input {index} of {self.name} is {value!r}. Inputs are arrays or numbers; "
                     "pass anything else by keyword."
                 )
-        result = apply(self, *inputs, *arrays.values(), **params)
+        result = super().__call__(*inputs, *arrays.values(), **params)
         return result.detach() if needs_grad(result) and result.dtype.kind != "f" else result
 
     def __reduce__(self) -> str:

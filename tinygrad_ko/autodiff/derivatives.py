@@ -18,12 +18,12 @@ from tinygrad_ko import trees
 from tinygrad_ko.autodiff.forward import add_up, sweep_forward
 from tinygrad_ko.autodiff.mapping import holds_tensors, is_module, run_batch
 from tinygrad_ko.autodiff.reverse import seed_for, sweep
-from tinygrad_ko.graph import Node, Value, ancestors, between, new_leaf, next_serial
-from tinygrad_ko.modes import is_grad_enabled, is_traced, using
+from tinygrad_ko.core.modes import is_grad_enabled, is_traced, using
+from tinygrad_ko.core.node import Node, ancestors, between, new_leaf, next_serial
+from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar, needs_grad, to_numpy, wrap
+from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.elementwise import as_float, identity
 from tinygrad_ko.ops.shapes import concatenate, moveaxis
-from tinygrad_ko.recording import needs_grad
-from tinygrad_ko.tensor import Tensor, as_tensor, is_scalar, to_numpy, wrap
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]

@@ -12,12 +12,14 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from tinygrad_ko.autodiff.reverse import pull, raw, saved_values, sweep
-from tinygrad_ko.graph import Family, Node, Op, Value, new_leaf
-from tinygrad_ko.modes import current_mode, using
+from tinygrad_ko.core.modes import current_mode, using
+from tinygrad_ko.core.node import Node, new_leaf
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.tensor import Tensor, as_tensor, wrap
+from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.elementwise import astype, chain_either
 from tinygrad_ko.ops.reductions import summed
 from tinygrad_ko.ops.shapes import broadcast
-from tinygrad_ko.tensor import Tensor, as_tensor, wrap
 
 
 def sweep_forward(

@@ -13,14 +13,15 @@ from tinygrad_ko import trees
 from tinygrad_ko.autodiff.batching import Mapped, batch_spec, batching_rule, repeated
 from tinygrad_ko.autodiff.reverse import raw, run_rules
 from tinygrad_ko.autodiff.tape import Step, Tape
-from tinygrad_ko.graph import Array, Family, Op, Value, new_leaf
-from tinygrad_ko.modes import is_grad_enabled, is_traced, observing
+from tinygrad_ko.core.modes import is_grad_enabled, is_traced, observing
+from tinygrad_ko.core.node import new_leaf
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.tensor import Tensor, as_tensor, is_numeric, needs_grad, to_numpy, wrap
+from tinygrad_ko.core.types import Array, Value
 from tinygrad_ko.ops.contraction import contract, matmul
 from tinygrad_ko.ops.elementwise import identity
 from tinygrad_ko.ops.reductions import summed
 from tinygrad_ko.ops.shapes import moveaxis, sliced
-from tinygrad_ko.recording import needs_grad
-from tinygrad_ko.tensor import Tensor, as_tensor, is_numeric, to_numpy, wrap
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:

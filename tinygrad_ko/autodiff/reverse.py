@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.graph import KEPT_SIZE, Node, Op, Shape, Value, between
-from tinygrad_ko.modes import current_mode, using
+from tinygrad_ko.core.modes import current_mode, using
+from tinygrad_ko.core.node import KEPT_SIZE, Node, between
+from tinygrad_ko.core.op import Op
+from tinygrad_ko.core.tensor import Tensor, as_tensor, wrap
+from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.ops.elementwise import astype
 from tinygrad_ko.ops.reductions import summed
 from tinygrad_ko.ops.shapes import Key, embed, reshaped, sliced, with_slice
-from tinygrad_ko.tensor import Tensor, as_tensor, wrap
 
 _accumulating = threading.Lock()  # threads may share a leaf
 

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_ko.graph import Array, Family, Node, Op, Shape, Value, new_leaf, next_serial
-from tinygrad_ko.modes import Observer, current_mode
+from tinygrad_ko.core.modes import Observer, current_mode
+from tinygrad_ko.core.node import Node, new_leaf, next_serial
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.tensor import Tensor, needs_grad, wrap
+from tinygrad_ko.core.types import Array, Shape, Value
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import passes, stop_gradient, where
 from tinygrad_ko.ops.shapes import cut, reshaped
-from tinygrad_ko.recording import needs_grad
-from tinygrad_ko.tensor import Tensor, wrap
 
 
 @composite(None, passes, family=Family.ELEMENTWISE, name="data")

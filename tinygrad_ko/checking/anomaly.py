@@ -19,10 +19,12 @@ import numpy as np
 from tinygrad_ko.autodiff.reverse import pull, raw
 from tinygrad_ko.checking.blame import Suspect, is_finite, source_of_element
 from tinygrad_ko.checking.report import Details, laid_out
-from tinygrad_ko.graph import Array, Node, Op, Value
-from tinygrad_ko.modes import Observer, observing, using
-from tinygrad_ko.origin import current_scope, user_frame
-from tinygrad_ko.tensor import Tensor, wrap
+from tinygrad_ko.core.modes import Observer, observing, using
+from tinygrad_ko.core.node import Node
+from tinygrad_ko.core.op import Op
+from tinygrad_ko.core.origin import current_scope, user_frame
+from tinygrad_ko.core.tensor import Tensor, wrap
+from tinygrad_ko.core.types import Array, Value
 
 
 class AnomalyError(FloatingPointError, RuntimeError):

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_ko.checking.report import Details, position, whereabouts
-from tinygrad_ko.graph import Array, Family, Node
+from tinygrad_ko.core.node import Node
+from tinygrad_ko.core.op import Family
+from tinygrad_ko.core.types import Array
 
 #: Stands in for a bad number, and lies inside the domain of nearly every function.
 _HARMLESS = 0.5

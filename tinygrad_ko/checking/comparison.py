@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tinygrad_ko.checking.slopes import EPSILON, TIGHT, Line, Slope
-from tinygrad_ko.graph import Array
+from tinygrad_ko.core.types import Array
 
 Status = Literal["pass", "fail", "inconclusive"]
 #: Up to this many elements are measured one by one, once something is known to be wrong.

@@ -11,8 +11,8 @@ from tinygrad_ko.checking.handwritten import HandwrittenCheck
 from tinygrad_ko.checking.replay import generators_of
 from tinygrad_ko.checking.report import GradcheckReport
 from tinygrad_ko.checking.whole import WholeCheck
-from tinygrad_ko.modes import using
-from tinygrad_ko.undo import dry_run
+from tinygrad_ko.core.modes import using
+from tinygrad_ko.core.undo import dry_run
 
 
 def gradcheck(

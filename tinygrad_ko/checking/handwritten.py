@@ -12,9 +12,9 @@ from tinygrad_ko.checking.comparison import Claim, Subject, examine
 from tinygrad_ko.checking.replay import generators_of, named_leaves
 from tinygrad_ko.checking.report import GradcheckReport, failure, listed, undecided
 from tinygrad_ko.checking.slopes import EPSILON
-from tinygrad_ko.graph import Array
-from tinygrad_ko.tensor import Tensor, check_dtype
-from tinygrad_ko.undo import dry_run
+from tinygrad_ko.core.tensor import Tensor, check_dtype
+from tinygrad_ko.core.types import Array
+from tinygrad_ko.core.undo import dry_run
 
 
 def _array(value: Any) -> Array:

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko import views
-from tinygrad_ko.graph import Array, Value
-from tinygrad_ko.modes import no_grad
-from tinygrad_ko.tensor import Tensor, check_dtype, wrap
+from tinygrad_ko.core import views
+from tinygrad_ko.core.modes import no_grad
+from tinygrad_ko.core.tensor import Tensor, check_dtype, wrap
+from tinygrad_ko.core.types import Array, Value
+from tinygrad_ko.ops import inplace
 
 #: `value_at(index, number)` is f with that one element of x replaced.
 _ValueAt = Callable[[tuple[int, ...], float], float]
@@ -76,7 +77,7 @@ def _tensor_at(f: Callable[[Any], Value], x: Tensor) -> Iterator[_ValueAt]:
         moved = values.copy()
         moved[index] = number
         with no_grad():
-            views.write(x, wrap(moved))
+            inplace.write(x, wrap(moved))
         return _number(f(x))
 
     hold(original.astype(float))

@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_ko.checking.comparison import Finding, norm
 from tinygrad_ko.checking.slopes import Slope
-from tinygrad_ko.graph import Array
+from tinygrad_ko.core.types import Array
 
 
 def diagnose(finding: Finding) -> tuple[str | None, int, Slope]:

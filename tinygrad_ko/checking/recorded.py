@@ -12,14 +12,15 @@ import numpy as np
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.reverse import sweep
 from tinygrad_ko.checking.replay import generators_of, named_leaves
-from tinygrad_ko.graph import Array, Node, Op, Value, between, new_leaf, next_serial
-from tinygrad_ko.modes import Observer, is_grad_enabled, observing, using
+from tinygrad_ko.core.modes import Observer, is_grad_enabled, observing, using
+from tinygrad_ko.core.node import Node, between, new_leaf, next_serial
+from tinygrad_ko.core.op import Op
+from tinygrad_ko.core.origin import Source, current_scope, current_source, user_frame
+from tinygrad_ko.core.tensor import Tensor, as_tensor, is_numeric, is_scalar, needs_grad, wrap
+from tinygrad_ko.core.types import Array, Value
+from tinygrad_ko.core.undo import dry_run
 from tinygrad_ko.ops.elementwise import cast, stop_gradient, untracked_view
 from tinygrad_ko.ops.shapes import concatenate
-from tinygrad_ko.origin import Source, current_scope, current_source, user_frame
-from tinygrad_ko.recording import needs_grad
-from tinygrad_ko.tensor import Tensor, as_tensor, is_numeric, is_scalar, wrap
-from tinygrad_ko.undo import dry_run
 
 _AS_IS = nullcontext()
 _HARMLESS_READS = ("printing", "formatting", "`if`", "int()")

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko import trees
-from tinygrad_ko.origin import ENGINE_FOLDER
-from tinygrad_ko.tensor import Tensor
+from tinygrad_ko.core.origin import ENGINE_FOLDER
+from tinygrad_ko.core.tensor import Tensor
 
 #: The search for random generators looks at this many objects, the nearest first.
 _MAX_VISITS = 5_000

@@ -10,9 +10,9 @@ import numpy as np
 
 from tinygrad_ko.checking.comparison import Finding, Status
 from tinygrad_ko.checking.patterns import diagnose
-from tinygrad_ko.graph import Node
-from tinygrad_ko.origin import source_of
-from tinygrad_ko.tensor import Tensor
+from tinygrad_ko.core.node import Node
+from tinygrad_ko.core.origin import source_of
+from tinygrad_ko.core.tensor import Tensor
 
 #: The lines under a headline: a label and its text.
 Details = tuple[tuple[str, str], ...]

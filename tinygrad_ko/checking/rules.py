@@ -24,11 +24,12 @@ from tinygrad_ko.checking.comparison import (
 from tinygrad_ko.checking.recorded import leaves_at, nodes_of, swept
 from tinygrad_ko.checking.report import GradcheckReport, failure, listed, position
 from tinygrad_ko.checking.slopes import EPSILON
-from tinygrad_ko.graph import Array, Node, between
-from tinygrad_ko.modes import using
+from tinygrad_ko.core.modes import using
+from tinygrad_ko.core.node import Node, between
+from tinygrad_ko.core.tensor import Tensor, wrap
+from tinygrad_ko.core.types import Array
+from tinygrad_ko.core.undo import dry_run
 from tinygrad_ko.ops.shapes import concatenate
-from tinygrad_ko.tensor import Tensor, wrap
-from tinygrad_ko.undo import dry_run
 
 #: A function from leaf Tensors to one Tensor.
 Run = Callable[[Sequence[Tensor]], Tensor]

@@ -21,7 +21,7 @@ from tinygrad_ko.checking.rules import (
     subject_of,
     wrong_rule,
 )
-from tinygrad_ko.graph import Node, ancestors, between
+from tinygrad_ko.core.node import Node, ancestors, between
 
 
 class WholeCheck:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from tinygrad_ko.compiler.emit.transposition import is_transposition
+from tinygrad_ko.compiler.cpu.transposition import is_transposition
 from tinygrad_ko.compiler.kernels import Contraction, Launch
-from tinygrad_ko.compiler.program import Plan
+from tinygrad_ko.compiler.runtime.executable import Plan
 
 
 class OpReport(NamedTuple):
@@ -36,7 +36,7 @@ def describe(launch: Launch, plan: Plan) -> str:
         work = f"{'reduction' if kernel.carried else kind} {_lengths(list(kernel.shape))}"
     calls = dict.fromkeys(statement.call for statement in launch.statements)
     names = dict.fromkeys(
-        plan.tape.calls[call].op.name for call in calls if call < len(plan.tape.calls)
+        plan.program.calls[call].op.name for call in calls if call < len(plan.program.calls)
     )
     return f"{work}: {', '.join(names) or 'copy'}"
 
@@ -64,9 +64,9 @@ class Explanation:
                     kernels[statement.call][number] = None
         #: One report for each op that the function called, those of its backward pass included.
         self.ops = [
-            OpReport(entry.op.name, tuple(kernels[i]), i in fallbacks)
-            for i, entry in enumerate(plan.tape.calls)
-            if i not in plan.tape.number_calls
+            OpReport(equation.op.name, tuple(kernels[i]), i in fallbacks)
+            for i, equation in enumerate(plan.program.calls)
+            if i not in plan.program.number_calls
         ]
 
     def __str__(self) -> str:

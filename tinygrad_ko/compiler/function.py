@@ -20,14 +20,14 @@ from tinygrad_ko.compiler.capture.places import Place
 from tinygrad_ko.compiler.capture.trace import MustRunEagerly
 from tinygrad_ko.compiler.capture.trials import Call, Capture, capture
 from tinygrad_ko.compiler.explain import Explanation
-from tinygrad_ko.compiler.launcher import ALARM, MISS, Launcher, Variant
 from tinygrad_ko.compiler.profiling import Profile, profile
-from tinygrad_ko.compiler.program import Plan, Program
+from tinygrad_ko.compiler.runtime.executable import Executable, Plan
+from tinygrad_ko.compiler.runtime.launcher import ALARM, MISS, Launcher, Variant
 from tinygrad_ko.compiler.target import host
-from tinygrad_ko.garbage import collection_paused
-from tinygrad_ko.modes import current_mode
-from tinygrad_ko.tensor import Tensor, as_tensor, check_dtype
-from tinygrad_ko.undo import all_or_nothing
+from tinygrad_ko.core.modes import current_mode
+from tinygrad_ko.core.process import collection_paused
+from tinygrad_ko.core.tensor import Tensor, as_tensor, check_dtype
+from tinygrad_ko.core.undo import all_or_nothing
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -97,7 +97,7 @@ class Compiled(Generic[Arguments, Result]):
     def profile(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Profile:
         """Time each kernel of this call, without keeping its effects."""
         captured = self._capture(args, kwargs)
-        return profile(Program(self._plan(captured)), captured)
+        return profile(Executable(self._plan(captured)), captured)
 
     def _dispatch(self, args: Any, kwargs: Any, records: bool) -> Any:
         result = self._try_each(args, kwargs, records)
@@ -128,7 +128,7 @@ class Compiled(Generic[Arguments, Result]):
         self._learn_what_varies()
         with collection_paused():
             captured = self._capture(args, kwargs)
-            variant = Variant(captured, Program(self._plan(captured)), records, Compiled)
+            variant = Variant(captured, Executable(self._plan(captured)), records, Compiled)
         captured.forget_arguments()
         self.compilations += 1
         self._newest = variant
@@ -147,7 +147,9 @@ class Compiled(Generic[Arguments, Result]):
 
     def _plan(self, captured: Capture) -> Plan:
         available = threads.get_num_threads()
-        return Plan(captured.tape, host(), max(min(available, self._most_threads or available), 1))
+        return Plan(
+            captured.program, host(), max(min(available, self._most_threads or available), 1)
+        )
 
     def _learn_what_varies(self) -> None:
         """A number or an array that changes becomes an input, so that it can change freely."""

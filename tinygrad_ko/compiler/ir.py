@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tinygrad_ko.graph import Array, Shape
+from tinygrad_ko.core.types import Array, Shape
 
 DType: TypeAlias = np.dtype[Any]
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
@@ -191,5 +191,5 @@ class Statement:
     op: str
     target: View
     sources: tuple[View, ...]
-    call: int  # the position in `Tape.calls` that it was made for
+    call: int  # the position in `Program.calls` that it was made for
     detail: Any = None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tinygrad_ko.compiler.ir import Buffer, DType, Statement
-from tinygrad_ko.graph import Shape
+from tinygrad_ko.core.types import Shape
 
 
 class Instruction(NamedTuple):

@@ -12,11 +12,11 @@ from tinygrad_ko.compiler.capture.trace import Source
 from tinygrad_ko.compiler.capture.trials import Capture
 from tinygrad_ko.compiler.explain import describe
 from tinygrad_ko.compiler.kernels import Contraction, Launch
-from tinygrad_ko.compiler.memory import aligned_empty
-from tinygrad_ko.compiler.program import Program
-from tinygrad_ko.compiler.workspace import Workspace
-from tinygrad_ko.graph import Array
-from tinygrad_ko.tensor import Tensor
+from tinygrad_ko.compiler.runtime.executable import Executable
+from tinygrad_ko.compiler.runtime.workspace import Workspace
+from tinygrad_ko.compiler.schedule.memory import aligned_empty
+from tinygrad_ko.core.tensor import Tensor
+from tinygrad_ko.core.types import Array
 
 
 class KernelTime(NamedTuple):
@@ -56,14 +56,14 @@ def _present_value(source: Source, capture: Capture) -> Array:
     if source.kind == "live":
         value = source.holder[0][source.holder[1]]
     value = value.grad if source.kind == "grad" else value
-    array = aligned_empty(source.slot.shape, source.slot.dtype)
+    array = aligned_empty(source.var.shape, source.var.dtype)
     array[...] = value.numpy() if isinstance(value, Tensor) else value
     return array
 
 
-def profile(program: Program, capture: Capture, seconds: float = 0.3) -> Profile:
-    """Run `program` for about `seconds`, with a clock read after each kernel."""
-    plan = program.plan
+def profile(executable: Executable, capture: Capture, seconds: float = 0.3) -> Profile:
+    """Run `executable` for about `seconds`, with a clock read after each kernel."""
+    plan = executable.plan
     launches = list(plan.code)
     columns = {launch: column for column, launch in enumerate(launches, 2)}
     ticks = np.zeros((plan.threads, len(launches) + 32), np.int64)  # last reading, idle, kernels
@@ -71,13 +71,14 @@ def profile(program: Program, capture: Capture, seconds: float = 0.3) -> Profile
     def tick(launch: Launch | None) -> list[int]:
         places = [0, 1 if launch is None else columns[launch]]
         pointers = [
-            [program.externals + 1, ticks.ctypes.data + 8 * i, 0, ticks.strides[0]] for i in places
+            [executable.externals + 1, ticks.ctypes.data + 8 * i, 0, ticks.strides[0]]
+            for i in places
         ]
-        return [program.pool.tick, 0, 2, *pointers[0], *pointers[1]]
+        return [executable.pool.tick, 0, 2, *pointers[0], *pointers[1]]
 
-    workspace = Workspace(program, program.write_tables(tick))
+    workspace = Workspace(executable, executable.write_tables(tick))
     arrays = [_present_value(source, capture) for source in capture.sources]
-    arrays += [aligned_empty(slot.shape, slot.dtype) for slot in plan.tape.outputs]
+    arrays += [aligned_empty(var.shape, var.dtype) for var in plan.program.outputs]
     call, calls = (workspace.header, *arrays), 0
     workspace.run(call)
     ticks[:, 1:], start = 0, time.perf_counter()

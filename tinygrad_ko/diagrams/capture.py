@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-import tinygrad_ko as tk
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.reverse import raw, sweep
 from tinygrad_ko.checking.replay import generators_of, named_leaves
+from tinygrad_ko.compiler import jit
+from tinygrad_ko.core.modes import observing, using
+from tinygrad_ko.core.node import Node, Released
+from tinygrad_ko.core.op import Family
+from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar, wrap
+from tinygrad_ko.core.undo import dry_run
 from tinygrad_ko.diagrams.naming import Named, variables
 from tinygrad_ko.diagrams.recorder import Recorder
 from tinygrad_ko.diagrams.steps import LEAF, Kind, Step, Trace, leaves_of
-from tinygrad_ko.graph import Family, Node, Released
-from tinygrad_ko.modes import observing, using
 from tinygrad_ko.ops.elementwise import identity
-from tinygrad_ko.tensor import Tensor, is_scalar, wrap
-from tinygrad_ko.undo import dry_run
 
 Namespaces = list[dict[str, Any]]
 
@@ -131,14 +132,14 @@ def _call(function: Any, args: tuple[Any, ...]) -> Any:
 
 
 def _as_input(value: Any, differentiable: bool) -> Tensor:
-    tensor = value if isinstance(value, Tensor) else tk.as_tensor(value)
+    tensor = value if isinstance(value, Tensor) else as_tensor(value)
     if differentiable and tensor.dtype.kind == "f" and not tensor.requires_grad:
         return identity(wrap(tensor._array).requires_grad_())  # not a leaf, so it can be written to
     return tensor
 
 
 def _explained(function: Any, args: tuple[Any, ...]) -> list[Any]:
-    compiled = function if hasattr(function, "explain") else tk.jit(function)
+    compiled = function if hasattr(function, "explain") else jit(function)
     return list(compiled.explain(*args).ops)
 
 

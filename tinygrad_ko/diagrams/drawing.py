@@ -7,7 +7,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, Literal
 
-from tinygrad_ko.garbage import collection_paused
+from tinygrad_ko.core.process import collection_paused
 
 if TYPE_CHECKING:
     from tinygrad_ko.diagrams.diagram import Diagram

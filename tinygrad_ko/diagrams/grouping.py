@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tinygrad_ko.core.origin import Scope
 from tinygrad_ko.diagrams.folding import fold
 from tinygrad_ko.diagrams.steps import (
     Frame,
@@ -17,7 +18,6 @@ from tinygrad_ko.diagrams.steps import (
     leaves_of,
     steps_in,
 )
-from tinygrad_ko.origin import Scope
 
 #: About as many boxes as a slide holds. Modules are opened for as long as there are no more.
 SLIDE_BOXES = 24

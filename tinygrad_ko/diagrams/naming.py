@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.tensor import Tensor
+from tinygrad_ko.core.tensor import Tensor
 
 Named = tuple[str, Any]
 

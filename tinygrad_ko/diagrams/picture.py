@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tinygrad_ko.core.node import Node
+from tinygrad_ko.core.origin import source_of
+from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.diagrams import palette, wording
 from tinygrad_ko.diagrams.steps import LEAF, Frame, Kind, Step, Trace, leaves_of, steps_in
 from tinygrad_ko.diagrams.wording import counted, printable, span
-from tinygrad_ko.graph import Node
-from tinygrad_ko.origin import source_of
-from tinygrad_ko.tensor import Tensor
 
 _MAX_CELLS = 16
 _MAX_NOTE = 300

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_ko.core.modes import Observer
+from tinygrad_ko.core.node import Node, Released, ancestors
+from tinygrad_ko.core.op import Op
+from tinygrad_ko.core.origin import Scope, current_scope, user_frame
+from tinygrad_ko.core.tensor import Tensor
+from tinygrad_ko.core.types import Value
 from tinygrad_ko.diagrams.steps import LEAF, Kind, Step
-from tinygrad_ko.graph import Node, Op, Released, Value, ancestors
-from tinygrad_ko.modes import Observer
 from tinygrad_ko.ops.random import _state as random_state
-from tinygrad_ko.origin import Scope, current_scope, user_frame
-from tinygrad_ko.tensor import Tensor
 
 _PLUMBING = (".recording", ".dispatch", ".modes", ".origin", ".recorder")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from tinygrad_ko.graph import Node
-from tinygrad_ko.origin import Scope
+from tinygrad_ko.core.node import Node
+from tinygrad_ko.core.origin import Scope
 
 
 class Kind(Enum):

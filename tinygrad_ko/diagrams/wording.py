@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.graph import Array, Node, Released
+from tinygrad_ko.core.node import Node, Released
+from tinygrad_ko.core.types import Array
 
 MAX_NAME = 80
 _SYMBOLS = {

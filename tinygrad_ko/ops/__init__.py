@@ -4,7 +4,6 @@ import sys
 from typing import TYPE_CHECKING
 
 from tinygrad_ko.ops import creation as creation
-from tinygrad_ko.ops import dispatch as dispatch
 from tinygrad_ko.ops import linalg as linalg
 from tinygrad_ko.ops import random as random
 from tinygrad_ko.ops.arranging import *

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tinygrad_ko import trees
-from tinygrad_ko.graph import Shape, Value
+from tinygrad_ko.core.tensor import as_array
+from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.elementwise import astype, copy, rint
 from tinygrad_ko.ops.indexing import take
@@ -28,7 +29,6 @@ from tinygrad_ko.ops.shapes import (
     sliced,
     swapaxes,
 )
-from tinygrad_ko.recording import as_array
 
 __all__ = [
     "append", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "block", "broadcast_arrays",

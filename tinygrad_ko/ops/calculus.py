@@ -5,14 +5,16 @@ from __future__ import annotations
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from tinygrad_ko.graph import Family, Op, Value
+from tinygrad_ko.core.op import Family
+from tinygrad_ko.core.tensor import as_array, as_operand
+from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops import reductions
+from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.elementwise import as_float, astype, chain, where
 from tinygrad_ko.ops.functions import clip
 from tinygrad_ko.ops.indexing import take
 from tinygrad_ko.ops.reductions import reduced_shape
 from tinygrad_ko.ops.shapes import broadcast, concatenate, cut
-from tinygrad_ko.recording import as_array, as_operand
 
 __all__ = ["diff", "gradient", "interp", "trapezoid"]
 
@@ -77,7 +79,9 @@ def gradient(f: Value, *varargs: Value, axis: Value = None) -> Value:
     return results[0] if len(results) == 1 else results
 
 
-points_up_to = Op("searchsorted", lambda xp, x: np.searchsorted(xp, x, "right"), Family.GENERAL)
+points_up_to = primitive(
+    "searchsorted", lambda xp, x: np.searchsorted(xp, x, "right"), Family.GENERAL
+)
 
 
 def interp(x: Value, xp: Value, fp: Value, left: Value = None, right: Value = None) -> Value:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_ko.graph import Array, Family, Op, Shape, Value
-from tinygrad_ko.ops.define import composite
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.tensor import as_array
+from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.ops.define import composite, primitive
 from tinygrad_ko.ops.elementwise import chain
 from tinygrad_ko.ops.kernels import has_nan
 from tinygrad_ko.ops.shapes import reshaped
-from tinygrad_ko.recording import as_array
 
 __all__ = ["contract", "matmul"]
 
@@ -107,7 +108,7 @@ def _right_rule(grad: Value, out: Value, a: Value, b: Value, spec: str, **_: boo
 #: `contract(a, b, spec="mk,kn->mn")`: an einsum of two arrays in which each label stands once in
 #: at least two of the three terms, with one length. Rules pass the incoming gradient first, with
 #: `zero_wins=True`, so that its zeros win over infinities and NaNs in `b`.
-contract: Op = Op("contract", _contract, Family.BILINEAR, (_left_rule, _right_rule))
+contract: Op = primitive("contract", _contract, Family.BILINEAR, (_left_rule, _right_rule))
 
 
 @functools.lru_cache(maxsize=4096)

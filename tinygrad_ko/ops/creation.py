@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.graph import Value
+from tinygrad_ko.core.tensor import Tensor, as_array, as_operand
+from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.elementwise import astype
 from tinygrad_ko.ops.shapes import as_shape, broadcast_to, moveaxis, reshape, with_slice
-from tinygrad_ko.recording import as_array, as_operand
-from tinygrad_ko.tensor import Tensor
 
 __all__ = [
     "arange", "array", "asarray", "empty", "empty_like", "eye", "from_numpy", "full", "full_like",

@@ -13,8 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.graph import Array, Family, Op, Rule, Shape, Value
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.types import Array, Rule, Shape, Value
 from tinygrad_ko.ops import reductions
+from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.elementwise import absolute, chain, masked, where
 from tinygrad_ko.ops.functions import isfinite
 from tinygrad_ko.ops.matrices import last_diagonal, on_diagonal, tril
@@ -167,11 +169,11 @@ def _op(name: str, kernel: Callable[..., Any], rule: Rule) -> Op:
     def guarded(grad: Value, out: Value, a: Value, **params: Any) -> Value:
         return _unless_unused(rule(grad, out, a, **params), grad)
 
-    return Op(name, kernel, Family.GENERAL, (guarded,))
+    return primitive(name, kernel, Family.GENERAL, (guarded,))
 
 
 #: Both operands are stacks of matrices, with the same leading axes.
-solved: Op = Op("solve", np.linalg.solve, Family.GENERAL, joint_rule=_solve_rule)
+solved: Op = primitive("solve", np.linalg.solve, Family.GENERAL, joint_rule=_solve_rule)
 inverted: Op = _op("inv", np.linalg.inv, lambda grad, out, a: -out.mT @ grad @ out.mT)
 pseudo_inverted = _op("pinv", np.linalg.pinv, _pinv_rule)
 cofactors: Op = _op("cofactors", _cofactors, _cofactors_rule)

@@ -5,12 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tinygrad_ko.graph import Family, Op, Rule, Value
+from tinygrad_ko.core.op import Family, Op, register
+from tinygrad_ko.core.types import Rule, Value
+
+
+def primitive(
+    name: str,
+    kernel: Callable[..., Any],
+    family: Family,
+    rules: tuple[Rule | None, ...] = (),
+    **fields: Any,
+) -> Op:
+    """A registered op that is not written from others. `fields` are those of `Op`."""
+    return register(Op(name, kernel, family, rules, **fields))
 
 
 def elementwise(kernel: Callable[..., Any], *rules: Rule | None, name: str | None = None) -> Op:
     """An elementwise primitive, with one rule per input and none if it is not differentiable."""
-    return Op(name or kernel.__name__, kernel, Family.ELEMENTWISE, rules)
+    return primitive(name or kernel.__name__, kernel, Family.ELEMENTWISE, rules)
 
 
 def composite(
@@ -27,6 +39,7 @@ def composite(
     """
 
     def decorate(body: Callable[..., Value]) -> Op:
-        return Op(name or body.__name__.strip("_"), kernel or body, family, rules, joint_rule, body)
+        own_name = name or body.__name__.strip("_")
+        return register(Op(own_name, kernel or body, family, rules, joint_rule, body))
 
     return decorate

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.graph import Family, Op, Value
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.tensor import Tensor, as_array, check_dtype
+from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops import kernels
-from tinygrad_ko.ops.define import composite, elementwise
-from tinygrad_ko.recording import as_array
-from tinygrad_ko.tensor import Tensor, check_dtype
+from tinygrad_ko.ops.define import composite, elementwise, primitive
 
 __all__ = [
     "absolute", "add", "astype", "bitwise_and", "bitwise_or", "bitwise_xor", "ceil", "chain",
@@ -183,7 +183,7 @@ cast = elementwise(_cast, passes, name="astype")
 cast_to_integer = elementwise(_cast, name="astype")
 identity = elementwise(_in_c_order, passes, name="identity")
 stop_gradient = elementwise(_same, name="detach")
-untracked_view = Op("data", _same, Family.ELEMENTWISE, write_back=lambda base, value: value)
+untracked_view = primitive("data", _same, Family.ELEMENTWISE, write_back=lambda base, value: value)
 requirement = elementwise(_require, passes, None, name="require")
 
 

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.graph import Family, Op, Rule, Value
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.tensor import as_array, as_operand
+from tinygrad_ko.core.types import Rule, Value
 from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.define import composite, elementwise
 from tinygrad_ko.ops.elementwise import (
@@ -43,7 +45,6 @@ from tinygrad_ko.ops.elementwise import (
     trunc,
     where,
 )
-from tinygrad_ko.recording import as_array, as_operand
 
 __all__ = [
     "abs", "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from tinygrad_ko import views
-from tinygrad_ko.graph import Array, Family, Op, Shape, Value
-from tinygrad_ko.ops import kernels
+from tinygrad_ko.core import views
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.tensor import Tensor, as_array, is_scalar, wrap
+from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.ops import inplace, kernels
+from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.elementwise import astype, maximum, minimum, where
 from tinygrad_ko.ops.shapes import (
     Key,
@@ -24,8 +27,6 @@ from tinygrad_ko.ops.shapes import (
     transpose,
     with_slice,
 )
-from tinygrad_ko.recording import as_array
-from tinygrad_ko.tensor import Tensor, is_scalar, wrap
 
 __all__ = ["gather", "getitem", "scatter_add", "take", "take_along_axis", "with_item"]
 
@@ -48,21 +49,21 @@ def _last_writer(*indices: Array, shape: Shape) -> Array:
 
 
 #: `x[indices]`, with one integer array for each of the leading axes; they broadcast together.
-gather: Op = Op(
+gather: Op = primitive(
     "gather",
     _gather,
     Family.LINEAR,
     (lambda grad, out, x, *indices: scatter_add(grad, *indices, shape=x.shape),),
 )
 #: Zeros of `shape`, with `values`, shaped as `gather` would give them, added at `indices`.
-scatter_add: Op = Op(
+scatter_add: Op = primitive(
     "scatter_add",
     kernels.scatter_add,
     Family.LINEAR,
     (lambda grad, out, values, *indices, shape: gather(grad, *indices),),
 )
 #: For each place in `shape`, the flat position of the last of `indices` that names it, or -1.
-last_writer = Op("last_writer", _last_writer, Family.GENERAL)
+last_writer = primitive("last_writer", _last_writer, Family.GENERAL)
 
 _BOUNDS = frozenset({int, type(None)})
 _BASIC = _BOUNDS | {slice, type(...)}
@@ -166,7 +167,10 @@ def getitem(x: Value, key: Any) -> Value:
     """`x[key]`. Unlike the operator, it also lets a Tensor index an ndarray."""
     x, entries = as_array(x), _entries(key)
     if _is_basic(entries):
-        return sliced(x, key=entries)
+        item = sliced(x, key=entries)
+        if isinstance(x, Tensor):
+            inplace.separate(item, x)
+        return item
     result = _gathered(x, entries)
     if isinstance(x, Tensor) and all(type(e) in _BASIC or _is_position(e) for e in entries):
         if result.ndim == 0:
@@ -229,9 +233,9 @@ def setitem(x: Tensor, key: Any, value: Value) -> None:
     """`x[key] = value`."""
     entries = _entries(key)
     if _is_basic(entries):
-        views.write(x, _storable(x, entries, value), entries)
+        inplace.write(x, _storable(x, entries, value), entries)
     else:
-        views.write(x, with_item(x, entries, value))
+        inplace.write(x, with_item(x, entries, value))
 
 
 def with_item(x: Value, key: Any, value: Value) -> Value:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.graph import Array, Shape
+from tinygrad_ko.core.types import Array, Shape
 
 #: Below this many elements, the extra calls of a detour cost more than it saves.
 SMALL = 1024

@@ -12,14 +12,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError as LinAlgError
 
-from tinygrad_ko.graph import Family, Shape, Value
+from tinygrad_ko.core.op import Family
+from tinygrad_ko.core.tensor import as_array
+from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.ops import decompositions, reductions
 from tinygrad_ko.ops.contraction import matmul
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import absolute, as_float, chain, sign, sqrt, where
 from tinygrad_ko.ops.reductions import axes_of, reduced_shape, summed, with_kept_axes
 from tinygrad_ko.ops.shapes import broadcast, concatenate, moveaxis, reshape
-from tinygrad_ko.recording import as_array
 
 __all__ = [
     "cholesky", "det", "eigh", "eigvalsh", "inv", "lstsq", "matrix_norm", "matrix_power",

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.graph import Array, Family, Shape, Value
+from tinygrad_ko.core.op import Family
+from tinygrad_ko.core.tensor import as_array
+from tinygrad_ko.core.types import Array, Shape, Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import where
 from tinygrad_ko.ops.indexing import getitem, with_item
 from tinygrad_ko.ops.shapes import embed, moveaxis, ravel, reshaped, swapaxes
-from tinygrad_ko.recording import as_array
 
 __all__ = ["diag", "diagflat", "diagonal", "matrix_transpose", "trace", "tril", "triu"]
 

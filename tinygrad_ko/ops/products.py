@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tinygrad_ko.graph import Family, Shape, Value
+from tinygrad_ko.core.op import Family
+from tinygrad_ko.core.tensor import as_array
+from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.arranging import atleast_1d, flip, pad, unstack
 from tinygrad_ko.ops.contraction import contract, matmul
@@ -21,7 +23,6 @@ from tinygrad_ko.ops.kernels import has_nan
 from tinygrad_ko.ops.matrices import diagonal
 from tinygrad_ko.ops.shapes import moveaxis, ravel, reshape, squeeze, stack, transpose
 from tinygrad_ko.ops.windows import windows
-from tinygrad_ko.recording import as_array
 
 __all__ = [
     "convolve", "correlate", "cross", "dot", "einsum", "inner", "kron", "outer", "polyval",

@@ -15,8 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.graph import Family, Shape, Value
-from tinygrad_ko.modes import current_mode
+from tinygrad_ko.core.modes import current_mode
+from tinygrad_ko.core.op import Family
+from tinygrad_ko.core.tensor import Tensor, as_array, as_operand, as_tensor, wrap
+from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import (
     add,
@@ -33,8 +35,6 @@ from tinygrad_ko.ops.indexing import take, take_along_axis
 from tinygrad_ko.ops.reductions import cumsum
 from tinygrad_ko.ops.shapes import as_shape
 from tinygrad_ko.ops.statistics import argsort
-from tinygrad_ko.recording import as_array, as_operand
-from tinygrad_ko.tensor import Tensor, as_tensor, wrap
 
 __all__ = [
     "get_rng_state", "manual_seed", "multinomial", "rand", "rand_like", "randint", "randn",

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.graph import Family, Op, Shape, Value
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.tensor import Tensor, as_array
+from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.ops import kernels
-from tinygrad_ko.ops.define import composite
+from tinygrad_ko.ops.define import composite, primitive
 from tinygrad_ko.ops.elementwise import as_float, astype, chain, where
 from tinygrad_ko.ops.shapes import broadcast, concatenated, cut, reshape, reshaped
-from tinygrad_ko.recording import as_array
-from tinygrad_ko.tensor import Tensor
 
 __all__ = [
     "all", "amax", "amin", "any", "argmax", "argmin", "cumprod", "cumsum", "max", "mean", "min",
@@ -56,7 +56,7 @@ def _share_among_ties(grad: Value, out: Value, x: Value, axis: Shape, keepdims: 
 
 
 def _reduction(name: str, ufunc: np.ufunc, *rules: Any) -> Op:
-    return Op(name, kernels.reduction(ufunc), Family.REDUCTION, rules)
+    return primitive(name, kernels.reduction(ufunc), Family.REDUCTION, rules)
 
 
 def _reversed(x: Value, axis: int) -> Value:
@@ -114,13 +114,13 @@ summed = _reduction("sum", np.add, _spread)
 multiplied: Op = _reduction("prod", np.multiply, _prod_rule)
 largest = _reduction("max", np.maximum, _share_among_ties)
 smallest = _reduction("min", np.minimum, _share_among_ties)
-running_sum: Op = Op(
+running_sum: Op = primitive(
     "cumsum",
     kernels.accumulation(np.add),
     Family.LINEAR,
     (lambda grad, out, x, axis: _reversed(running_sum(_reversed(grad, axis), axis=axis), axis),),
 )
-running_product: Op = Op(
+running_product: Op = primitive(
     "cumprod", kernels.accumulation(np.multiply), Family.GENERAL, (_cumprod_rule,)
 )
 

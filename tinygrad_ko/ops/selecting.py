@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.graph import Value
+from tinygrad_ko.core.tensor import Tensor, as_array
+from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops import elementwise
-from tinygrad_ko.recording import as_array
-from tinygrad_ko.tensor import Tensor
 
 __all__ = ["nonzero", "select", "where"]
 

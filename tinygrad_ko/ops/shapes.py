@@ -12,10 +12,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.graph import Array, Family, Op, Shape, Value
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.tensor import Tensor, as_array
+from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.elementwise import astype
-from tinygrad_ko.recording import as_array
-from tinygrad_ko.tensor import Tensor
 
 __all__ = [
     "broadcast_to", "concat", "concatenate", "embed", "expand_dims", "moveaxis", "permute_dims",
@@ -72,14 +73,14 @@ def _pick_pieces(needed: Any, grad: Value, *_: Value, keys: Any, shape: Any = No
     return [sliced(grad, key=key) if need else None for need, key in zip(needed, keys, strict=True)]
 
 
-reshaped: Op = Op(
+reshaped: Op = primitive(
     "reshape",
     lambda x, shape: x.reshape(shape),
     Family.LINEAR,
     (lambda grad, out, x, shape: grad.reshape(x.shape),),
     write_back=lambda base, value, shape: reshaped(value, shape=base.shape),
 )
-transposed: Op = Op(
+transposed: Op = primitive(
     "transpose",
     lambda x, axes: x.transpose(axes),
     Family.LINEAR,
@@ -95,7 +96,7 @@ def _refuse_write(base: Value, value: Value, **params: Any) -> Value:
 
 
 # The reverse sweep sums each gradient down to its input's shape, so this rule has nothing to do.
-broadcast: Op = Op(
+broadcast: Op = primitive(
     "broadcast_to",
     _broadcast,
     Family.LINEAR,
@@ -103,7 +104,7 @@ broadcast: Op = Op(
     write_back=_refuse_write,
 )
 #: `x[key]` for a basic index.
-sliced: Op = Op(
+sliced: Op = primitive(
     "index",
     lambda x, key: x[key],
     Family.LINEAR,
@@ -111,9 +112,9 @@ sliced: Op = Op(
     write_back=lambda base, value, key: with_slice(base, value, key=key),
 )
 #: Zeros of `shape`, with each piece added at its key. A piece has exactly the shape of its place.
-embed: Op = Op("embed", _embed, Family.LINEAR, joint_rule=_pick_pieces)
+embed: Op = primitive("embed", _embed, Family.LINEAR, joint_rule=_pick_pieces)
 #: A copy of `x` after `x[key] = value`, for a basic index and a `value` that broadcasts there.
-with_slice: Op = Op(
+with_slice: Op = primitive(
     "assign",
     _with_slice,
     Family.LINEAR,
@@ -122,7 +123,7 @@ with_slice: Op = Op(
         lambda grad, out, x, value, key: sliced(grad, key=key),
     ),
 )
-concatenated: Op = Op(
+concatenated: Op = primitive(
     "concatenate",
     lambda *parts, axis: np.concatenate(parts, axis),
     Family.LINEAR,

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.graph import Family, Op, Shape, Value
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import as_float, chain, chain_either, exp, log, maximum, where
 from tinygrad_ko.ops.kernels import SMALL

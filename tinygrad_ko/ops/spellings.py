@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from tinygrad_ko.graph import Value
+from tinygrad_ko.core.tensor import as_array
+from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.arranging import array_split, unstack
 from tinygrad_ko.ops.contraction import matmul
 from tinygrad_ko.ops.elementwise import astype, copy, where
@@ -17,7 +18,6 @@ from tinygrad_ko.ops.functions import clip
 from tinygrad_ko.ops.indexing import take_along_axis
 from tinygrad_ko.ops.shapes import concatenate, cut, expand_dims, reshape, transpose
 from tinygrad_ko.ops.statistics import argsort
-from tinygrad_ko.recording import as_array
 
 __all__ = [
     "bmm", "cat", "chunk", "clamp", "clone", "flatten", "masked_fill", "mm", "permute", "topk",

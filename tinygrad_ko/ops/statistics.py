@@ -9,9 +9,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.graph import Family, Op, Shape, Value
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.tensor import as_array
+from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.ops import kernels, reductions
-from tinygrad_ko.ops.define import composite
+from tinygrad_ko.ops.define import composite, primitive
 from tinygrad_ko.ops.elementwise import (
     as_float,
     astype,
@@ -42,7 +44,6 @@ from tinygrad_ko.ops.shapes import (
     sliced,
     transpose,
 )
-from tinygrad_ko.recording import as_array
 
 __all__ = [
     "argsort", "average", "corrcoef", "count_nonzero", "cov", "median", "nanmax", "nanmean",
@@ -220,8 +221,8 @@ def _unsort(grad: Value, out: Value, x: Value, axis: int) -> Value:
     return scatter_add(grad, *key, shape=x.shape)
 
 
-order_of = Op("argsort", kernels.argsort, Family.GENERAL)
-ordered = Op("sort", np.sort, Family.GENERAL, (_unsort,))
+order_of = primitive("argsort", kernels.argsort, Family.GENERAL)
+ordered = primitive("sort", np.sort, Family.GENERAL, (_unsort,))
 
 
 def argsort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:

@@ -7,7 +7,9 @@ import itertools
 
 from numpy.lib.stride_tricks import as_strided
 
-from tinygrad_ko.graph import Array, Family, Op, Shape, Value
+from tinygrad_ko.core.op import Family
+from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.shapes import Key, broadcast, embed, sliced
 
 __all__ = ["window_keys", "windows"]
@@ -46,4 +48,6 @@ def _overlap_add(grad: Value, out: Value, x: Value, size: Shape, **steps: Shape)
 
 #: `windows(x, size=, stride=, dilation=)` slides over the last `len(size)` axes, without a copy:
 #: shape (..., H, W) becomes (..., out_H, out_W, *size).
-windows = Op("windows", _windows, Family.LINEAR, (_overlap_add,), write_back=broadcast.write_back)
+windows = primitive(
+    "windows", _windows, Family.LINEAR, (_overlap_add,), write_back=broadcast.write_back
+)

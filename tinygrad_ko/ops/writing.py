@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko import views
-from tinygrad_ko.graph import Shape, Value
+from tinygrad_ko.core.tensor import Tensor, as_array, as_operand, as_tensor
+from tinygrad_ko.core.types import Shape, Value
+from tinygrad_ko.ops import inplace
 from tinygrad_ko.ops.elementwise import astype, where
 from tinygrad_ko.ops.indexing import getitem, in_range, key_along_axis, scatter_add, take, with_item
 from tinygrad_ko.ops.reductions import cumsum
 from tinygrad_ko.ops.shapes import broadcast_to, ravel, reshape
-from tinygrad_ko.recording import as_array, as_operand
-from tinygrad_ko.tensor import Tensor, as_tensor
 
 __all__ = ["copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"]
 
@@ -22,7 +21,7 @@ def _overwrite(target: Value, value: Value) -> None:
     """Write `value`, which has the size and the dtype of `target`."""
     value = value if value.shape == target.shape else reshape(value, target.shape)
     if isinstance(target, Tensor):
-        views.write(target, as_tensor(value))
+        inplace.write(target, as_tensor(value))
     else:
         target[...] = np.asarray(value)
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.graph import Array, Shape
-from tinygrad_ko.tensor import Tensor
+from tinygrad_ko.core.tensor import Tensor
+from tinygrad_ko.core.types import Array, Shape
 
 try:
     from hypothesis import strategies as st

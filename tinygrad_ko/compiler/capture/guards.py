@@ -30,10 +30,12 @@ import numpy as np
 
 from tinygrad_ko.compiler.capture.places import CellAsMapping, Place
 from tinygrad_ko.compiler.capture.reads import Reads, globals_in, is_foreign, is_foreign_module
-from tinygrad_ko.graph import Array, Node, Op
-from tinygrad_ko.origin import LIBRARY_FOLDERS
-from tinygrad_ko.tensor import Tensor
-from tinygrad_ko.undo import state_of
+from tinygrad_ko.core.node import Node
+from tinygrad_ko.core.op import Op
+from tinygrad_ko.core.origin import is_library
+from tinygrad_ko.core.tensor import Tensor
+from tinygrad_ko.core.types import Array
+from tinygrad_ko.core.undo import state_of
 
 _ATOMS = (int, float, bool, str, bytes, type(None), np.generic, np.dtype, range, type(...))
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque, MappingProxyType)
@@ -99,7 +101,7 @@ class Guards:
         named = {
             (id(scope), name): scope
             for code, scope in reads.code.items()
-            if not code.co_filename.startswith(LIBRARY_FOLDERS)  # whose globals never change
+            if not is_library[code.co_filename]  # whose globals never change
             for name in globals_in(code)
         }
         for (_, name), scope in named.items():

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.graph import Family, Op, Value
+from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.origin import is_library
+from tinygrad_ko.core.tensor import Tensor
+from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.elementwise import require
-from tinygrad_ko.origin import is_library
-from tinygrad_ko.tensor import Tensor
 
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
 _SHIFTS = ("left_shift", "right_shift")

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.origin import ENGINE_FOLDER
-from tinygrad_ko.tensor import Tensor
+from tinygrad_ko.core.origin import ENGINE_FOLDER
+from tinygrad_ko.core.tensor import Tensor
 
 _DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 _HANDING_OVER = {"Thread.start", "ThreadPoolExecutor.submit"}

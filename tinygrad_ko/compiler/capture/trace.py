@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_ko import views
 from tinygrad_ko.compiler.capture.numbers import (
     Number,
     gives_number,
     require_exact,
     with_numbers_cast,
 )
-from tinygrad_ko.compiler.tape import Entry, Slot, is_opaque
-from tinygrad_ko.graph import Array, Op, Shape, Value
-from tinygrad_ko.modes import current_mode, using
+from tinygrad_ko.core import views
+from tinygrad_ko.core.modes import current_mode, using
+from tinygrad_ko.core.op import Op, attach
+from tinygrad_ko.core.origin import current_source
+from tinygrad_ko.core.tensor import Tensor, is_scalar, needs_grad, wrap
+from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.core.undo import Journal
 from tinygrad_ko.ops.indexing import gather
-from tinygrad_ko.origin import current_source
-from tinygrad_ko.recording import attach, needs_grad
-from tinygrad_ko.tensor import Tensor, is_scalar, wrap
-from tinygrad_ko.undo import Journal
+from tinygrad_ko.program.ir import Equation, Var, is_opaque
 
 _inside_kernel = ContextVar("inside_kernel", default=False)
 
@@ -41,11 +41,11 @@ class MustRunEagerly(Exception):
 class Source(NamedTuple):
     """A value that the function found rather than computed."""
 
-    slot: Slot
+    var: Var
     kind: str  # "argument", "live", "tensor", "grad" or "array"
     holder: Any  # the argument's position, (mapping, key), the Tensor, or None
     array: Array | None
-    twin: Slot | None = None  # an earlier source that held the very same array
+    twin: Var | None = None  # an earlier source that held the very same array
 
 
 def is_tracing() -> bool:
@@ -61,8 +61,8 @@ class Trace(Journal):
 
     def __init__(self, follows_live: bool, earlier: Trace | None = None) -> None:
         super().__init__()
-        self.calls: list[Entry] = []
-        self.primitives: list[Entry] = []
+        self.calls: list[Equation] = []
+        self.primitives: list[Equation] = []
         self.number_calls: set[int] = set()  # those that eager mode leaves to Python's arithmetic
         self.sources: list[Source] = []
         self.written: dict[Tensor, Array] = {}  # with the last value
@@ -71,30 +71,30 @@ class Trace(Journal):
         self.written_in_place: set[Tensor] = set()
         self.grads_read: dict[Tensor, Tensor | None] = {}
         self.peeked: dict[Tensor, tuple[Array, str]] = {}
-        self.tested: set[Slot] = set()  # live numbers that must stay zero, or stay nonzero
+        self.tested: set[Var] = set()  # live numbers that must stay zero, or stay nonzero
         self.made_tensors = False
         self.numbers: dict[tuple[int, Any], Tensor] = {}
         self._follows_live = follows_live
-        self._slots: dict[int, tuple[Slot, Any]] = {}
-        self._holders: dict[Slot, Tensor] = {}
+        self._variables: dict[int, tuple[Var, Any]] = {}
+        self._holders: dict[Var, Tensor] = {}
         self._swapped: list[tuple[Tensor, Array]] = []
         self._views: list[weakref.ReferenceType[Tensor]] = []
-        self._constants: set[Slot] = set()
+        self._constants: set[Var] = set()
         #: `x` and `x[n]` for a Number `n`: a copy here, where a plain number gives a view.
-        self._shared_eagerly: set[Slot | float] = set()
+        self._shared_eagerly: set[Var | float] = set()
         self._count = self._depth = 0
         # A second trial only compares structure, so it skips the arithmetic of the first. That also
         # keeps a user's kernel, which may count calls or draw random numbers, from running twice.
         self._layouts: dict[Any, tuple[Shape, Shape, np.dtype[Any]]] = {}
         self._earlier_layouts = earlier._layouts if earlier else {}
 
-    # Slots
+    # Vars
 
-    def _bind(self, array: Array) -> Slot:
-        slot, slots, key = Slot(self._count, array.shape, array.dtype), self._slots, id(array)
+    def _bind(self, array: Array) -> Var:
+        var, variables, key = Var(self._count, array.shape, array.dtype), self._variables, id(array)
         self._count += 1
-        slots[key] = slot, weakref.ref(array, lambda _: slots.pop(key, None))
-        return slot
+        variables[key] = var, weakref.ref(array, lambda _: variables.pop(key, None))
+        return var
 
     def stand_in(self, value: Any, kind: str, holder: Any) -> Tensor:
         """A new Tensor for `value`, which each call will supply."""
@@ -105,9 +105,9 @@ class Trace(Journal):
         self.sources.append(Source(self._bind(tensor._array), kind, holder, None))
         return tensor
 
-    def slot_of(self, tensor: Tensor) -> Slot:
-        """The slot of the value that `tensor` has now."""
-        known = self._slots.get(id(tensor._array))
+    def var_of(self, tensor: Tensor) -> Var:
+        """The var of the value that `tensor` has now."""
+        known = self._variables.get(id(tensor._array))
         twin = None if known is None else known[0]
         if twin is not None:
             if self._holders.get(twin, tensor) is tensor or tensor in self.written:
@@ -117,21 +117,21 @@ class Trace(Journal):
             tensor._array = tensor._array.view()
         elif tensor.requires_grad and not tensor.is_leaf:
             raise MustRunEagerly("it uses a Tensor that was computed, with its graph, outside it")
-        slot = self._bind(tensor._array)
-        self._holders[slot] = tensor
-        self.sources.append(Source(slot, "tensor", tensor, tensor._array, twin))
-        return slot
+        var = self._bind(tensor._array)
+        self._holders[var] = tensor
+        self.sources.append(Source(var, "tensor", tensor, tensor._array, twin))
+        return var
 
-    def _operand(self, value: Value) -> Slot | float:
+    def _operand(self, value: Value) -> Var | float:
         if isinstance(value, Tensor):
-            return self.slot_of(value)
+            return self.var_of(value)
         if type(value) in (int, float, bool):
             return value  # type: ignore[no-any-return]
         array = np.array(value)
-        slot = self._bind(array)
-        self._constants.add(slot)
-        self.sources.append(Source(slot, "array", None, array))
-        return slot
+        var = self._bind(array)
+        self._constants.add(var)
+        self.sources.append(Source(var, "array", None, array))
+        return var
 
     # Events
 
@@ -144,25 +144,25 @@ class Trace(Journal):
         elif not passes_numbers_on and Number in map(type, operands):
             operands = with_numbers_cast(op, operands)
         self.number_calls.update(range(start, len(self.calls) + (stays_number and not self._depth)))
-        slots = tuple([self._operand(x) for x in operands])
-        is_constant = all(type(x) is not Slot or x in self._constants for x in slots)
+        variables = tuple([self._operand(x) for x in operands])
+        is_constant = all(type(x) is not Var or x in self._constants for x in variables)
         if op.body is None:
             result = self._run_primitive(op, operands, params, is_constant)
-            slot = self._bind(result._array)
+            var = self._bind(result._array)
         else:
-            result, slot = self._inline(op, operands, params)
+            result, var = self._inline(op, operands, params)
         if is_constant and not (op.body is None and is_opaque(op)):
-            self._constants.add(slot)
+            self._constants.add(var)
         tracked = tuple([result.requires_grad and needs_grad(x) for x in operands])
-        entry = Entry(op, slots, params, slot, tracked, len(self.calls))
+        equation = Equation(op, variables, params, var, tracked, len(self.calls))
         if op.body is None:
-            self.primitives.append(entry)
+            self.primitives.append(equation)
         if not self._depth:
-            self.calls.append(entry)
+            self.calls.append(equation)
         if stays_number:
             result.__class__ = Number
         if op is gather and Number in map(type, operands):
-            self._shared_eagerly.update((slot, *slots[:1]))
+            self._shared_eagerly.update((var, *variables[:1]))
         if op.write_back is not None:
             if op.body is not None:
                 views.link(result, result._array, op, operands[0], params)
@@ -178,7 +178,7 @@ class Trace(Journal):
             result = attach(op, operands, params, _zeros(*self._earlier_layouts[key]))
         else:
             result = (self._run_opaque if opaque else super().apply)(op, operands, params)
-        if id(result._array) in self._slots:  # the kernel handed its input back
+        if id(result._array) in self._variables:  # the kernel handed its input back
             result = attach(op, operands, params, result._array.view())
         self._layouts[key] = result.shape, result._array.strides, result.dtype
         return result
@@ -193,7 +193,7 @@ class Trace(Journal):
             _inside_kernel.reset(token)
         return result
 
-    def _inline(self, op: Op, operands: Sequence[Value], params: Any) -> tuple[Tensor, Slot]:
+    def _inline(self, op: Op, operands: Sequence[Value], params: Any) -> tuple[Tensor, Var]:
         assert op.body is not None
         self._depth += 1
         try:
@@ -201,27 +201,27 @@ class Trace(Journal):
                 count, inner = self._count, op.body(*operands, **params)
                 if not isinstance(inner, Tensor):
                     inner = wrap(np.array(inner))
-                if self.slot_of(inner).number < count or self.slot_of(inner) in self._holders:
+                if self.var_of(inner).number < count or self.var_of(inner) in self._holders:
                     inner = inner.copy()
         except (ValueError, IndexError, TypeError):
             super().apply(op, operands, params)  # eager mode words the error
             raise
         finally:
             self._depth -= 1
-        return attach(op, operands, params, inner._array), self.slot_of(inner)
+        return attach(op, operands, params, inner._array), self.var_of(inner)
 
     def create(self, tensor: Tensor) -> None:
         super().create(tensor)
         self.made_tensors = True
-        if id(tensor._array) not in self._slots:
-            self._constants.add(self.slot_of(tensor))
+        if id(tensor._array) not in self._variables:
+            self._constants.add(self.var_of(tensor))
 
     def read(self, tensor: Tensor, how: str) -> None:
-        slot = self.slot_of(tensor)
-        if slot in self._constants:
+        var = self.var_of(tensor)
+        if var in self._constants:
             return
         if "bool()" in how and any(tensor is number for number in self.numbers.values()):
-            self.tested.add(slot)
+            self.tested.add(var)
             return
         message = (
             f"jit cannot compile {how} on a value that changes from call to call, at\n"
@@ -229,13 +229,13 @@ class Trace(Journal):
             "Choose with tk.where(condition, a, b), multiply by a mask, and index Tensors rather "
             "than ndarrays or lists; or return the value and look at it outside the function."
         )
-        if self._holders.get(slot) is not tensor:
+        if self._holders.get(var) is not tensor:
             raise JitError(message)
         self.peeked[tensor] = tensor._array, message
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
-        self.slot_of(value)
-        if in_place and self._shared_eagerly and self.slot_of(tensor) in self._shared_eagerly:
+        self.var_of(value)
+        if in_place and self._shared_eagerly and self.var_of(tensor) in self._shared_eagerly:
             raise JitError("A view that is written to needs a plain number as its index.")
         self.written[tensor] = value._array
         self.write_counts[tensor] += 1

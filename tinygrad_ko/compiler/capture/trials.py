@@ -14,10 +14,11 @@ from tinygrad_ko.compiler.capture.numbers import Number
 from tinygrad_ko.compiler.capture.places import Place
 from tinygrad_ko.compiler.capture.reads import Reads
 from tinygrad_ko.compiler.capture.trace import JitError, MustRunEagerly, Source, Trace
-from tinygrad_ko.compiler.tape import Entry, Slot, Tape
-from tinygrad_ko.graph import Array, ancestors
-from tinygrad_ko.modes import observing
-from tinygrad_ko.tensor import Tensor
+from tinygrad_ko.core.modes import observing
+from tinygrad_ko.core.node import ancestors
+from tinygrad_ko.core.tensor import Tensor
+from tinygrad_ko.core.types import Array
+from tinygrad_ko.program.ir import Equation, Program, Var
 
 _ADVICE = (
     "Compiled code repeats only the Tensor ops of one call. Draw random numbers with tk.random, "
@@ -45,7 +46,7 @@ class Effect(NamedTuple):
 
     kind: str  # "data", "in place" or "grad"
     holder: Tensor | int
-    slot: Slot | None
+    var: Var | None
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Outcome:
     trace: Trace
     stand_ins: list[Tensor] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
-    results: list[Any] = field(default_factory=list)  # slots, and values that are not Tensors
+    results: list[Any] = field(default_factory=list)  # variables, and values that are not Tensors
     structure: trees.Structure = trees.LEAF
     differentiable: dict[int, bool] = field(default_factory=dict)  # by result; False: refuses
     number_results: list[int] = field(default_factory=list)
@@ -67,9 +68,9 @@ class Capture:
     """All that is needed to compile a call, and to know when the code applies again."""
 
     call: Call
-    tape: Tape
+    program: Program
     guards: Guards
-    sources: list[Source]  # one for each of `tape.inputs`
+    sources: list[Source]  # one for each of `program.inputs`
     grads_read: dict[Tensor | int, bool]  # whether each gradient was there
     peeked: dict[Tensor, Array]
     effects: list[Effect]
@@ -133,12 +134,12 @@ def _capture(call: Call, trace: Trace, may_retry: bool = True) -> Capture:
 
 def _work(trace: Trace) -> tuple[int, list[str]]:
     """How many writes to older Tensors a run made, and the ops that depend on its arguments."""
-    dependent = {source.slot for source in trace.sources if source.kind == "argument"}
+    dependent = {source.var for source in trace.sources if source.kind == "argument"}
     names = []
-    for entry in trace.primitives:
-        if any(type(x) is Slot and x in dependent for x in entry.operands):
-            dependent.add(entry.result)
-            names.append(entry.op.name)
+    for equation in trace.primitives:
+        if any(type(x) is Var and x in dependent for x in equation.operands):
+            dependent.add(equation.result)
+            names.append(equation.op.name)
     return sum(n for tensor, n in trace.write_counts.items() if not trace.is_new(tensor)), names
 
 
@@ -175,7 +176,7 @@ def _note_outcome(outcome: Outcome, result: Any) -> None:
     trace = outcome.trace
     positions: dict[Tensor, int] = {tensor: i for i, tensor in enumerate(outcome.stand_ins)}
     leaves, outcome.structure = trees.flatten(result)
-    outcome.results = [trace.slot_of(x) if isinstance(x, Tensor) else x for x in leaves]
+    outcome.results = [trace.var_of(x) if isinstance(x, Tensor) else x for x in leaves]
     outcome.number_results = [i for i, x in enumerate(leaves) if type(x) is Number]
     for index, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor) and _has_whole_graph(leaf):
@@ -186,14 +187,14 @@ def _note_outcome(outcome: Outcome, result: Any) -> None:
             outcome.differentiable[index] = not observed and not updated
     for tensor in list(trace.written):
         kind = "in place" if tensor in trace.written_in_place else "data"
-        outcome.effects.append(Effect(kind, positions.get(tensor, tensor), trace.slot_of(tensor)))
+        outcome.effects.append(Effect(kind, positions.get(tensor, tensor), trace.var_of(tensor)))
         if not tensor.is_leaf and _has_whole_graph(tensor):
             outcome.tracked_state.append(tensor)
     for tensor in list(trace.grads_touched):
         grad, read = tensor.grad, trace.grads_read.get(tensor, tensor)
         if grad is not read or (grad is not None and grad in trace.written):
-            slot = None if grad is None else trace.slot_of(grad)
-            outcome.effects.append(Effect("grad", positions.get(tensor, tensor), slot))
+            var = None if grad is None else trace.var_of(grad)
+            outcome.effects.append(Effect("grad", positions.get(tensor, tensor), var))
 
 
 def _has_whole_graph(tensor: Tensor) -> bool:
@@ -215,9 +216,11 @@ def _same_value(a: Any, b: Any) -> bool:
     return not isinstance(a, Tensor) and same_atom(a, b)
 
 
-def _first_entry_difference(first: Sequence[Entry], second: Sequence[Entry], same: Any) -> str:
+def _first_equation_difference(
+    first: Sequence[Equation], second: Sequence[Equation], same: Any
+) -> str:
     for a, b in zip(first, second, strict=False):
-        operands = tuple([same.get(x, x) if type(x) is Slot else x for x in a.operands])
+        operands = tuple([same.get(x, x) if type(x) is Var else x for x in a.operands])
         if a.op.name != b.op.name:
             return f"their ops: {a.op.name}, then {b.op.name}"
         if operands != b.operands and not _same_value(operands, b.operands):
@@ -236,16 +239,18 @@ def _paired_sources(first: Outcome, second: Outcome) -> list[tuple[Source, Sourc
 
 def _difference(first: Outcome, second: Outcome) -> str:
     pairs = _paired_sources(first, second)
-    same = {a.slot: b.slot for a, b in pairs}
-    if difference := _first_entry_difference(first.trace.primitives, second.trace.primitives, same):
+    same = {a.var: b.var for a, b in pairs}
+    if difference := _first_equation_difference(
+        first.trace.primitives, second.trace.primitives, same
+    ):
         return difference
     if len(first.trace.sources) != len(second.trace.sources):
         return "the Tensors that they use"
     for a, b in pairs:
         is_state = a.kind == "tensor" and a.holder is b.holder
         if a.kind != b.kind or not (is_state or _same_value(a.array, b.array)):
-            return f"an array of shape {b.slot.shape}"
-    results = [same.get(x) if type(x) is Slot else x for x in first.results]
+            return f"an array of shape {b.var.shape}"
+    results = [same.get(x) if type(x) is Var else x for x in first.results]
     if first.structure != second.structure or not _same_value(results, second.results):
         return "their results, which may be Tensors and constants in lists, tuples and dicts"
     return ""
@@ -263,33 +268,33 @@ def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Cap
     if any(tensor in earlier or tensor in positions for tensor in second.tracked_state):
         raise MustRunEagerly("it stores a value that is still to be differentiated in a Tensor")
 
-    tape = Tape(trace.calls, trace.primitives, [], {}, {}, [], [], trace.number_calls)
+    program = Program(trace.calls, trace.primitives, [], {}, {}, [], [], trace.number_calls)
     sources = []
     for source in trace.sources:
         if source.kind == "array" or (source.kind == "tensor" and source.holder not in earlier):
             if source.twin is not None:
-                tape.aliases[source.slot] = source.twin
+                program.aliases[source.var] = source.twin
             else:
                 assert source.array is not None
-                tape.constants[source.slot] = source.array
+                program.constants[source.var] = source.array
             continue
-        if source.slot in trace.tested:
+        if source.var in trace.tested:
             guards.keep_truth(Place(*source.holder))
         if source.kind == "tensor":
-            tape.state.append(source.slot)
+            program.state.append(source.var)
             guards.watch(source.holder, source.holder.name or "a Tensor")
         if source.kind == "grad":
             source = source._replace(holder=positions.get(source.holder, source.holder))
         sources.append(source._replace(array=None))
-        tape.inputs.append(source.slot)
+        program.inputs.append(source.var)
 
     guards.keep_dtypes(but={source.holder for source in sources if source.kind == "tensor"})
     effects = [e for e in second.effects if isinstance(e.holder, int) or e.holder in earlier]
     for tensor, (_, message) in trace.peeked.items():
         if tensor in earlier and tensor in trace.written:
             raise JitError(message)
-    tape.outputs = [x for x in second.results if type(x) is Slot]
-    tape.outputs += [effect.slot for effect in effects if effect.slot is not None]
+    program.outputs = [x for x in second.results if type(x) is Var]
+    program.outputs += [effect.var for effect in effects if effect.var is not None]
     grads_read = {
         positions.get(tensor, tensor): grad is not None
         for tensor, grad in trace.grads_read.items()
@@ -298,7 +303,7 @@ def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Cap
     uses_tensors = trace.made_tensors or any(isinstance(leaf, Tensor) for leaf in call.leaves)
     return Capture(
         call,
-        tape,
+        program,
         guards,
         sources,
         grads_read,

@@ -1,0 +1,1 @@
+"""From a Program's equations to statements over strided views."""

@@ -1,0 +1,136 @@
+"""The statements of a contraction: packing, tiles and partial sums.
+
+Matrix products, batched ones and convolutions all come through here, as loops with strides.
+"""
+
+from __future__ import annotations
+
+import math
+
+from tinygrad_ko.compiler.ir import View, dense_strides, merged
+from tinygrad_ko.compiler.kernels import Axis, Contraction
+from tinygrad_ko.compiler.lower.build import Builder, split_evenly
+from tinygrad_ko.compiler.lower.contraction_costs import (
+    Method,
+    Problem,
+    cheapest_method,
+    loop_order,
+    partial_sums,
+    should_split_columns,
+)
+
+#: The longest inner product taken in one go: a panel of this many rows stays in the L2 cache.
+_LONGEST_RUN = 1024
+
+
+def lower_contraction(builder: Builder, problem: Problem, zero_wins: bool) -> View:
+    """The result of `contract`."""
+    key = (problem[:5], zero_wins)
+    if key not in builder.made:
+        builder.made[key] = _lower(builder, problem, zero_wins)
+    return builder.made[key]  # type: ignore[no-any-return]
+
+
+def _lower(builder: Builder, problem: Problem, zero_wins: bool) -> View:
+    batch, rows, columns, inner = problem.groups()
+    method = cheapest_method(problem, builder.target)
+    if method.form == "loop":
+        return _as_loop(builder, problem, zero_wins)
+    terms, run = problem.count(inner), _LONGEST_RUN * (4 if method.form == "dot" else 1)
+    label, blocks = inner[0], partial_sums(problem, builder.threads, run)
+    length = problem.dim(label)[0]
+    if blocks == 1:
+        # Rows a multiple of 1 KiB apart compete for a few sets of the cache.
+        crowded = method.problem.dims(inner)[-1][1] * problem.a.dtype.itemsize % 1024 == 0
+        step = math.ceil(length / math.ceil(terms / (run // 4 if crowded else run)))
+        ranges = [(start, min(start + step, length)) for start in range(0, length, step)]
+        return _as_tiles(
+            builder, [method.problem.part(label, *r) for r in ranges], method, zero_wins
+        )
+    wanted = length // blocks
+    step = split_evenly(length, wanted) if wanted > 1 else 1
+    blocks = length // step
+    partial = _lower(builder, problem.part(label, 0, blocks * step, blocks), zero_wins)
+    total = builder.reduce("add", partial, [0]).sliced((0,))
+    if length % step:
+        rest = _lower(builder, problem.part(label, blocks * step, length), zero_wins)
+        total = builder.map("add", total.dtype, total, rest)
+    return total
+
+
+def _as_loop(builder: Builder, problem: Problem, zero_wins: bool) -> View:
+    labels, order, a, b = loop_order(problem)
+    op = "chain" if zero_wins and a.dtype.kind == "f" else "multiply"
+    kept = len(problem.out_labels)
+    products = builder.map(op, a.dtype, a, b, order=order)
+    total = builder.reduce("add", products, range(kept, len(labels)))
+    return total._replace(shape=total.shape[:kept], strides=total.strides[:kept])
+
+
+def _as_tiles(builder: Builder, parts: list[Problem], method: Method, zero_wins: bool) -> View:
+    batch, rows, columns, _ = method.problem.groups()
+    labels = method.problem.out_labels
+    shape = tuple([method.problem.dim(label)[0] for label in labels])
+    order = [labels.index(label) for label in batch + rows + columns]
+    of_length_one = [axis for axis in range(len(shape)) if axis not in order]
+    out = builder.empty(shape, method.problem.a.dtype, of_length_one + order)
+    panel = method.vectors * builder.target.lanes(out.dtype.itemsize)
+
+    splits_columns = should_split_columns(builder, method.problem, panel)
+    for index, problem in enumerate(parts):
+        inner, panel_stride = problem.groups()[3], panel
+        if method.packs:
+            problem, panel_stride = _packed(builder, problem, [batch, columns, inner], panel)
+
+        def axes(group: list[str], problem: Problem = problem) -> tuple[Axis, ...]:
+            strides = [out.strides[labels.index(x)] if x in labels else 0 for x in group]
+            dims = merged((*problem.dim(x), s) for x, s in zip(group, strides, strict=True))
+            return tuple([Axis(*dim) for dim in dims])
+
+        last = [columns[-1]] if method.packs and len(problem.dims(columns)) > 1 else []
+        column_axes = axes(columns) if not last else axes(columns[:-1]) + axes(last)
+        kernel = Contraction(
+            out.dtype,
+            axes(batch) + column_axes[:-1],
+            axes(rows),
+            column_axes[-1],
+            axes(inner) or (Axis(1, 1, 1, 0),),
+            panel,
+            panel_stride,
+            adds=index > 0,
+            splits_columns=splits_columns,
+            reports_nan=zero_wins,
+        )
+        sources = (problem.a, problem.b, out) if index else (problem.a, problem.b)
+        builder.add("contract", method.form, out, *sources, detail=kernel)
+    return out
+
+
+def _packed(
+    builder: Builder, problem: Problem, groups: list[list[str]], panel: int
+) -> tuple[Problem, int]:
+    """The problem with `b` copied into panels of columns, each dense; and a panel's stride."""
+    batch, columns, inner = groups
+    width, _, stride = problem.dims(columns)[-1]
+    joined = next(columns[i:] for i in range(len(columns)) if problem.count(columns[i:]) == width)
+    outer = batch + columns[: -len(joined)]
+    lanes = builder.target.lanes(problem.b.dtype.itemsize)
+    panels, left_over = divmod(width, panel)
+    room = min(panel, math.ceil(width / lanes) * lanes)
+
+    before, within = ([problem.dim(x)[::2] for x in group] for group in (outer, inner))
+    lengths = [*(n for n, _ in before), math.ceil(width / panel), *(n for n, _ in within), room]
+    source = problem.b.with_dims([*before, (panels, panel * stride), *within, (panel, stride)])
+    key = ("packed", source, left_over)
+    if key not in builder.made:
+        whole = builder.made[key] = builder.empty(tuple(lengths), source.dtype)
+        builder.write(whole._replace(shape=source.shape), source)
+        edge = (*source.shape[: len(outer)], 1, *source.shape[len(outer) + 1 : -1], left_over)
+        target = whole._replace(shape=edge, offset=panels * whole.strides[len(outer)])
+        start = source.offset + panels * panel * stride
+        builder.write(target, source._replace(shape=edge, offset=start))
+    whole = builder.made[key]
+    strides = dict(zip([*outer, "panel", *inner], whole.strides, strict=False))
+    strides.update(zip(joined, dense_strides([problem.dim(x)[0] for x in joined]), strict=True))
+    b = View(whole.buffer, problem.b.shape, tuple([strides.get(x, 0) for x in problem.b_labels]))
+    return problem._replace(b=b), strides["panel"]

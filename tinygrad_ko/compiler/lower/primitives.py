@@ -1,0 +1,330 @@
+"""From the program's primitives to statements. An op without a lowering runs through NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_ko.compiler.cpu.elementwise import supports
+from tinygrad_ko.compiler.ir import BOOL, INDEX, Buffer, DType, Statement, View
+from tinygrad_ko.compiler.lower.assemble import Assembler
+from tinygrad_ko.compiler.lower.build import Builder
+from tinygrad_ko.compiler.lower.contraction import lower_contraction
+from tinygrad_ko.compiler.lower.contraction_costs import Problem
+from tinygrad_ko.compiler.lower.simplify import simplify
+from tinygrad_ko.compiler.target import Target
+from tinygrad_ko.core.op import Family
+from tinygrad_ko.core.types import Shape
+from tinygrad_ko.ops.contraction import contract, parse
+from tinygrad_ko.ops.elementwise import identity, requirement
+from tinygrad_ko.ops.indexing import gather, last_writer, scatter_add
+from tinygrad_ko.program.ir import Equation, Program, Var
+
+#: Ops on constants are run once, while compiling, up to this many elements.
+_FOLDED_SIZE = 1 << 16
+#: Their checks are kept even if their results are not used.
+_MAY_FAIL = (requirement, gather, scatter_add, last_writer)
+_SKIP_EMPTY_OPERANDS = ("embed", "concatenate", "assign")
+_COMBINERS = {
+    "sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum",
+    "cumsum": "add", "cumprod": "multiply",
+}  # fmt: skip
+
+
+class Lowered(NamedTuple):
+    statements: list[Statement]
+    alarm: Buffer
+
+
+class _Unsupported(Exception):
+    pass
+
+
+def lower(program: Program, target: Target, threads: int) -> Lowered:
+    """Statements that fill the external buffers: first the inputs, then the outputs."""
+    checks = [equation.result for equation in program.primitives if equation.op in _MAY_FAIL]
+    equations = program.needed_for([*program.outputs, *checks], program.primitives)
+    lowering = _Lowering(program, equations, target, threads)
+    for equation in equations:
+        lowering.call = equation.call
+        lowering.views[equation.result] = lowering.lower(equation)
+    for position, var in enumerate(program.outputs, len(program.inputs)):
+        view = lowering.view_of(var)
+        buffer = view.buffer
+        if not view.is_whole() or buffer.external is not None or buffer.constant is not None:
+            buffer = lowering.copy_of(var).buffer
+        buffer.external = position
+    return Lowered(simplify(lowering.statements, lowering.alarm), lowering.alarm)
+
+
+def _is_native(dtype: DType) -> bool:
+    return dtype.isnative and (dtype.kind in "biu" or dtype.itemsize in (4, 8))
+
+
+class _Lowering(Builder):
+    """A method `_lower_<name>` lowers the engine's primitive of that name."""
+
+    def __init__(
+        self, program: Program, equations: list[Equation], target: Target, threads: int
+    ) -> None:
+        super().__init__(target, threads)
+        self.program = program
+        self.views = {
+            var: View.of(Buffer(var.dtype, math.prod(var.shape), external=position), var.shape)
+            for position, var in enumerate(program.inputs)
+        }
+        self.state = {self.views[var].buffer for var in program.state}
+        self.uses = Counter(
+            [x for equation in equations for x in equation.operands] + program.outputs
+        )
+        self.assigned: set[Var] = set()
+        self.assembler = Assembler(self)
+        self.origins: dict[Var | float, Var | float] = {}  # of views
+        self.products: Counter[Var | float] = Counter()  # how many contractions use each origin
+        for equation in equations:
+            origins = [self.origins.get(x, x) for x in map(program.resolve, equation.operands)]
+            if equation.op.write_back is not None:
+                self.origins[equation.result] = origins[0]
+            elif equation.op is contract:
+                self.products.update(origins)
+
+    def view_of(self, var: Var) -> View:
+        var = self.program.resolve(var)
+        if var not in self.views:
+            self.views[var] = self.constant(self.program.constants[var])
+        return self.views[var]
+
+    def copy_of(self, var: Var) -> View:
+        view = self.view_of(var)
+        if not _is_native(view.dtype):
+            return self._through_numpy(Equation(identity, (var,), {}, var, (), self.call), [view])
+        copy = self.empty(view.shape, view.dtype)
+        self.write(copy, view)
+        return copy
+
+    def operands(self, equation: Equation) -> list[Any]:
+        return [self.view_of(x) if type(x) is Var else x for x in equation.operands]
+
+    def lower(self, equation: Equation) -> View:
+        op, out, operands = equation.op, equation.result, self.operands(equation)
+        views = [x for x in operands if type(x) is View]
+        if equation.opaque:
+            return self._through_numpy(equation, operands)
+        if not math.prod(out.shape):
+            return self.constant(np.empty(out.shape, out.dtype))
+        known = all(x.buffer.constant is not None or not x.size for x in views)
+        if known and op.write_back is None and math.prod(out.shape) <= _FOLDED_SIZE:
+            with np.errstate(all="ignore"):
+                return self.constant(op.kernel(*map(_constant_value, operands), **equation.params))
+        method: Callable[..., View] | None = getattr(self, f"_lower_{op.name}", None)
+        try:
+            if not all(map(_is_native, [out.dtype, *(x.dtype for x in views)])):
+                raise _Unsupported
+            if not all(x.size for x in views) and op.name not in _SKIP_EMPTY_OPERANDS:
+                raise _Unsupported
+            if method is not None:
+                return method(equation, *operands, **equation.params)
+            if op.name in _COMBINERS:
+                return self._combine(equation, *operands, **equation.params)
+            if op.family is Family.ELEMENTWISE and isinstance(op.kernel, np.ufunc):
+                return self._ufunc(op.kernel, out.dtype, operands)
+        except (_Unsupported, OverflowError):
+            pass
+        return self._through_numpy(equation, operands)
+
+    def _through_numpy(self, equation: Equation, operands: list[Any]) -> View:
+        result = self.empty(equation.result.shape, equation.result.dtype)
+        views = [x for x in operands if type(x) is View]
+        self.add("numpy", equation.op.name, result, *views, detail=equation)
+        return result
+
+    # Elementwise ops
+
+    def _typed(self, operand: Any, dtype: DType) -> View:
+        return self.cast(operand, dtype) if type(operand) is View else self.constant(operand, dtype)
+
+    def _ufunc(self, ufunc: Any, out: DType, operands: list[Any]) -> View:
+        kinds = [
+            x.dtype if type(x) is View else BOOL if type(x) is bool else type(x) for x in operands
+        ]
+        dtypes = ufunc.resolve_dtypes((*kinds, None))[:-1]
+        name = ufunc.__name__
+        if len(set(dtypes)) > 1 or not _is_native(dtypes[0]):
+            raise _Unsupported
+        views = [self._typed(x, dtypes[0]) for x in operands]
+        simpler = self._simplified(name, out, views)
+        if simpler is not None:
+            return simpler.broadcast(np.broadcast_shapes(*(x.shape for x in views)))
+        if not supports(name, dtypes[0]):
+            raise _Unsupported
+        return self.map(name, out, *views)
+
+    def _simplified(self, name: str, dtype: DType, views: list[View]) -> View | None:
+        first, last = views[0], views[-1]
+        if name == "positive" or (name in ("multiply", "divide") and last.literal == 1):
+            return first
+        if name == "multiply" and first.literal == 1:
+            return last
+        if name == "add" and (self.assembler.is_gap(first) or self.assembler.is_gap(last)):
+            return last if self.assembler.is_gap(first) else first
+        if name == "power" and last.literal is not None:
+            return self._constant_power(first, last.literal, dtype)
+        return None
+
+    def _constant_power(self, base: View, exponent: Any, dtype: DType) -> View | None:
+        if exponent == 0.5:
+            return self.map("sqrt", dtype, base)
+        if exponent in (0, 1):
+            return base if exponent else self.constant(1, dtype)
+        if exponent in (-1, -2) and dtype.kind == "f":
+            base, exponent = self.map("divide", dtype, self.constant(1, dtype), base), -exponent
+        elif exponent not in (2, 3, 4):
+            return None
+        result = base
+        for _ in range(int(exponent) - 1):
+            result = self.map("multiply", dtype, result, base)
+        return result
+
+    def _lower_identity(self, equation: Equation, x: View) -> View:
+        return x
+
+    _lower_detach = _lower_data = _lower_identity
+
+    def _lower_astype(self, equation: Equation, x: View, dtype: DType) -> View:
+        return self.cast(x, dtype)
+
+    def _lower_where(self, equation: Equation, condition: Any, x: Any, y: Any) -> View:
+        dtype = equation.result.dtype
+        views = self._typed(condition, BOOL), self._typed(x, dtype), self._typed(y, dtype)
+        return self.map("where", dtype, *views)
+
+    def _lower_chain(self, equation: Equation, grad: Any, local: Any) -> View:
+        dtype = equation.result.dtype
+        if type(grad) is bool or (type(grad) is View and grad.dtype == BOOL):
+            return self._lower_where(equation, grad, local, 0)
+        a, b = self._typed(grad, dtype), self._typed(local, dtype)
+        harmless = any(x.literal is not None and 0 < abs(x.literal) < np.inf for x in (a, b))
+        if harmless or dtype.kind != "f":
+            return self._ufunc(np.multiply, dtype, [a, b])
+        return self.map(equation.op.name, dtype, a, b)
+
+    def _lower_chain_either(self, equation: Equation, a: Any, b: Any) -> View:
+        dtype = equation.result.dtype
+        return self._lower_chain(equation, self._typed(a, dtype), b)
+
+    def _lower_require(self, equation: Equation, x: View, holds: Any, **wording: Any) -> View:
+        self.check(self._typed(holds, BOOL))
+        return x
+
+    # Reductions and products
+
+    def _combine(
+        self, equation: Equation, x: View, axis: Any, keepdims: bool | None = None
+    ) -> View:
+        op, x = _COMBINERS[equation.op.name], self.cast(x, equation.result.dtype)
+        if keepdims is None:
+            return self.scan(op, x, axis)
+        return self.reshape(self.reduce(op, x, axis), equation.result.shape)
+
+    def _lower_contract(
+        self, equation: Equation, a: View, b: View, spec: str, zero_wins: bool = False
+    ) -> View:
+        dtype = equation.result.dtype
+        uses = [
+            self.products[self.origins.get(x, x)]
+            for x in map(self.program.resolve, equation.operands)
+        ]
+        problem = Problem(self.cast(a, dtype), self.cast(b, dtype), *parse(spec), *uses)
+        return lower_contraction(self, problem, zero_wins)
+
+    # Shapes
+
+    def _lower_reshape(self, equation: Equation, x: View, shape: Shape) -> View:
+        return self.reshape(x, equation.result.shape)
+
+    def _lower_transpose(self, equation: Equation, x: View, axes: Shape) -> View:
+        return x.permuted(axes)
+
+    def _lower_broadcast_to(self, equation: Equation, x: View, shape: Shape) -> View:
+        return x.broadcast(shape)
+
+    def _lower_index(self, equation: Equation, x: View, key: Any) -> View:
+        return self.assembler.narrowed(x.sliced(key))
+
+    def _lower_windows(self, equation: Equation, x: View, **params: Any) -> View:
+        return x.through(lambda array: equation.op.kernel(array, **params))
+
+    def _lower_embed(self, equation: Equation, *pieces: View, keys: Any, shape: Shape) -> View:
+        typed = [self.cast(piece, equation.result.dtype) for piece in pieces]
+        return self.assembler.embed(typed, keys, shape)
+
+    def _lower_concatenate(self, equation: Equation, *parts: View, axis: int) -> View:
+        ends = np.cumsum([0] + [part.shape[axis] for part in parts]).tolist()
+        keys = [(slice(None),) * axis + (slice(*ends[i : i + 2]),) for i in range(len(parts))]
+        return self._lower_embed(equation, *parts, keys=keys, shape=equation.result.shape)
+
+    def _lower_assign(self, equation: Equation, x: View, value: Any, key: Any) -> View:
+        value, base = self._typed(value, x.dtype), equation.operands[0]
+        if base not in self.assigned or self.uses[base] > 1:  # else nobody sees the old values
+            original, x = x, self.empty(x.shape, x.dtype, x.order())
+            self.write(x, original)
+        self.write(x.sliced(key), value)
+        self.assigned.add(equation.result)
+        return x
+
+    # Indexing by arrays
+
+    def _offsets(self, view: View, indices: tuple[Any, ...]) -> View:
+        """The places in `view` that `indices` name. One out of range raises the alarm."""
+        total = None
+        for index, length, stride in zip(indices, view.shape, view.strides, strict=False):
+            index, limit, zero = self._typed(index, INDEX), self.constant(length), self.constant(0)
+            negative = self.map("less", BOOL, index, zero)
+            index = self.map("where", INDEX, negative, self.map("add", INDEX, index, limit), index)
+            valid = self.map("within", BOOL, index, limit)
+            self.check(valid)
+            index = self.map("where", INDEX, valid, index, zero)
+            offset = self.map("multiply", INDEX, index, self.constant(stride))
+            total = offset if total is None else self.map("add", INDEX, total, offset)
+        assert total is not None
+        return total
+
+    def _rows(self, view: View, indices: tuple[Any, ...]) -> tuple[View, View]:
+        """The start of `view` and the offsets from there, both shaped like `view[indices]`."""
+        offsets, count = self._offsets(view, indices), len(indices)
+        rest = view.shape[count:]
+        shape = offsets.shape + rest
+        start = view._replace(shape=rest, strides=view.strides[count:]).broadcast(shape)
+        return start, offsets._replace(shape=shape, strides=offsets.strides + (0,) * len(rest))
+
+    def _lower_gather(self, equation: Equation, x: View, *indices: Any) -> View:
+        start, offsets = self._rows(x, indices)
+        return self.map("take", x.dtype, start, offsets, order=start.order())
+
+    def _scatter(self, op: str, values: View, indices: Any, shape: Shape, initial: int) -> View:
+        result = self.empty(shape, values.dtype)
+        start, offsets = self._rows(result, indices)
+        self.write(result, self.constant(initial, values.dtype))
+        self.add("scatter", op, start, offsets, values.broadcast(start.shape))
+        return result
+
+    def _lower_scatter_add(
+        self, equation: Equation, values: View, *indices: Any, shape: Shape
+    ) -> View:
+        return self._scatter("add", values, indices, shape, 0)
+
+    def _lower_last_writer(self, equation: Equation, *indices: View, shape: Shape) -> View:
+        places = np.broadcast_shapes(*(index.shape for index in indices))
+        positions = self.constant(np.arange(math.prod(places)).reshape(places))
+        return self._scatter("maximum", positions, indices, shape, -1)
+
+
+def _constant_value(operand: Any) -> Any:
+    if type(operand) is not View:
+        return operand
+    constant = operand.buffer.constant
+    return np.empty(operand.shape, operand.dtype) if constant is None else operand.over(constant)

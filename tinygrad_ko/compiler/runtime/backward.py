@@ -1,0 +1,66 @@
+"""Lets a gradient flow through the result of a compiled function, as through any op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_ko.autodiff.reverse import gradients
+from tinygrad_ko.compiler.capture.trace import JitError
+from tinygrad_ko.compiler.capture.trials import Capture
+from tinygrad_ko.core.modes import enable_grad, is_grad_enabled, no_grad
+from tinygrad_ko.core.op import Family, Op, attach
+from tinygrad_ko.core.tensor import Tensor, as_tensor, needs_grad, wrap
+from tinygrad_ko.core.types import Array, Value
+
+
+class Differentiator:
+    """One result as an op of the function's inputs. Its rule is the program, replayed and compiled.
+
+    Like `checkpoint`, it keeps only the inputs and computes the forward values again.
+    """
+
+    def __init__(self, capture: Capture, index: int, jit: Callable[..., Any]) -> None:
+        program, result = capture.program, capture.results[index]
+        self._allowed = capture.differentiable[index]
+
+        def value(*inputs: Value) -> Value:
+            with no_grad():
+                return np.array(program.replay([as_tensor(x) for x in inputs], result))
+
+        def pullback(needed: tuple[bool, ...], grad: Value, inputs: Sequence[Value]) -> list[Value]:
+            is_recorded = is_grad_enabled()
+            with enable_grad():
+                tensors = [as_tensor(x).copy() for x in inputs]
+                wanted = [
+                    x.requires_grad_() for x, need in zip(tensors, needed, strict=True) if need
+                ]
+                output = program.replay(tensors, result)
+                found = iter(gradients(output, wanted, is_recorded, gradient=grad))
+            return [next(found) if need else None for need in needed]
+
+        self._pullback, self._compiled = pullback, jit(pullback)
+        name = getattr(capture.call.function, "__name__", type(capture.call.function).__name__)
+        self._op = Op(f"jit({name})", value, Family.GENERAL, joint_rule=self._rule)
+
+    def __call__(self, value: Array, holders: list[Any], arrays: list[Array]) -> Tensor:
+        operands = [
+            wrap(array, holder._node) if isinstance(holder, Tensor) else array
+            for holder, array in zip(holders, arrays, strict=True)
+        ]
+        if not any(map(needs_grad, operands)):
+            return wrap(value)
+        return attach(self._op, operands, {}, value)
+
+    def _rule(self, needed: Sequence[bool], grad: Value, out: Value, *inputs: Value) -> list[Value]:
+        if not self._allowed:
+            raise JitError(
+                f"This result of {self._op.name} cannot be differentiated from outside, since the "
+                "function updates its parameters or sets hooks. Call backward() inside it."
+            )
+        if isinstance(grad, Tensor):
+            return self._pullback(tuple(needed), grad, inputs)
+        grads = self._compiled(tuple(needed), grad, inputs)
+        return [x._array if isinstance(x, Tensor) else x for x in grads]

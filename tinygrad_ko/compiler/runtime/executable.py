@@ -1,0 +1,104 @@
+"""A compiled program: its kernels loaded, and its stages written as the driver's tables."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tinygrad_ko.compiler.cpu import native
+from tinygrad_ko.compiler.cpu.emit import emit
+from tinygrad_ko.compiler.cpu.writer import Code
+from tinygrad_ko.compiler.ir import Buffer
+from tinygrad_ko.compiler.kernels import Launch, Pointer
+from tinygrad_ko.compiler.lower.primitives import lower
+from tinygrad_ko.compiler.runtime.pool import shared_pool
+from tinygrad_ko.compiler.schedule.fuse import fuse
+from tinygrad_ko.compiler.schedule.memory import aligned_empty, plan_memory
+from tinygrad_ko.compiler.schedule.stages import Stage, schedule
+from tinygrad_ko.compiler.target import Target
+from tinygrad_ko.core.types import Array
+from tinygrad_ko.program.ir import Program
+
+
+class Plan:
+    """All that can be decided for `target` without running on it."""
+
+    def __init__(self, program: Program, target: Target, threads: int) -> None:
+        self.program, self.target = program, target
+        self.lowered = lower(program, target, threads)
+        alarm = self.lowered.alarm
+        self.stages = schedule(fuse(self.lowered.statements, alarm, target), alarm, threads)
+        self.threads = max((stage.threads for stage in self.stages), default=1)
+        self.memory = plan_memory(self.stages, alarm)
+        self.workspace_bytes = self.memory.shared_bytes + self.threads * self.memory.scratch_bytes
+        #: For each native launch, the code of its usual task and of its last one.
+        self.code = {
+            launch: [self._code(stage, launch, task) for task in (0, stage.tasks - 1)]
+            for stage in self.stages
+            for launch in stage.launches
+            if launch.kernel is not None
+        }
+
+    def _code(self, stage: Stage, launch: Launch, task: int) -> Code:
+        assert launch.kernel is not None
+        kernel = launch.kernel if stage.tasks == 1 else launch.kernel.cut(stage.share(launch, task))
+        return emit(kernel, self.target)
+
+    def kernels(self) -> Iterator[Code]:
+        return itertools.chain.from_iterable(self.code.values())
+
+
+class Executable:
+    """Base addresses are numbered: the external arrays, then the workspace, then zero."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.pool = plan, shared_pool()
+        self.pool.ensure(plan.threads)
+        self.functions = native.load(plan.kernels(), plan.target)
+        self.externals = len(plan.program.inputs) + len(plan.program.outputs)
+        self._constants: dict[Buffer, Array] = {}
+        self.tables = self.write_tables()
+
+    def write_tables(self, after: Callable[[Launch | None], list[int]] | None = None) -> Array:
+        """The stages, then their calls. `after(launch)` adds calls, `after(None)` at the start."""
+        stages = self.plan.stages
+        heads, calls = [], list[int]()
+        for stage in stages:
+            starts = []
+            for variant in range(1 if stage.is_even else 2):
+                starts.append(4 * len(stages) + len(calls))
+                calls += after(None) if after else []
+                for launch in stage.launches:
+                    if launch.kernel is not None:
+                        calls += self._call(stage, launch, self.plan.code[launch][variant])
+                        calls += after(launch) if after else []
+                calls.append(0)
+            heads += [stage.tasks, stage.threads, starts[0], starts[-1]]
+        tables = np.array(heads + calls, np.int64)
+        lists = tables[: len(heads)].reshape(-1, 4)[:, 2:]
+        lists[...] = tables.ctypes.data + 8 * lists
+        return tables
+
+    def _call(self, stage: Stage, launch: Launch, code: Code) -> list[int]:
+        words = [self.functions[code.body].address, code.trips, len(launch.pointers)]
+        for pointer in launch.pointers:
+            words += self._pointer(pointer, stage.task_step(launch, pointer))
+        return words
+
+    def _pointer(self, pointer: Pointer, step: int) -> list[int]:
+        (buffer, start), memory = pointer.buffer.home(), self.plan.memory
+        offset = (start + pointer.offset) * buffer.dtype.itemsize
+        step *= buffer.dtype.itemsize
+        if buffer.external is not None:
+            return [buffer.external, offset, step, 0]
+        if buffer.constant is not None:
+            if buffer not in self._constants:
+                self._constants[buffer] = aligned_empty((buffer.size,), buffer.dtype)
+                self._constants[buffer][:] = buffer.constant
+            return [self.externals + 1, self._constants[buffer].ctypes.data + offset, step, 0]
+        if buffer in memory.scratch:
+            start = memory.shared_bytes + memory.scratch[buffer]
+            return [self.externals, start + offset, 0, memory.scratch_bytes]
+        return [self.externals, memory.shared[buffer] + offset, step, 0]

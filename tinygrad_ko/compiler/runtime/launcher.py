@@ -1,0 +1,358 @@
+"""Writes the Python that stands between a call and its machine code.
+
+A small step runs in a few microseconds, so this too is generated: straight-line code that tests
+the guards, gathers the arrays, makes one native call and stores the results.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from sys import getrefcount
+from typing import Any
+
+import numpy as np
+
+from tinygrad_ko import trees
+from tinygrad_ko.compiler import threads
+from tinygrad_ko.compiler.capture.guards import role_of
+from tinygrad_ko.compiler.capture.trace import JitError, Source
+from tinygrad_ko.compiler.capture.trials import Capture, Effect
+from tinygrad_ko.compiler.runtime.backward import Differentiator
+from tinygrad_ko.compiler.runtime.executable import Executable
+from tinygrad_ko.compiler.runtime.outputs import Outputs
+from tinygrad_ko.compiler.runtime.pacing import Pacer
+from tinygrad_ko.compiler.runtime.workspace import Workspace
+from tinygrad_ko.core import views
+from tinygrad_ko.core.modes import no_grad
+from tinygrad_ko.core.tensor import Tensor, is_scalar, wrap
+from tinygrad_ko.core.types import Array
+from tinygrad_ko.ops import inplace
+from tinygrad_ko.program.ir import Var
+
+#: What a launcher returns if its code does not apply to the call, or if eager mode must decide.
+MISS, ALARM = object(), object()
+#: `launcher(args, kwargs, whether gradients are being recorded)`
+Launcher = Callable[[tuple[Any, ...], dict[str, Any], bool], Any]
+
+_SMALL_RESULT = 256  # callers often keep these, such as losses, so each call makes new ones
+
+
+class _Session:
+    """What one call at a time needs. State alternates between two sets of arrays."""
+
+    __slots__ = ("grads", "header", "next_state", "run", "state", "workspace")
+
+    def __init__(self, executable: Executable, state: list[Var], grads: list[Var]) -> None:
+        self.workspace = Workspace(executable)
+        self.run, self.header = self.workspace.run, self.workspace.header
+        if executable.plan.threads > 1:
+            self.run = Pacer(self.run, self.workspace.share).run
+        self.state, self.next_state, self.grads = Outputs(state), Outputs(state), Outputs(grads)
+
+
+def _admit(array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+    if array.shape != shape or array.dtype != dtype:
+        raise LookupError
+    return array if array.flags.c_contiguous else array.copy()
+
+
+def _scalar(array: Array) -> Tensor:
+    tensor = wrap(array)
+    tensor._is_scalar = True
+    return tensor
+
+
+def _raw(grad: Tensor | Array) -> Array:
+    return grad._array if isinstance(grad, Tensor) else grad
+
+
+def _store(target: Tensor | Array | np.generic, array: Array, in_place: bool) -> None:
+    if isinstance(target, np.ndarray):
+        target[...] = array
+    elif isinstance(target, np.generic):
+        pass  # immutable, so the function changed only its own variable
+    elif in_place:
+        with no_grad():
+            inplace.write(target, wrap(array))
+    else:
+        target._array, target._view_of = array, None
+
+
+def _owner(value: Any) -> int:
+    """The identity of the Tensor or array that a write to `value` goes to."""
+    while isinstance(value, Tensor) and value._view_of is not None:
+        value = value._view_of.base
+    return id(value)
+
+
+def _overlaps(changed: tuple[Any, ...], others: Iterable[Any]) -> bool:
+    owners = set(map(_owner, changed))
+    return len(owners) < len(changed) or not owners.isdisjoint(map(_owner, others))
+
+
+def _refuse_shared(changed: Array, others: Iterable[Any]) -> None:
+    if any(isinstance(x, np.ndarray) and np.shares_memory(changed, x) for x in others):
+        raise JitError(
+            "The function changes an ndarray in place and also reaches its memory another way, "
+            "where jit would not see the change. Use Tensors, or pass a copy."
+        )
+
+
+class Variant:
+    """The compiled code for one kind of call."""
+
+    def __init__(self, capture: Capture, executable: Executable, records: bool, jit: Any) -> None:
+        writer = _LauncherWriter(capture, executable, jit)
+        exec(compile(writer.source(records), "<jit launcher>", "exec"), writer.namespace)
+        self.capture = capture
+        self.launch: Launcher = writer.namespace.pop("launch")
+        #: Those that no call is using. Clearing the list frees their memory.
+        self.sessions: list[_Session] = writer.namespace["sessions"]
+        output_bytes = sum(var.nbytes for var in capture.program.outputs)
+        self.session_bytes = executable.plan.workspace_bytes + 2 * output_bytes
+
+
+class _LauncherWriter:
+    """In the source, `v0` is a varying input, `x0` an array passed in and `y0` one filled."""
+
+    def __init__(self, capture: Capture, executable: Executable, jit: Any) -> None:
+        self.capture, self.executable, self.jit = capture, executable, jit
+        self.name, self.namespace = capture.guards.name, capture.guards.namespace
+        self.namespace.update(
+            MISS=MISS, ALARM=ALARM, Tensor=Tensor, ndarray=np.ndarray, empty=np.empty, wrap=wrap,
+            array=np.array, admit=_admit, raw=_raw, store=_store, getrefcount=getrefcount,
+            threads=threads, refresh=views.refresh, owner=_owner, overlaps=_overlaps, sessions=[],
+            refuse_shared=_refuse_shared, scalar=_scalar,
+        )  # fmt: skip
+        self.results = sum(type(result) is Var for result in capture.results)
+        self.effects = [effect for effect in capture.effects if effect.var is not None]
+
+    def source(self, records: bool) -> str:
+        inputs = [self._input(i, source) for i, source in enumerate(self.capture.sources)]
+        checks = [
+            f"if records is not {records} or threads.chosen != {threads.chosen}: return MISS",
+            *self._arguments(),
+            *[f"if not ({test}): return MISS" for test in self._conditions()],
+            *itertools.chain.from_iterable(inputs),
+        ]
+        lines = [
+            "try:",
+            *[f"    {line}" for line in checks],
+            "except (LookupError, AttributeError, ValueError, TypeError, OverflowError):",
+            "    return MISS",
+            *self._aliasing(),
+            *self._run(),
+            *self._commit(),
+            *self._return(),
+        ]
+        return "def launch(args, kwargs, records):\n" + "\n".join(f"    {line}" for line in lines)
+
+    # Before the call
+
+    def _arguments(self) -> list[str]:
+        call, lines, leaves = self.capture.call, [], []
+
+        def unpack(name: str, structure: trees.Structure, checks_type: bool = True) -> None:
+            if structure.kind is None:
+                leaves.append(name)
+                return
+            if checks_type:
+                lines.append(f"if type({name}) is not {self.name(structure.kind)}: return MISS")
+            parts = [f"{name}_{i}" for i in range(len(structure.children))]
+            is_dict = issubclass(structure.kind, dict)
+            if not parts:
+                lines.append(f"if {name}: return MISS")
+                return
+            if is_dict:
+                lines.append(f"if tuple({name}) != {self.name(structure.keys)}: return MISS")
+            lines.append(f"{', '.join(parts)}, = {name}{'.values()' * is_dict}")
+            for part, child in zip(parts, structure.children, strict=True):
+                unpack(part, child)
+
+        unpack("args", call.structure.children[0], checks_type=False)
+        unpack("kwargs", call.structure.children[1], checks_type=False)
+        for index, (name, leaf) in enumerate(zip(leaves, call.leaves, strict=True)):
+            if index not in call.varying:
+                known = self.name(leaf)
+                lines.append(
+                    f"if {name} is not {known} and not same_atom({name}, {known}): return MISS"
+                )
+        found = [leaves[index] for index in call.varying]
+        found += [f"{self.name(place.container)}[{self.name(place.key)}]" for place in call.places]
+        return lines + [f"v{position} = {source}" for position, source in enumerate(found)]
+
+    def _holder(self, holder: Tensor | int) -> str:
+        return f"v{holder}" if isinstance(holder, int) else self.name(holder)
+
+    def _conditions(self) -> list[str]:
+        capture = self.capture
+        tests = [condition.expression for condition in capture.guards.conditions]
+        tests += [
+            f"{self.name(t)}._array is {self.name(array)}" for t, array in capture.peeked.items()
+        ]
+        for kind, holder, _ in capture.effects:
+            if kind == "in place" and isinstance(holder, Tensor) and holder._view_of is not None:
+                link = f"{self.name(holder)}._view_of"
+                tests.append(f"{link}.base_array is {link}.base._array")
+        inputs = capture.call.inputs()
+        for holder, present in capture.grads_read.items():
+            if not isinstance(holder, int) or isinstance(inputs[holder], Tensor):
+                tests.append(f"{self._holder(holder)}._grad is {'not ' * present}None")
+        return tests
+
+    def _input(self, index: int, source: Source) -> list[str]:
+        x, var = f"x{index}", source.var
+        shape, dtype = self.name(var.shape), self.name(var.dtype)
+        admit = f"admit({x}, {shape}, {dtype})"
+        fits = f"{x}.shape == {shape} and {x}.dtype is {dtype} and {x}.flags.c_contiguous"
+        if source.kind == "live":
+            mapping, key = map(self.name, source.holder)
+            return [f"{x} = array({mapping}[{key}], {dtype})", f"if {x}.ndim: return MISS"]
+        if source.kind == "grad":
+            return [f"{x} = raw({self._holder(source.holder)}._grad)", f"{x} = {admit}"]
+        if source.kind == "tensor":
+            return [f"{x} = {self.name(source.holder)}._array", f"if not ({fits}): {x} = {admit}"]
+        v, value = f"v{source.holder}", self.capture.call.inputs()[source.holder]
+        if isinstance(value, Tensor):
+            role = f"role_of({v}._node) != {self.name(role_of(value._node))}"
+            role = role if value.requires_grad else f"{v}._node is not None and {role}"
+            lines = [f"if not isinstance({v}, Tensor) or {role}: return MISS", f"{x} = {v}._array"]
+            if not var.shape:  # `+=` changes an array, but replaces a scalar
+                lines.append(f"if {self.name(is_scalar)}({v}) != {is_scalar(value)}: return MISS")
+        else:
+            convert = "" if type(value) is np.ndarray else self.name(np.asarray)
+            lines = [
+                f"if type({v}) is not {self.name(type(value))}: return MISS",
+                f"{x} = {convert}({v})",
+            ]
+            is_written = source.holder in {effect.holder for effect in self.capture.effects}
+            if is_written and self.capture.differentiable:  # the gradient needs the old values
+                lines.append(f"{x} = {x}.copy()")
+        return [*lines, f"if not ({fits}): {x} = {admit}"]
+
+    def _aliasing(self) -> list[str]:
+        """The trace took each argument for a Tensor of its own, which matters if any is changed."""
+        inputs = list(enumerate(self.capture.call.inputs()))
+        holders = dict.fromkeys(effect.holder for effect in self.capture.effects)
+        state = {holder: None for holder in holders if isinstance(holder, Tensor)}
+        changed = "".join(f"v{i}, " for i, _ in inputs if i in holders)
+        lines, arrays = [], self.name(self.capture.guards.arrays)
+        for i, value in inputs:
+            if i in holders and isinstance(value, np.ndarray):
+                others = "".join(f"v{j}, " for j, _ in inputs if j != i)
+                lines.append(f"refuse_shared(v{i}, ({others}*{arrays},))")
+                lines.append(f"if not v{i}.flags.writeable: return ALARM")
+        if changed:
+            rest = "".join(f"v{i}, " for i, _ in inputs if i not in holders)
+            graded = [holder for holder, present in self.capture.grads_read.items() if present]
+            rest += "".join(f"{self._holder(holder)}._grad, " for holder in graded)
+            reached = self.name(self.capture.guards.tensors)
+            lines.append(f"if overlaps(({changed}), ({rest}*{reached},)): return ALARM")
+        changed_ids = self.name(set(map(id, state)))
+        for i, value in inputs:
+            if state and isinstance(value, Tensor):
+                is_view = f"v{i}._view_of is not None and owner(v{i}) in {changed_ids}"
+                lines.append(f"if v{i} in {self.name(state)} or {is_view}: return ALARM")
+        return lines
+
+    def _run(self) -> list[str]:
+        variables = self.capture.program.outputs
+        numbered = list(enumerate(self.effects, self.results))
+        grads = [
+            i
+            for i, effect in numbered
+            if effect.kind == "grad" and effect.holder not in self.capture.grads_read
+        ]
+        fresh = [i for i in range(self.results) if math.prod(variables[i].shape) <= _SMALL_RESULT]
+        state = [i for i in range(len(variables)) if i not in grads and i not in fresh]
+        parts = [[variables[i] for i in indices] for indices in (state, grads)]
+        executable = self.executable
+        self.namespace["new_session"] = lambda: _Session(executable, *parts)
+
+        lines = ["try: session = sessions.pop()", "except IndexError: session = new_session()"]
+        # A gradient that is overwritten unread can go now, which frees its array for this call.
+        cleared = [
+            effect for i, effect in numbered if i in grads and isinstance(effect.holder, Tensor)
+        ]
+        lines += [f"{self._holder(effect.holder)}._grad = None" for effect in cleared]
+        for outputs, indices in (("session.next_state", state), ("session.grads", grads)):
+            if indices:
+                lines += [
+                    f"outputs = {outputs}",
+                    "if sum(map(getrefcount, outputs.watched)) != outputs.idle: outputs.renew()",
+                    f"{', '.join(f'y{i}' for i in indices)}, = outputs.arrays",
+                ]
+        lines += [
+            f"y{i} = empty({self.name(variables[i].shape)}, {self.name(variables[i].dtype)})"
+            for i in fresh
+        ]
+        arrays = [f"x{i}" for i in range(len(self.capture.sources))]
+        arrays += [f"y{i}" for i in range(len(variables))]
+        return [
+            *lines,
+            f"alarm = session.run((session.header, {', '.join(arrays)}))",
+            "session.state, session.next_state = session.next_state, session.state",
+            "sessions.append(session)",
+            "if alarm: return ALARM",
+        ]
+
+    # After it
+
+    def _commit(self) -> list[str]:
+        """Plain assignments come first: Ctrl-C cannot strike between them."""
+        numbers = {id(effect): i for i, effect in enumerate(self.effects, self.results)}
+        plain, rest = [], []
+        for effect in self.capture.effects:
+            y = f"y{numbers[id(effect)]}" if effect.var is not None else "None"
+            assignments, calls = self._effect(effect, y)
+            plain += assignments
+            rest += calls
+        return plain + rest
+
+    def _effect(self, effect: Effect, y: str) -> tuple[list[str], list[str]]:
+        holder = self._holder(effect.holder)
+        if isinstance(effect.holder, int):
+            if effect.kind != "grad":
+                return [], [f"store({holder}, {y}, {effect.kind == 'in place'})"]
+            is_tensor = isinstance(self.capture.call.inputs()[effect.holder], Tensor)
+            return [f"{holder}._grad = {y}"] * is_tensor, []
+        if effect.kind == "grad":
+            return [f"{holder}._grad = {y}"], []
+        is_view = effect.holder._view_of is not None
+        if effect.kind == "data":
+            return [f"{holder}._array = {y}"] + [f"{holder}._view_of = None"] * is_view, []
+        if is_view:  # it is refreshed with its base
+            return [], []
+        assignments = [f"before_{y} = {holder}._array", f"{holder}._array = {y}"]
+        return assignments, [f"if {holder}._views: refresh({holder}, before_{y})"]
+
+    def _return(self) -> list[str]:
+        capture, values, number = self.capture, [], 0
+        for index, result in enumerate(capture.results):
+            if type(result) is not Var:
+                values.append(self.name(result) + ".copy()" * isinstance(result, np.ndarray))
+                continue
+            if index in capture.differentiable:
+                values.append(self._differentiable(index, f"y{number}"))
+            elif index in capture.number_results:
+                values.append(f"y{number}.item()")
+            elif capture.gives_arrays:
+                values.append(f"y{number}" + "[()]" * (not result.shape))
+            else:
+                values.append(f"{'wrap' if result.shape else 'scalar'}(y{number})")
+            number += 1
+        if capture.structure.kind is None:
+            return [f"return {values[0]}"]
+        return [f"return {self.name(capture.structure)}.build([{', '.join(values)}])"]
+
+    def _differentiable(self, index: int, y: str) -> str:
+        capture = self.capture
+        attach = Differentiator(capture, index, self.jit)
+        holders = [
+            self._holder(source.holder) if source.kind in ("argument", "tensor") else "None"
+            for source in capture.sources
+        ]
+        arrays = [f"x{i}" for i in range(len(holders))]
+        return f"{self.name(attach)}({y}, [{', '.join(holders)}], [{', '.join(arrays)}])"

@@ -1,0 +1,1 @@
+"""From statements to kernels, stages and a plan of their memory."""
