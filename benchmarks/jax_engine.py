@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import optax
-from workloads import LEARNING_RATES
+from workloads import LEARNING_RATES, MOMENTA, neighbours
 
 
 def _shapes(kind, *sizes):
@@ -17,7 +17,20 @@ def _shapes(kind, *sizes):
             return {"weight": (b, a), "bias": (b,)}
         case "conv", (a, b, size, _):
             return {"weight": (b, a, size, size), "bias": (b,)}
-        case "layernorm", (width,):
+        case "filter", (a, b, size, _, _, groups):
+            return {"weight": (b, a // groups, size, size)}
+        case "transposed", (a, b, size, _, _):
+            return {"weight": (a, b, size, size)}
+        case "skipgram", _:
+            return {"words.weight": sizes, "contexts.weight": sizes}
+        case "residual", (body, shortcut):
+            return {
+                key: shape
+                for name, layers in (("body", body), ("shortcut", shortcut))
+                for i, layer in enumerate(layers)
+                for key, shape in within(f"{name}.{i}", *layer).items()
+            }
+        case "layernorm" | "batchnorm", (width,):
             return {"weight": (width,), "bias": (width,)}
         case "embedding", _:
             return {"weight": sizes}
@@ -49,9 +62,24 @@ def _linear(p, x, name=""):
     return x @ p[name + "weight"] + p[name + "bias"]
 
 
-def _norm(p, x, name=""):
-    centred = x - x.mean(-1, keepdims=True)
-    scale = jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + 1e-5)
+def _convolve(x, weight, stride, padding, **options):
+    layouts = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(
+        x, weight, (stride,) * 2, [(padding,) * 2] * 2, dimension_numbers=layouts, **options
+    )
+
+
+def _sequence(p, x, trains, layers, name=""):
+    for i, layer in enumerate(layers):
+        start = f"{name}{i}."
+        own = {key.removeprefix(start): p[key] for key in p if key.startswith(start)}
+        x = _apply(own, x, trains, *layer)
+    return x
+
+
+def _norm(p, x, name="", axes=-1):
+    centred = x - x.mean(axes, keepdims=True)
+    scale = jax.lax.rsqrt((centred * centred).mean(axes, keepdims=True) + 1e-5)
     return centred * scale * p[name + "weight"] + p[name + "bias"]
 
 
@@ -82,22 +110,36 @@ def _recurrent(p, x, kind, hidden):
     return jax.lax.scan(step, (zeros, zeros), projected)[1].swapaxes(0, 1)
 
 
-def _apply(p, x, kind, *sizes):
+def _apply(p, x, trains, kind, *sizes):
     match kind:
         case "linear":
             return _linear(p, x)
         case "conv":
-            padding, stride, layouts = (
-                [(sizes[2] // 2,) * 2] * 2,
-                (sizes[3],) * 2,
-                ("NHWC", "HWIO", "NHWC"),
+            return _convolve(x, p["weight"], sizes[3], sizes[2] // 2) + p["bias"]
+        case "filter":
+            return _convolve(x, p["weight"], *sizes[3:5], feature_group_count=sizes[5])
+        case "transposed":
+            size, stride, padding = sizes[2:]
+            weight = p["weight"][::-1, ::-1].swapaxes(2, 3)
+            return _convolve(x, weight, 1, size - 1 - padding, lhs_dilation=(stride,) * 2)
+        case "batchnorm":  # spared the running statistics, which start as 0 and 1
+            return _norm(p, x, axes=(0, 1, 2)) if trains else x * p["weight"] + p["bias"]
+        case "residual":
+            body = _sequence(p, x, trains, sizes[0], "body.")
+            return body + _sequence(p, x, trains, sizes[1], "shortcut.")
+        case "overlapping_pool":
+            padding = [(0, 0), (1, 1), (1, 1), (0, 0)]
+            return jax.lax.reduce_window(
+                x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding
             )
-            return (
-                jax.lax.conv_general_dilated(
-                    x, p["weight"], stride, padding, dimension_numbers=layouts
-                )
-                + p["bias"]
-            )
+        case "average":
+            return x.mean((1, 2), keepdims=True)
+        case "skipgram":
+            return (p["words.weight"][x[:, :1]] * p["contexts.weight"][x[:, 1:]]).sum(-1)
+        case "neighbours":
+            return x[neighbours(*sizes)].mean(1)
+        case "leaky_relu":
+            return jax.nn.leaky_relu(x, 0.2)
         case "pool":  # not reduce_window, whose gradient is slow on a CPU
             n, h, w, c = x.shape
             return x[:, : h // 2 * 2, : w // 2 * 2].reshape(n, h // 2, 2, w // 2, 2, c).max((2, 4))
@@ -119,7 +161,7 @@ def _apply(p, x, kind, *sizes):
 def _own_layout(kind, weight):
     if weight.ndim == 4:
         return weight.transpose(2, 3, 1, 0)
-    return weight if kind in ("embedding", "positions") else weight.T
+    return weight if kind in ("embedding", "positions", "skipgram") else weight.T
 
 
 def build(workload):
@@ -129,19 +171,14 @@ def build(workload):
     weights = workload.weights(
         {f"{i}.{key}": own[key] for i, own in enumerate(shapes) for key in own}
     )
-    params = [
-        {
-            key: jax.device_put(_own_layout(layers[i][0], weights[f"{i}.{key}"]).copy())
-            for key in own
-        }
-        for i, own in enumerate(shapes)
-    ]
+    params = {
+        key: jax.device_put(_own_layout(layers[int(key.split(".")[0])][0], weight).copy())
+        for key, weight in weights.items()
+    }
 
     def model(params, x):
         x = x.transpose(0, 2, 3, 1) if x.ndim == 4 else x
-        for p, layer in zip(params, layers, strict=True):
-            x = _apply(p, x, *layer)
-        return x
+        return _sequence(params, x, workload.trains, layers)
 
     def objective(params, x, t):
         if workload.loss != "burgers":
@@ -155,7 +192,11 @@ def build(workload):
         infer = jax.jit(lambda params, x: model(params, x).mean())
         return lambda x, t: infer(params, x), jax.device_put
 
-    optimizer = getattr(optax, workload.optimizer)(LEARNING_RATES[workload.optimizer])
+    lr = LEARNING_RATES[workload.optimizer]
+    if workload.optimizer == "adam":
+        optimizer = optax.adam(lr)
+    else:
+        optimizer = optax.sgd(lr, MOMENTA[workload.optimizer] or None)
     state, structure = jax.tree.flatten((params, optimizer.init(params)))
 
     def update(state, x, t):

@@ -1,14 +1,20 @@
 """Training steps beside PyTorch and JAX. Needs Linux and the `peers` extra.
 
 python benchmarks/steps.py --chart docs/images/speed.png    the eight standard workloads
+python benchmarks/steps.py --large                          the nine models of real size
+python benchmarks/steps.py resnet gnn --quick               against the usual best peer alone
+python benchmarks/steps.py resnet --quick --peers           against none
 python benchmarks/steps.py --variants                       inference and float64
 python benchmarks/steps.py --generated 20                   models that nobody has tuned for
+python benchmarks/steps.py --generated 10 --large           the same, of real size
 python benchmarks/steps.py --busy                           while other processes hold the cores
 """
 
 import argparse
+import math
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -16,12 +22,12 @@ import tempfile
 from contextlib import ExitStack, closing
 
 import numpy as np
+from engines import peers_of
 from peak import multiply_adds_per_second
 from worker import Worker
-from workloads import STANDARD, VARIANTS, generated, named
+from workloads import LARGE, STANDARD, VARIANTS, generated, generated_large, named
 
 CORES = len(os.sched_getaffinity(0))
-PEERS = ("torch", "torch.compile", "jax")
 
 
 def time_in_turns(workers, rounds, seconds=0.25):
@@ -30,39 +36,45 @@ def time_in_turns(workers, rounds, seconds=0.25):
             worker.time(seconds)
 
 
-def measure(workload, peers, rounds):
+def measure(workload, peers, rounds, quick):
+    if peers is None:
+        peers = [workload.best_peer] if quick else peers_of(workload)
     with tempfile.TemporaryDirectory() as cache, ExitStack() as stack:
 
         def start(engine, cores=CORES):
             return stack.enter_context(closing(Worker(engine, workload.name, cores, cache)))
 
-        jit, cached, eager = start("jit"), start("jit"), start("eager")
-        others = [start(engine, cores) for engine in peers for cores in {1, CORES}]
+        jit = start("jit")
+        cached, eager = ([], []) if quick else ([start("jit")], [start("eager")])
+        counts = {CORES} if quick else {1, CORES}
+        others = [start(engine, cores) for engine in peers for cores in counts]
         others = [worker for worker in others if worker.started]
-        for worker in (eager, *others):
+        for worker in (*eager, *others):
             message = f"{worker.engine} computes other losses on {workload.name}"
             np.testing.assert_allclose(
                 jit.started["losses"], worker.started["losses"], 2e-3, 1e-5, err_msg=message
             )
         peak = multiply_adds_per_second() * 4 / np.dtype(workload.dtype).itemsize
-        time_in_turns([jit, eager, *others], rounds)
+        time_in_turns([jit, *eager, *others], rounds)
 
-    def best(*engines):
-        return min((w for w in others if w.engine in engines), key=Worker.seconds)
+    def least(measured, workers, *engines):
+        """NaN for what was not run."""
+        chosen = [worker for worker in workers if not engines or worker.engine in engines]
+        return min(map(measured, chosen), default=math.nan)
 
     return {
         "workload": workload,
         "jit": jit.seconds(),
-        "peer": best(*peers),
-        "ratio": best(*peers).seconds() / jit.seconds(),
+        "peer": min(others, key=Worker.seconds, default=None),
+        "ratio": least(Worker.seconds, others) / jit.seconds(),
         "peak": jit.started["multiply_adds"] / jit.seconds() / peak,
-        "eager": best("torch").seconds() / eager.seconds(),
+        "eager": least(Worker.seconds, others, "torch") / least(Worker.seconds, eager),
         "first": [
-            jit.started["first_call"],
-            cached.started["first_call"],
-            min(w.started["first_call"] for w in others if w.engine == "jax"),
+            jit.first_call(),
+            least(Worker.first_call, cached),
+            least(Worker.first_call, others, "jax"),
         ],
-        "memory": [jit.rounds[-1]["memory"], min(w.rounds[-1]["memory"] for w in others)],
+        "memory": [jit.memory(), least(Worker.memory, others)],
     }
 
 
@@ -71,14 +83,14 @@ def duration(seconds):
 
 
 def row(*cells):
-    print("|", " | ".join(cells), "|", flush=True)
+    print("|", re.sub(r"\bnan\b(× \(.*?\)|×)?", "–", " | ".join(cells)), "|", flush=True)
 
 
 def against(ratio, target):
     return f"{ratio:.2f}× ({target:g}{'' if ratio >= target else ', missed'})"
 
 
-def compare(workloads, peers, rounds):
+def compare(workloads, peers, rounds, quick):
     columns = [
         "Workload",
         "`jit`",
@@ -91,12 +103,12 @@ def compare(workloads, peers, rounds):
     row(*["---"] * 8)
     results = []
     for workload in workloads:
-        results.append(result := measure(workload, peers, rounds))
+        results.append(result := measure(workload, peers, rounds, quick))
         peer = result["peer"]
         row(
             workload.name,
             duration(result["jit"]),
-            f"{duration(peer.seconds())}, {peer.engine} on {peer.cores}",
+            f"{duration(peer.seconds())}, {peer.engine} on {peer.cores}" if peer else "–",
             against(result["ratio"], workload.target),
             f"{result['peak']:.0%}",
             against(result["eager"], workload.eager_target)
@@ -169,16 +181,22 @@ def main():
         "--seed", type=int, default=random.randrange(10**6), help="by default a fresh one"
     )
     parser.add_argument("--busy", action="store_true")
-    parser.add_argument("--peers", nargs="+", default=PEERS, help="must include torch and jax")
+    parser.add_argument("--peers", nargs="*", help="by default all that suit a workload")
+    parser.add_argument("--large", action="store_true")
+    parser.add_argument(
+        "--quick", action="store_true", help="no eager mode, no cached start, no peer on one core"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", metavar="FILE")
     options = parser.parse_args()
     workloads = [*map(named, options.names), *VARIANTS * options.variants]
-    workloads += [generated(options.seed + i) for i in range(options.generated)]
+    draw = generated_large if options.large else generated
+    workloads += [draw(options.seed + i) for i in range(options.generated)]
+    workloads = workloads or (LARGE if options.large else STANDARD)
     if options.busy:
-        compare_when_busy(workloads or STANDARD, options.rounds)
+        compare_when_busy(workloads, options.rounds)
         return
-    results = compare(workloads or STANDARD, options.peers, options.rounds)
+    results = compare(workloads, options.peers, options.rounds, options.quick)
     if options.chart:
         draw_chart(results, options.chart)
 

@@ -29,12 +29,12 @@ def serve(engine, name, cores):
 
     for line in sys.stdin:
         times, end = [], time.perf_counter() + float(line)
-        while time.perf_counter() < end or len(times) < 4:
+        while time.perf_counter() < end or len(times) < 2:
             x, t = next(batches)
             start = time.perf_counter()
             step(x, t).item()
             times.append(time.perf_counter() - start)
-        times = times[len(times) // 4 :]  # the first find cold caches and sleeping threads
+        times = times[max(len(times) // 4, 1) :]  # the first find cold caches and sleeping threads
         with open("/proc/self/status") as status:
             peak = next(int(row.split()[1]) << 10 for row in status if row.startswith("VmHWM"))
         reply = {"median": statistics.median(times), "mean": statistics.mean(times), "memory": peak}
@@ -71,6 +71,12 @@ class Worker:
 
     def seconds(self, kind="median"):
         return statistics.median(result[kind] for result in self.rounds)
+
+    def first_call(self):
+        return self.started["first_call"]
+
+    def memory(self):
+        return self.rounds[-1]["memory"]
 
     def close(self):
         self.process.communicate()

@@ -1,5 +1,6 @@
 """The networks that are timed, as plain descriptions from which each engine builds its own."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,17 +16,17 @@ class Workload(NamedTuple):
     loss: str = "cross_entropy"
     dtype: str = "float32"
     trains: bool = True
+    best_peer: str = "jax"  # as last measured; `--quick` times no other
 
     def batches(self, count=4):
         """Inputs and targets, the same for every engine."""
-        rng, (first, tokens, *_), classes = (
-            np.random.default_rng(0),
-            self.layers[0],
-            self.layers[-1][2],
-        )
+        rng, (first, tokens, *_) = np.random.default_rng(0), self.layers[0]
+        classes = next(layer[2] for layer in self.layers[::-1] if len(layer) > 2)
         for _ in range(count):
             if first == "embedding":
                 yield rng.integers(tokens, size=self.batch), rng.integers(classes, size=self.batch)
+            elif first == "skipgram":  # a word, its true context, and wrong ones
+                yield rng.integers(tokens, size=self.batch), np.zeros(self.batch[0], int)
             else:
                 x = rng.standard_normal(self.batch).astype(self.dtype)
                 yield x, rng.integers(classes, size=self.batch[0])
@@ -43,7 +44,13 @@ class Workload(NamedTuple):
         return weights
 
 
-LEARNING_RATES = {"sgd": 1e-2, "adam": 1e-4}
+LEARNING_RATES = {"sgd": 1e-2, "momentum": 1e-3, "adam": 1e-4}
+MOMENTA = {"sgd": 0.0, "momentum": 0.9}
+
+
+def neighbours(nodes, count):
+    """The edges of a random graph, the same for every engine."""
+    return np.random.default_rng(2).integers(nodes, size=(nodes, count))
 
 
 def dense(sizes, activation):
@@ -65,6 +72,79 @@ def transformer(tokens, length, width, heads, hidden, blocks):
     ]
 
 
+def normalised(channels_in, channels_out, size, stride=1, groups=1, padding=None):
+    """A convolution without a bias, and batch norm."""
+    padding = size // 2 if padding is None else padding
+    sizes = (channels_in, channels_out, size, stride, padding, groups)
+    return [("filter", *sizes), ("batchnorm", channels_out)]
+
+
+def basic_block(channels_in, channels_out, stride):
+    """Of a ResNet."""
+    body = [*normalised(channels_in, channels_out, 3, stride), ("relu",)]
+    body += normalised(channels_out, channels_out, 3)
+    reshapes = stride > 1 or channels_in != channels_out
+    return [
+        ("residual", body, normalised(channels_in, channels_out, 1, stride) * reshapes),
+        ("relu",),
+    ]
+
+
+def bottleneck(channels_in, channels_out, stride):
+    """Of a deeper ResNet."""
+    inner = channels_out // 4
+    body = [*normalised(channels_in, inner, 1), ("relu",)]
+    body += [*normalised(inner, inner, 3, stride), ("relu",), *normalised(inner, channels_out, 1)]
+    reshapes = stride > 1 or channels_in != channels_out
+    return [
+        ("residual", body, normalised(channels_in, channels_out, 1, stride) * reshapes),
+        ("relu",),
+    ]
+
+
+def inverted_block(channels_in, channels_out, stride, expansion=4, size=3, activation="silu"):
+    """Of a MobileNet."""
+    inner = channels_in * expansion
+    body = [*normalised(channels_in, inner, 1), (activation,)]
+    body += [*normalised(inner, inner, size, stride, groups=inner), (activation,)]
+    body += normalised(inner, channels_out, 1)
+    return [("residual", body, [])] if stride == 1 and channels_in == channels_out else body
+
+
+def classifier(stem, block, widths, strides, classes):
+    """`widths` starts with that of the stem."""
+    layers = list(stem)
+    for sizes in zip(widths, widths[1:], strides, strict=False):
+        layers += block(*sizes)
+    return [*layers, ("average",), ("flatten",), ("linear", widths[-1], classes)]
+
+
+def small_stem(width, stride=1, activation="relu"):
+    return [*normalised(3, width, 3, stride), (activation,)]
+
+
+def large_stem(width):
+    return [*normalised(3, width, 7, 2), ("relu",), ("overlapping_pool",)]
+
+
+def adversaries(noise, widths):
+    """A DCGAN's generator, and then its discriminator. `widths` goes from the image inwards."""
+    layers, inwards = [], list(zip([3, *widths], widths, strict=False))
+    for a, b in [(widths[-1], noise), *inwards[::-1]]:
+        layers += [("transposed", b, a, 4, *((2, 1) if layers else (1, 0)))]
+        layers += [("batchnorm", a), ("relu",)] if a != 3 else [("tanh",)]
+    for a, b in inwards:
+        layers += [*normalised(a, b, 4, 2, padding=1)[: 1 if a == 3 else 2], ("leaky_relu",)]
+    return [*layers, ("filter", widths[-1], 2, 4, 1, 0, 1), ("flatten",)]
+
+
+def graph_network(nodes, count, sizes):
+    layers = []
+    for a, b in zip(sizes, sizes[1:-1], strict=False):
+        layers += [("neighbours", nodes, count), ("linear", a, b), ("relu",)]
+    return [*layers, ("linear", *sizes[-2:])]
+
+
 _CNN = [
     *convolution(1, 16),
     ("pool",),
@@ -84,6 +164,36 @@ STANDARD = [
     Workload("gpt", transformer(65, 64, 64, 4, 256, 2), (16, 64), "adam", 2.5, 0.6),
     Workload("pinn", dense([2, 32, 32, 32, 1], "tanh"), (256, 2), "adam", 3, loss="burgers"),
 ]
+_RESNET = (basic_block, [64, 64, 64, 128, 128, 256, 256, 512, 512], [1, 1, 2, 1, 2, 1, 2, 1])
+_MOBILE = (inverted_block, [16, 16, 24, 24, 40, 40, 80], [1, 2, 1, 2, 1, 2])
+
+
+def _large(name, layers, batch, optimizer, target, best_peer):
+    """Without an optimizer, it is inference."""
+    trains = optimizer is not None
+    return Workload(
+        name, layers, batch, optimizer or "sgd", target, 0.9, trains=trains, best_peer=best_peer
+    )
+
+
+# fmt: off
+LARGE = [
+    _large("resnet", classifier(small_stem(64), *_RESNET, 10), (32, 3, 32, 32), "momentum",
+           1.8, "torch.channels_last"),
+    _large("resnet-infer", classifier(large_stem(64), *_RESNET, 1000), (1, 3, 224, 224), None,
+           1.2, "onnxruntime"),
+    _large("mobile", classifier(small_stem(16, 2, "silu"), *_MOBILE, 10), (32, 3, 96, 96), "adam",
+           1.7, "torch.channels_last"),
+    _large("nanogpt", transformer(65, 256, 384, 6, 1536, 6), (4, 256), "adam", 1.25, "torch"),
+    _large("long-attention", transformer(65, 4096, 128, 4, 512, 2), (1, 4096), "adam",
+           1.3, "torch"),
+    _large("decode", transformer(8000, 1, 768, 12, 3072, 6), (1, 1), None, 1.2, "onnxruntime"),
+    _large("word2vec", [("skipgram", 100_000, 100)], (512, 7), "sgd", 3, "torch.sparse"),
+    _large("dcgan", adversaries(100, [64, 128, 256]), (32, 100, 1, 1), "adam",
+           1.35, "torch.channels_last"),
+    _large("gnn", graph_network(10_000, 10, [128, 64, 64, 7]), (10_000, 128), "adam", 8, "jax"),
+]
+# fmt: on
 _BY_NAME = {workload.name: workload for workload in STANDARD}
 
 
@@ -103,12 +213,14 @@ VARIANTS = [
 ]
 
 
+def _log_uniform(rng, low, high):
+    return int(np.exp(rng.uniform(np.log(low), np.log(high))))
+
+
 def generated(seed):
     """A model with odd sizes and mixed layers, which nobody has tuned for."""
     rng = np.random.default_rng(seed)
-
-    def size(low, high):
-        return int(np.exp(rng.uniform(np.log(low), np.log(high))))
+    size = partial(_log_uniform, rng)
 
     def activation():
         return str(rng.choice(["relu", "tanh", "sigmoid", "gelu", "silu"]))
@@ -156,7 +268,60 @@ def generated(seed):
     return Workload(f"generated-{seed}", layers, batch, str(rng.choice(["sgd", "adam"])))
 
 
+def generated_large(seed):
+    """A relative of one of the LARGE workloads, with sizes that nobody has tuned for."""
+    rng = np.random.default_rng(seed)
+    size, like = partial(_log_uniform, rng), LARGE[seed % len(LARGE)]
+
+    def stages(width, count, growth):
+        """Widths in steps of 8, as in published networks, and each block's stride."""
+        widths, strides = [width], []
+        for stage in range(count):
+            for block in range(rng.integers(1, 3)):
+                widths.append(round(width * growth**stage / 8) * 8)
+                strides.append(2 if stage and not block else 1)
+        return widths, strides
+
+    if like.name.startswith("resnet"):
+        block, factor = (bottleneck, 3) if rng.random() < 0.3 else (basic_block, 1)
+        widths, strides = stages(8 * size(4, 10) * factor, 4, rng.uniform(1.6, 2))
+        stem = (small_stem if like.trains else large_stem)(widths[0])
+        layers = classifier(stem, block, widths, strides, size(10, 1000))
+        count, side = (size(12, 48), size(24, 48)) if like.trains else (size(1, 5), size(128, 288))
+        batch = (count, 3, side, side)
+    elif like.name == "mobile":
+        activation = str(rng.choice(["relu", "silu"]))
+        block = partial(
+            inverted_block,
+            expansion=int(rng.integers(3, 7)),
+            size=int(rng.choice([3, 3, 5])),
+            activation=activation,
+        )
+        widths, strides = stages(8 * size(2, 4), 4, rng.uniform(1.4, 1.8))
+        layers = classifier(small_stem(widths[0], 2, activation), block, widths, strides, 10)
+        batch = (size(12, 48), 3, side := size(64, 128), side)
+    elif like.name == "dcgan":
+        width, batch = 8 * size(4, 12), (size(16, 64), size(64, 160), 1, 1)
+        layers = adversaries(batch[1], [width << i for i in range(rng.integers(3, 5))])
+    elif like.name == "word2vec":
+        layers, batch = [("skipgram", size(30_000, 300_000), size(50, 300))], (size(256, 2048), 7)
+    elif like.name == "gnn":
+        batch, hidden = (size(3000, 30_000), size(50, 300)), size(32, 160)
+        layers = graph_network(batch[0], size(5, 20), [batch[1], hidden, hidden, size(4, 40)])
+    else:
+        batch, heads, blocks, tokens = {
+            "nanogpt": ((size(2, 8), size(128, 400)), size(4, 9), size(3, 7), size(60, 2000)),
+            "long-attention": ((1, size(1500, 5000)), size(2, 5), 2, size(60, 300)),
+            "decode": ((size(1, 4), 1), size(8, 17), size(4, 9), size(4000, 20_000)),
+        }[like.name]
+        width = heads * int(rng.choice([32, 48, 64, 80]))
+        layers = transformer(tokens, batch[1], width, heads, 4 * width, blocks)
+    return like._replace(name=f"large-{seed}", layers=layers, batch=batch, target=1.7)
+
+
 def named(name):
+    if name.startswith("large-"):
+        return generated_large(int(name.removeprefix("large-")))
     if name.startswith("generated-"):
         return generated(int(name.removeprefix("generated-")))
-    return {workload.name: workload for workload in STANDARD + VARIANTS}[name]
+    return {workload.name: workload for workload in STANDARD + LARGE + VARIANTS}[name]
