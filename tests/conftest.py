@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tinygrad_ko.compiler.function import Compiled
+
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 settings.register_profile(
@@ -33,3 +35,23 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set TINYGRAD_KO_TEST_DATA to a folder with the full data sets")
     return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def compiled_code_runs(request, monkeypatch):
+    """Fails a test whose compiled functions ran eagerly, and so agreed with eager mode trivially.
+
+    A test that means them to is marked `falls_back`. The steps that `fit` compiles are exempt.
+    """
+    run_eagerly, functions = Compiled._run_eagerly, {}
+
+    def noting(compiled, *args):
+        result = run_eagerly(compiled, *args)
+        if not getattr(compiled, "__module__", "").startswith("nn.training"):
+            functions[compiled] = dict(compiled._fallbacks)
+        return result
+
+    monkeypatch.setattr(Compiled, "_run_eagerly", noting)
+    yield
+    if functions and not request.node.get_closest_marker("falls_back"):
+        pytest.fail(f"Compiled functions ran eagerly: {list(functions.values())}", pytrace=False)

@@ -46,6 +46,7 @@ def test_an_argument_changed_in_place_is_changed_for_the_caller(make):
     assert x.tolist() == [8, 5]
 
 
+@pytest.mark.falls_back
 def test_an_argument_that_is_also_state():
     state = tk.Tensor([1.0])
 
@@ -75,6 +76,7 @@ def test_gradients_accumulate_across_calls_and_reach_arguments():
         assert (weight.grad.item(), x.grad.item()) == (3 * calls, 2 * calls)
 
 
+@pytest.mark.falls_back
 def test_backward_inside_reaches_a_graph_outside():
     leaf = tk.Tensor([3.0], requires_grad=True)
     f = tk.jit(lambda x: (x * x).sum().backward())
@@ -136,6 +138,7 @@ def test_ops_without_native_code_run_between_segments():
     assert f.explain(X).through_numpy == ["noted", "sort"]
 
 
+@pytest.mark.falls_back
 def test_a_zero_gradient_wins_over_nan_in_a_product():
     x = np.ones((40, 40))
     x[3] = np.nan
@@ -208,3 +211,15 @@ def test_repeated_steps_share_their_kernels():
 
     counts = [str(tk.jit(rnn).explain(X, np.eye(4), n)).split("(")[1].split()[0] for n in (5, 50)]
     assert counts[0] == counts[1]
+
+
+@pytest.mark.falls_back
+def test_calls_that_run_eagerly_are_counted_and_explained():
+    leaf = tk.Tensor([3.0], requires_grad=True)
+    f = tk.jit(lambda x: (x * x).sum().backward())
+    f(leaf)
+    assert f.fallbacks == 0
+    f(leaf * 2)
+    assert f.fallbacks == 1
+    assert "1 call(s) ran eagerly, since its backward pass" in str(f.explain(leaf))
+    assert "graph of an argument" in f.explain(leaf * 2).reason

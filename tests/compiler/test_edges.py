@@ -55,6 +55,7 @@ def test_a_constant_nan_of_either_sign_wins_a_maximum():
         lambda x, n: x * 1.0 * (n if isinstance(n, numbers.Integral) else 0),
     ],
 )
+@pytest.mark.falls_back
 def test_a_varying_integer_acts_as_pythons_does(f):
     x, compiled = tk.Tensor(np.arange(200, dtype=np.uint8)), tk.jit(f)
     for n in (1, 2, 3, 1, 300, -1, 70):
@@ -71,6 +72,7 @@ def test_a_varying_integer_raises_the_eager_error(f, bad):
         compiled(x, bad)
 
 
+@pytest.mark.falls_back
 def test_a_write_is_seen_through_a_view_among_the_arguments():
     w = tk.Tensor(np.zeros((2, 3)))
     row = w[0]
@@ -103,6 +105,7 @@ def test_the_gradient_of_a_result_ignores_later_writes_to_an_argument():
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.falls_back
 def test_a_call_that_is_repeated_eagerly_keeps_its_kind_of_result():
     f = tk.jit(lambda x, w: tk.grad(lambda w: tk.sqrt(x @ w).sum())(w))
     x, w = np.ones((40, 40)), np.ones((40, 40))
@@ -207,6 +210,7 @@ def test_a_view_that_takes_new_data_is_a_view_no_more():
     assert row.item() == 10
 
 
+@pytest.mark.falls_back
 def test_a_gradient_that_is_passed_and_changed_is_seen_in_its_tensor():
     w = tk.Tensor([1.0], requires_grad=True)
     w.grad = [1.0]

@@ -80,7 +80,10 @@ EXTREMES = {
 
 @eager_and_compiled
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", GRADIENTS)
+@pytest.mark.parametrize(
+    "name",  # a NaN in a matrix gradient is left to eager mode
+    [pytest.param(n, marks=[pytest.mark.falls_back] * (n == "unchosen row")) for n in GRADIENTS],
+)
 def test_gradients_at_hard_points(name, wrap):
     function, point, expected = GRADIENTS[name]
     gradient = wrap(tk.grad(lambda x: function(x).sum()))(np.array(point, np.float32))

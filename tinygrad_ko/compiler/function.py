@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -35,6 +35,25 @@ Result = TypeVar("Result")
 _MOST_VARIANTS = 64
 _MOST_IDLE_BYTES = 256 << 20
 _RETRACES_BEFORE_WARNING = 10
+_FAILED_CHECK = (
+    "the compiled code met a case that it leaves to eager mode, such as a NaN in a matrix "
+    "gradient, or a changed Tensor that is also reached another way"
+)
+
+
+class _Report(Explanation):
+    def __init__(self, plan: Plan | None, reason: str | None, fallbacks: Counter[str]) -> None:
+        self.kernels, self.through_numpy, self.ops = [], [], []
+        if plan is not None:
+            super().__init__(plan)
+        self.reason, self.fallbacks = reason, dict(fallbacks)
+
+    def __str__(self) -> str:
+        now = f"This call runs eagerly, since {self.reason}." if self.reason else super().__str__()
+        past = [f"{n} call(s) ran eagerly, since {why}." for why, n in self.fallbacks.items()]
+        return "\n".join([now, *past])
+
+    __repr__ = __str__
 
 
 def _never(args: Any, kwargs: Any, records: bool) -> Any:
@@ -65,6 +84,7 @@ class Compiled(Generic[Arguments, Result]):
         self.__wrapped__, self._most_threads = function, most_threads
         #: How many times the function has been traced and compiled.
         self.compilations = 0
+        self._fallbacks: Counter[str] = Counter()  # by reason
         self._latest: Launcher = _never
         self._variants: list[Variant] = []  # the most recently used first
         self._newest: Variant | None = None
@@ -81,8 +101,14 @@ class Compiled(Generic[Arguments, Result]):
         if result is MISS:
             result = self._dispatch(args, kwargs, mode.records)
         if result is ALARM:
-            result = self._run_eagerly(args, kwargs, self._variants[0].capture.gives_arrays)
+            gives_arrays = self._variants[0].capture.gives_arrays
+            result = self._run_eagerly(args, kwargs, gives_arrays, _FAILED_CHECK)
         return result  # type: ignore[no-any-return]
+
+    @property
+    def fallbacks(self) -> int:
+        """How many calls ran eagerly. `explain` says why."""
+        return self._fallbacks.total()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Result]:
         return self if instance is None else MethodType(self, instance)
@@ -92,7 +118,10 @@ class Compiled(Generic[Arguments, Result]):
 
     def explain(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Explanation:
         """Describe the kernels that this call would run, without running it."""
-        return Explanation(self._plan(self._capture(args, kwargs)))
+        try:
+            return _Report(self._plan(self._capture(args, kwargs)), None, self._fallbacks)
+        except MustRunEagerly as reason:
+            return _Report(None, str(reason), self._fallbacks)
 
     def profile(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Profile:
         """Time each kernel of this call, without keeping its effects."""
@@ -111,8 +140,8 @@ class Compiled(Generic[Arguments, Result]):
                 return result
             try:
                 variant = self._compile(args, kwargs, records)
-            except MustRunEagerly:
-                return self._run_eagerly(args, kwargs, gives_arrays=False)
+            except MustRunEagerly as reason:
+                return self._run_eagerly(args, kwargs, False, str(reason))
         result = variant.launch(args, kwargs, records)
         return ALARM if result is MISS else result
 
@@ -194,10 +223,11 @@ class Compiled(Generic[Arguments, Result]):
         with collection_paused():  # the finalizers that it runs are no part of the function
             return capture(attempts)
 
-    def _run_eagerly(self, args: Any, kwargs: Any, gives_arrays: bool) -> Any:
+    def _run_eagerly(self, args: Any, kwargs: Any, gives_arrays: bool, reason: str) -> Any:
         """Eager mode raises the right error, or finds the result that native code could not."""
         with all_or_nothing():
             result = self._call_with_tensors(args, kwargs)
+        self._fallbacks[reason] += 1
         if gives_arrays:
             return trees.map_leaves(
                 lambda x: np.array(x)[()] if isinstance(x, Tensor) else x, result
