@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 import tinygrad_ko as tk
+from nn.state import IncompatibleKeys, load_state
 
 __all__ = ["Module", "Parameter"]
 
@@ -32,13 +33,6 @@ class Parameter(tk.Tensor):
         if dtype is None and not (hasattr(data, "dtype") and np.dtype(data.dtype).kind == "f"):
             dtype = np.float32
         super().__init__(data, requires_grad, dtype, name)
-
-
-class IncompatibleKeys(NamedTuple):
-    """What `load_state_dict(strict=False)` passed over."""
-
-    missing_keys: list[str]
-    unexpected_keys: list[str]
 
 
 class Module:
@@ -188,13 +182,18 @@ class Module:
     def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, tk.Tensor]:
         """Snapshots of the parameters and persistent buffers; with `keep_vars`, the very Tensors.
 
-        Further training does not change a snapshot. A tied weight stands under each of its names.
+        Further training does not change a snapshot, but a write to it reaches the module.
+        A tied weight stands under each of its names.
         """
-        return {
-            prefix + _joined(path, name): tensor if keep_vars else tensor.detach()
+        tensors = {
+            prefix + _joined(path, name): tensor
             for path, module in self._walk("", set(), aliases=True)
             for name, tensor in module._own_state()
         }
+        if keep_vars:
+            return tensors
+        snapshots = {tensor: tk.snapshot(tensor) for tensor in tensors.values()}
+        return {name: snapshots[tensor] for name, tensor in tensors.items()}
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True
@@ -203,38 +202,7 @@ class Module:
 
         One name of a tied weight is enough. Unless `strict`, names may be missing or unknown.
         """
-        targets = self.state_dict(keep_vars=True)
-        loaded: dict[int, tuple[str, tk.Array]] = {}
-        problems = []
-        for name, target in targets.items():
-            if name not in state_dict:
-                continue
-            value = state_dict[name]
-            array = value.numpy() if isinstance(value, tk.Tensor) else np.asarray(value)
-            first_name, first = loaded.setdefault(id(target), (name, array))
-            if array.shape != target.shape:
-                problems.append(
-                    f"{name} has shape {array.shape}, but the model's is {target.shape}"
-                )
-            elif not np.can_cast(array.dtype, target.dtype, "same_kind"):
-                problems.append(f"{name} holds {array.dtype}, but the model's is {target.dtype}")
-            elif first is not array and not np.array_equal(first, array, equal_nan=True):
-                problems.append(f"{first_name} and {name} differ, but are tied in the model")
-        keys = IncompatibleKeys(
-            [name for name, target in targets.items() if id(target) not in loaded],
-            [name for name in state_dict if name not in targets],
-        )
-        if strict:
-            labelled = zip(("missing", "unexpected"), keys, strict=True)
-            problems += [
-                f"{kind}: {', '.join(map(str, names))}" for kind, names in labelled if names
-            ]
-        if problems:
-            heading = f"The state does not fit this {type(self).__name__}, so nothing was loaded:"
-            raise RuntimeError("\n  ".join([heading, *problems]))
-        for name, array in loaded.values():
-            targets[name].data = array
-        return keys
+        return load_state(self.state_dict(keep_vars=True), state_dict, strict, type(self).__name__)
 
     # Changes to every member
 

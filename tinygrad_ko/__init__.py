@@ -35,6 +35,7 @@ from tinygrad_ko.core.op import Family as Family
 from tinygrad_ko.core.op import Op as Op
 from tinygrad_ko.core.origin import call_in_scope as call_in_scope
 from tinygrad_ko.core.origin import register_library as register_library
+from tinygrad_ko.core.process import cache_folder as cache_folder
 from tinygrad_ko.core.process import keep_freed_memory as _keep_freed_memory
 from tinygrad_ko.core.tensor import HookHandle as HookHandle
 from tinygrad_ko.core.tensor import Tensor as Tensor
@@ -46,6 +47,7 @@ from tinygrad_ko.core.types import Value as Value
 from tinygrad_ko.core.undo import dry_run as dry_run
 from tinygrad_ko.ops import *
 from tinygrad_ko.ops.define import composite as composite
+from tinygrad_ko.ops.inplace import snapshot as snapshot
 
 register_library(__file__)
 _keep_freed_memory()

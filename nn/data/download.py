@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import gzip
 import hashlib
-import os
 import sys
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
+import tinygrad_ko as tk
 
 FILE_NAMES = (
     "train-images-idx3-ubyte.gz",
@@ -53,8 +52,7 @@ _MAX_UNPACKED = 2**26
 
 def fetch(name: str) -> Path:
     """The folder that holds the checked files of `SOURCES[name]`, unpacked for quick reading."""
-    cache = os.environ.get("TINYGRAD_KO_CACHE") or platformdirs.user_cache_dir("tinygrad_ko")
-    folder, source = Path(cache, "data", name), SOURCES[name]
+    folder, source = tk.cache_folder() / "data" / name, SOURCES[name]
     for file_name, digest in zip(FILE_NAMES, source.digests, strict=True):
         path = folder / file_name.removesuffix(".gz")
         if not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() != digest:

@@ -39,13 +39,15 @@ class Summary:
     def __repr__(self) -> str:
         from rich import box, console, filesize, table, text
 
-        grid = table.Table("module", "type", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        # In ASCII, which every encoding can print.
+        rule = box.Box(str(box.SIMPLE_HEAD).replace("\u2500", "-"), ascii=True)
+        grid = table.Table("module", "type", box=rule, show_edge=False, pad_edge=False)
         called = any(row.calls for row in self.rows)
         if called:
             grid.add_column("output")
         grid.add_column("parameters", justify="right")
         for row in self.rows:
-            output = ", ".join(map(str, row.shapes)) + f" ×{row.calls}" * (row.calls > 1)
+            output = ", ".join(map(str, row.shapes)) + f" x{row.calls}" * (row.calls > 1)
             cells = ["  " * row.level + row.name, row.kind, *[output or "-"] * called]
             grid.add_row(*map(text.Text, cells), f"{row.parameters:,}")
         page = io.StringIO()

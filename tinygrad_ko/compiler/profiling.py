@@ -36,9 +36,9 @@ class Profile:
     def __str__(self) -> str:
         busy = sum(kernel.seconds for kernel in self.kernels) or 1
         lines = [
-            f"{self.seconds * 1e6:,.1f} µs a call, {busy * 1e6:,.1f} µs of work in all threads"
+            f"{self.seconds * 1e6:,.1f} us a call, {busy * 1e6:,.1f} us of work in all threads"
         ]
-        lines.append("        µs  share  GFLOP/s  runs  kernel")
+        lines.append("        us  share  GFLOP/s  runs  kernel")
         for description, runs, seconds, multiply_adds in self.kernels:
             rate = f"{2e-9 * multiply_adds / seconds:.0f}" if multiply_adds and seconds else ""
             lines.append(

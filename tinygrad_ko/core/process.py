@@ -1,12 +1,21 @@
-"""Settings of the whole process: its allocator and its cycle collector."""
+"""Settings of the whole process: its allocator, its cycle collector and its cache folder."""
 
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
+
+
+def cache_folder() -> Path:
+    """Where compiled code and downloads are kept: `$TINYGRAD_KO_CACHE`, or the user's cache."""
+    import platformdirs
+
+    return Path(os.environ.get("TINYGRAD_KO_CACHE") or platformdirs.user_cache_dir("tinygrad_ko"))
 
 
 def keep_freed_memory() -> None:

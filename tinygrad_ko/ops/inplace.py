@@ -18,7 +18,7 @@ from tinygrad_ko.core.modes import current_mode, using
 from tinygrad_ko.core.op import attach
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Array, Value
-from tinygrad_ko.core.views import install, refresh, views_of
+from tinygrad_ko.core.views import install, refresh, tie, views_of
 from tinygrad_ko.ops.elementwise import untracked_view
 from tinygrad_ko.ops.shapes import sliced, with_slice
 
@@ -30,11 +30,40 @@ class Storage(np.ndarray[Any, Any]):
     """As a subclass, it stays the `base` of its windows alone: their views refer to the window."""
 
 
+def snapshot(tensor: Tensor) -> Tensor:
+    """The present values, which later updates of `tensor` leave as they are.
+
+    A write to the snapshot changes `tensor` too, or is an error if `tensor` has moved on.
+    """
+    view: Tensor = untracked_view(tensor)
+    _stop_following(view)
+    return view
+
+
+def _stop_following(view: Tensor) -> None:
+    if view._view_of is not None and (followers := view._view_of.base._views):
+        followers.pop(id(view), None)
+
+
 def write(target: Tensor, value: Value, key: tuple[Any, ...] | None = None) -> None:
     """Overwrite `target`, or its part at a basic index, as NumPy does in place.
 
     `value` has the dtype of `target`. Without a `key`, it is a Tensor of the same shape.
     """
+    snapshots, view = [], target  # these follow their bases only while their own write lasts
+    while (link := view._view_of) is not None and link.base._array is link.base_array:
+        if id(view) not in (link.base._views or ()):
+            tie(view, link.op, link.base, link.params)
+            snapshots.append(view)
+        view = link.base
+    try:
+        _write(target, value, key)
+    finally:
+        for view in snapshots:
+            _stop_following(view)
+
+
+def _write(target: Tensor, value: Value, key: tuple[Any, ...] | None) -> None:
     records = current_mode.get().records
     if key is not None and target._view_of is not None:
         value, key = with_slice(target, value, key=key), None
@@ -42,8 +71,8 @@ def write(target: Tensor, value: Value, key: tuple[Any, ...] | None = None) -> N
         base, op, params = target._view_of.base, *target._view_of[2:]
         if base._array is not target._view_of.base_array:
             raise RuntimeError(
-                "This Tensor is a view of one that has been given new data since, so a write "
-                "would not reach it. Take the view again, or write to a .copy()."
+                "This Tensor is a view or a state_dict() entry of one that has been given new data "
+                "since, so a write would not reach it. Take it again, or write to a .copy()."
             )
         is_data = op is untracked_view
         if records and not is_data and base.requires_grad and not target.requires_grad:

@@ -10,6 +10,10 @@ import math
 import operator
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,8 +21,8 @@ from numpy.typing import DTypeLike
 
 from tinygrad_ko.core.modes import current_mode
 from tinygrad_ko.core.op import Family
-from tinygrad_ko.core.tensor import Tensor, as_array, as_operand, as_tensor, wrap
-from tinygrad_ko.core.types import Shape, Value
+from tinygrad_ko.core.tensor import Tensor, as_array, as_operand, as_tensor
+from tinygrad_ko.core.types import Array, Shape, Value
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import (
     add,
@@ -42,13 +46,69 @@ __all__ = [
 ]  # fmt: skip
 
 _STEP = np.uint64(0x9E3779B97F4A7C15)  # this and the constants of `_mix` are SplitMix64's
-_state = wrap(np.array(int.from_bytes(os.urandom(8)), np.uint64))
 _stepping = threading.Lock()
+
+
+@dataclass(slots=True)
+class _Stream:
+    counter: Array
+    forks: int = 0  # of the process, since the last seed
+
+
+_shared = _Stream(np.array(int.from_bytes(os.urandom(8)), np.uint64))
+_stream = ContextVar("stream", default=_shared)
+
+
+class _State(Tensor):
+    """The counter of the stream in use. It is one Tensor for all, as compiled code holds it."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        self._node = self._grad = self._view_of = self._views = None
+
+    @property
+    def _array(self) -> Array:
+        return _stream.get().counter
+
+    @_array.setter
+    def _array(self, counter: Array) -> None:
+        _stream.get().counter = counter
+
+
+_state = _State()
+
+
+@contextmanager
+def fork_rng() -> Iterator[None]:
+    """Draw from a private copy of the stream, which other threads and later code do not see."""
+    token = _stream.set(_Stream(_state._array))
+    try:
+        yield
+    finally:
+        _stream.reset(token)
+
+
+def _count_fork() -> None:
+    _stream.get().forks += 1
+
+
+def _branch_off() -> None:
+    """Each forked process gets a stream of its own, which follows from the parent's seed."""
+    global _stepping
+    _stepping, forks = threading.Lock(), np.uint64(_stream.get().forks)
+    for stream in (_shared, _stream.get()):
+        stream.counter = np.asarray(_mix(~stream.counter, forks))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork, after_in_child=_branch_off)
 
 
 def manual_seed(seed: int) -> None:
     """Make every later draw, initializer and shuffle reproducible."""
     _state.data = np.array(operator.index(seed) % 2**64, np.uint64)
+    _stream.get().forks = 0
 
 
 seed = manual_seed

@@ -24,10 +24,10 @@ def test_the_table():
     assert lines[0] == "module type output parameters"
     assert lines[2:] == [
         "(model) Net (4, 2) 106",
-        "blocks.0 Sequential (4, 8) ×2 88",
-        "blocks.0.0 Linear (4, 8) ×2 72",
-        "blocks.0.1 BatchNorm1d (4, 8) ×2 16",
-        "blocks.0.2 Dropout (4, 8) ×2 0",
+        "blocks.0 Sequential (4, 8) x2 88",
+        "blocks.0.0 Linear (4, 8) x2 72",
+        "blocks.0.1 BatchNorm1d (4, 8) x2 16",
+        "blocks.0.2 Dropout (4, 8) x2 0",
         "head Linear (4, 2) 18",
         "spare Linear - 16",
         "106 parameters, 104 trainable, 424 bytes",
@@ -52,3 +52,9 @@ def test_names_are_not_markup():
     model = nn.Module()
     model.parts = {"[bold]층": nn.Tanh()}
     assert "parts.[bold]층" in str(summary(model))
+
+
+def test_reports_print_in_any_encoding():
+    model, step = Net(), tk.jit(lambda x: tk.tanh(x @ x.T))
+    for report in (summary(model, X), nn.diagnose(model, X), step.profile(X)):
+        assert str(report).isascii()

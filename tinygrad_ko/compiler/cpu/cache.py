@@ -7,17 +7,10 @@ import hashlib
 import os
 from pathlib import Path
 
+from tinygrad_ko.core.process import cache_folder
+
 MOST_BYTES = 256 << 20
 _DIGEST_BYTES = 32
-
-
-def _folder() -> Path:
-    root = os.environ.get("TINYGRAD_KO_CACHE")
-    if not root:
-        import platformdirs
-
-        root = platformdirs.user_cache_dir("tinygrad_ko")
-    return Path(root, "kernels")
 
 
 def _seal(key: str, code: bytes) -> bytes:
@@ -26,7 +19,7 @@ def _seal(key: str, code: bytes) -> bytes:
 
 def read(key: str) -> bytes | None:
     """The code stored under `key`, if it is there and whole."""
-    path = _folder() / f"{key}.o"
+    path = cache_folder() / "kernels" / f"{key}.o"
     try:
         stored = path.read_bytes()
     except OSError:
@@ -39,7 +32,7 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, code: bytes) -> None:
     """Store `code`, so that other processes see all of it or none."""
-    folder = _folder()
+    folder = cache_folder() / "kernels"
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = folder / f"{key}.{os.urandom(8).hex()}.part"

@@ -32,6 +32,11 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the midd
     )
 
 
+#: The optimization level, relocation model and code model. A JIT's default code model has 64-bit
+#: addresses: LLVM maps code and constants separately, and they may land gigabytes apart.
+_GENERATOR_OPTIONS = (2, "static", "jitdefault")
+
+
 def _machine(target: Target) -> Any:
     import llvmlite.binding as llvm
 
@@ -41,7 +46,7 @@ def _machine(target: Target) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
     kind = llvm.Target.from_triple(target.triple)
-    return kind.create_target_machine(target.cpu, target.features, 2, "pic", "small", jit=True)
+    return kind.create_target_machine(target.cpu, target.features, *_GENERATOR_OPTIONS, jit=True)
 
 
 def object_code(source: str, target: Target) -> bytes:
@@ -49,7 +54,8 @@ def object_code(source: str, target: Target) -> bytes:
     import llvmlite.binding as llvm
 
     # The source stands for the graph and for the version of this compiler alike.
-    key = hashlib.sha256(repr((llvm.llvm_version_info, target, source)).encode()).hexdigest()
+    recipe = llvm.llvm_version_info, _GENERATOR_OPTIONS, target, source
+    key = hashlib.sha256(repr(recipe).encode()).hexdigest()
     code = cache.read(key)
     if code is None:
         machine = _machine(target)
