@@ -40,7 +40,7 @@ def load_state(
         array, first = fetch(name), sources.setdefault(target, name)
         if array.shape != target.shape:
             problems.append(f"{name} has shape {array.shape}, but the model's is {target.shape}")
-        elif not np.can_cast(*map(_plain, (array.dtype, target.dtype)), "same_kind"):
+        elif not np.can_cast(_plain(array.dtype), _plain(target.dtype), "same_kind"):
             problems.append(f"{name} holds {array.dtype}, but the model's is {target.dtype}")
         elif first != name and not np.array_equal(fetch(first), array, equal_nan=True):
             problems.append(f"{first} and {name} differ, but are tied in the model")

@@ -54,7 +54,8 @@ def test_names_are_not_markup():
     assert "parts.[bold]층" in str(summary(model))
 
 
-def test_reports_print_in_any_encoding():
+def test_reports_print_in_korean_and_western_code_pages():
     model, step = Net(), tk.jit(lambda x: tk.tanh(x @ x.T))
-    for report in (summary(model, X), nn.diagnose(model, X), step.profile(X)):
-        assert str(report).isascii()
+    for report in (summary(model, X), nn.diagnose(model, X), step.profile(X), step.explain(X)):
+        for encoding in ("cp949", "cp1252"):
+            assert str(report).encode(encoding).decode(encoding) == str(report)
