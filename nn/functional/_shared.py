@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,18 @@ def floating(x: Value, like: Value = None) -> Value:
     if x.dtype.kind == "f":
         return x
     return tk.astype(x, like.dtype if like is not None and like.dtype.kind == "f" else np.float32)
+
+
+def widened(x: Value) -> Value:
+    """`x` in at least float32: sums and squares overflow half precision."""
+    return x if x.dtype.itemsize >= 4 else tk.astype(x, np.float32)
+
+
+def applied(function: Callable[..., Value], x: Value, inplace: bool, **params: Any) -> Value:
+    """`function` of `x` as floats, which with `inplace` is written into `x`."""
+    if inplace:
+        return tk.apply_in_place(lambda x: function(floating(x), **params), x)
+    return function(floating(x), **params)
 
 
 def shaped(x: Value, shape: tk.Shape) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import tinygrad_ko as tk
-from nn.functional._shared import floating
+from nn.functional._shared import applied, floating
 from tinygrad_ko import Value, sigmoid, tanh
 
 __all__ = [
@@ -19,8 +19,8 @@ _CUBIC_TERM = 0.044715 * _LINEAR_TERM
 
 
 def relu(input: Value, inplace: bool = False) -> Value:
-    """`max(x, 0)`. Here and below, `inplace` is accepted for PyTorch's sake and has no effect."""
-    return tk.relu(input)
+    """`max(x, 0)`. Here and below, `inplace` writes the result into `input`."""
+    return tk.apply_in_place(tk.relu, input) if inplace else tk.relu(input)
 
 
 def softmax(input: Value, dim: int = -1) -> Value:
@@ -44,7 +44,7 @@ def _leaky_relu(x: Value, slope: float) -> Value:
 
 def leaky_relu(input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Value:
     """x where it is positive, else `negative_slope * x`."""
-    return _leaky_relu(floating(input), slope=float(negative_slope))
+    return applied(_leaky_relu, input, inplace, slope=float(negative_slope))
 
 
 @tk.composite(
@@ -78,7 +78,7 @@ def _elu(x: Value, alpha: float) -> Value:
 
 def elu(input: Value, alpha: float = 1.0, inplace: bool = False) -> Value:
     """x where it is positive, else `alpha * (exp(x) - 1)`."""
-    return _elu(floating(input), alpha=float(alpha))
+    return applied(_elu, input, inplace, alpha=float(alpha))
 
 
 def _silu_rule(grad: Value, out: Value, x: Value) -> Value:
@@ -93,7 +93,7 @@ def _silu(x: Value) -> Value:
 
 def silu(input: Value, inplace: bool = False) -> Value:
     """`x * sigmoid(x)`, also called swish."""
-    return _silu(floating(input))
+    return applied(_silu, input, inplace)
 
 
 @tk.composite(lambda grad, out, x: tk.chain(grad, sigmoid(x)), family=ELEMENTWISE)

@@ -125,7 +125,8 @@ def _bounded_log(x: Value) -> Value:
 
 
 def _binary_rule(grad: Value, out: Value, p: Value, target: Value) -> Value:
-    return tk.chain(grad, (p - target) / tk.maximum(p * (1 - p), 1e-12))
+    least = 1e-12 if p.dtype != np.float16 else 1e-4  # its reciprocal must be finite
+    return tk.chain(grad, (p - target) / tk.maximum(p * (1 - p), least))
 
 
 @tk.composite(
@@ -137,15 +138,30 @@ def _binary_cross_entropy(p: Value, target: Value) -> Value:
     return (target - 1) * _bounded_log(1 - p) - target * _bounded_log(p)
 
 
+def _may_be_saturated(p: Value) -> bool:
+    if not getattr(p, "requires_grad", False):
+        return False
+    return tk.is_traced() or bool((abs(p.detach().numpy() - 0.5) > 0.49).any())
+
+
 def binary_cross_entropy(
     input: Value, target: Value, weight: Value = None, *, reduction: str = "mean"
 ) -> Value:
-    """`-t log p - (1 - t) log(1 - p)` for probabilities p. The form with logits is steadier."""
+    """`-t log p - (1 - t) log(1 - p)` for probabilities p.
+
+    If the graph shows that p is a sigmoid's output, its logit gives the exact loss and gradient
+    even where p has been rounded to 0 or 1. Otherwise such a p costs at most 100.
+    """
     name = "binary_cross_entropy"
     p, target = _pair(name, input, target)
+    logit = tk.input_of(p, tk.sigmoid) if _may_be_saturated(p) else None
     p = _probabilities(p, f"{name} takes probabilities, but got {{}}. Use {name}_with_logits.")
     target = _probabilities(target, f"{name}: targets lie between 0 and 1, but one is {{}}.")
     losses = _binary_cross_entropy(p, target)
+    if logit is not None:
+        # The first two terms cancel. They keep `p` in the graph, for its hooks and its gradient.
+        losses = losses - _binary_cross_entropy(tk.sigmoid(logit), target)
+        losses = losses + _binary_cross_entropy_with_logits(logit, target)
     return reduced(losses if weight is None else losses * _weights(name, weight, p), reduction)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._geometry import batched
-from nn.functional._shared import floating
+from nn.functional._shared import applied
 from tinygrad_ko import Value
 
 __all__ = ["dropout", "dropout1d", "dropout2d"]
@@ -25,28 +25,29 @@ def check_probability(p: float) -> float:
     return float(p)
 
 
-def _drop(input: Value, p: float, training: bool, shared_axes: int) -> Value:
+def _drop(input: Value, p: float, training: bool, inplace: bool, shared_axes: int) -> Value:
     p = check_probability(p)
     if p == 0 or not training:
         return input
-    x = floating(input)
-    shape = x.shape[: x.ndim - shared_axes] + (1,) * shared_axes
+    input = tk.as_array(input)
+    shape = input.shape[: input.ndim - shared_axes] + (1,) * shared_axes
     keep = tk.random.random(shape, np.float32) >= p
-    return _dropout(x, keep, scale=1 / (1 - p) if p < 1 else 0.0)
+    scale = 1 / (1 - p) if p < 1 else 0.0
+    return applied(lambda x: _dropout(x, keep, scale=scale), input, inplace)
 
 
 def dropout(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
     """In training, zero each element with probability `p` and scale the rest by 1 / (1 - p)."""
-    return _drop(input, p, training, 0)
+    return _drop(input, p, training, inplace, 0)
 
 
 def dropout1d(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
     """`dropout` of whole channels of (N, C, L)."""
     batched("dropout1d", tk.as_array(input), 1)
-    return _drop(input, p, training, 1)
+    return _drop(input, p, training, inplace, 1)
 
 
 def dropout2d(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
     """`dropout` of whole channels of (N, C, H, W)."""
     batched("dropout2d", tk.as_array(input), 2)
-    return _drop(input, p, training, 2)
+    return _drop(input, p, training, inplace, 2)

@@ -9,7 +9,7 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._geometry import Size, as_shape
-from nn.functional._shared import add_into, floating, laid_out_like, shaped, with_shape
+from nn.functional._shared import add_into, floating, laid_out_like, shaped, widened, with_shape
 from tinygrad_ko import Shape, Value
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
@@ -21,10 +21,21 @@ def _mean(x: Value, axes: Shape) -> Value:
     )
 
 
+def _centred(x: Value, axes: Shape) -> tuple[Value, Value]:
+    """`x` less its mean, and the mean.
+
+    Subtracting one of the elements first is exact where they lie close together, so the rounding
+    of a large mean does not pass for their spread.
+    """
+    first = x[tuple([slice(1 if axis in axes else None) for axis in range(x.ndim)])]
+    shifted = x - first
+    offset = _mean(shifted, axes)
+    return add_into(shifted, -offset), first + offset
+
+
 def _standardized(x: Value, axes: Shape, eps: float, centred: bool) -> tuple[Value, Value]:
-    """`x` with variance 1, and the factor that made it so."""
-    if centred:
-        x = x - _mean(x, axes)
+    """`x` with variance 1, and the factor that made it so, in at least float32."""
+    x = _centred(widened(x), axes)[0] if centred else widened(x)
     factor = 1 / tk.sqrt(_mean(x * x, axes) + eps)
     return x * factor, factor
 
@@ -42,7 +53,7 @@ def _normalization(name: str, centred: bool = True) -> tk.Op:
         eps: float,
     ) -> list[Value]:
         unit, factor = _standardized(x, axes, eps, centred)
-        grad, grads = laid_out_like(grad, unit), [None] * len(needed)
+        grad, grads = laid_out_like(widened(grad), unit), [None] * len(needed)
         if affine:
             weight = affine[0]
             lengths = (1,) * (x.ndim - weight.ndim) + weight.shape
@@ -64,7 +75,10 @@ def _normalization(name: str, centred: bool = True) -> tk.Op:
         out = _standardized(x, axes, eps, centred)[0]
         if weight is not None:
             out = out * weight
-        return out if bias is None else add_into(out, bias)
+        if bias is not None:
+            out = add_into(out, bias)
+        dtypes = [each.dtype for each in (x, weight, bias) if each is not None]
+        return tk.astype(out, np.result_type(*dtypes), copy=False)
 
     return op
 
@@ -162,9 +176,10 @@ def batch_norm(
         if len(running) != 2:
             raise ValueError("batch_norm needs running_mean and running_var, or training=True.")
         mean, variance = (shaped(value, column) for value in running)
-        factor = (affine[0] if affine else 1) / tk.sqrt(variance + float(eps))
-        out = (x - mean) * factor
-        return out + affine[1] if len(affine) == 2 else out
+        factor = (affine[0] if affine else 1) / tk.sqrt(widened(variance) + float(eps))
+        out = (widened(x) - mean) * factor
+        dtype = np.result_type(*[each.dtype for each in (x, *running, *affine)])
+        return tk.astype(out + affine[1] if len(affine) == 2 else out, dtype, copy=False)
     count = math.prod([x.shape[axis] for axis in axes])
     if count < 2:
         raise ValueError(
@@ -180,8 +195,7 @@ def batch_norm(
 def _track(x: Value, axes: Shape, count: int, momentum: Value, *running: Value) -> None:
     if len(running) != 2 or not all(isinstance(value, tk.Tensor) for value in running):
         raise TypeError("batch_norm updates running_mean and running_var: pass both, as Tensors.")
-    mean = _mean(x, axes)
-    deviation = x - mean
+    deviation, mean = _centred(widened(x), axes)
     variance = _mean(deviation * deviation, axes) * (count / (count - 1))
     for kept, seen in zip(running, (mean, variance), strict=True):
         kept.data = kept * (1 - momentum) + seen.reshape(kept.shape) * momentum
@@ -190,4 +204,5 @@ def _track(x: Value, axes: Shape, count: int, momentum: Value, *running: Value) 
 def normalize(input: Value, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Value:
     """`input` divided by its `p`-norm along `dim`."""
     x = floating(input)
-    return x / tk.maximum(tk.linalg.norm(x, p, axis=dim, keepdims=True), eps)
+    norms = tk.linalg.norm(widened(x), p, axis=dim, keepdims=True)
+    return tk.astype(x / tk.maximum(norms, eps), x.dtype, copy=False)

@@ -13,7 +13,7 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._geometry import Margins, Size, batched, check_fit, padded, per_axis, spans
-from nn.functional._shared import floating, laid_out_like, named
+from nn.functional._shared import floating, laid_out_like, named, widened
 from tinygrad_ko import Shape, Value
 
 __all__ = [
@@ -47,19 +47,30 @@ def _overlap_add(grads: Value, shape: Shape, size: Shape, stride: Shape, dilatio
     return tk.embed(*pieces, keys=tuple(keys), shape=shape)
 
 
-def _max_rule(grad: Value, out: Value, x: Value, **window: Shape) -> Value:
-    """The first of equal maxima takes the whole gradient."""
+def _max_rule(grad: Value, out: Value, x: Value, margins: Margins = (), **window: Shape) -> Value:
+    """The first of equal maxima, or the first NaN, takes the whole gradient. Padding takes none."""
     grad, size = laid_out_like(grad, out), window["size"]
+    inside = None
+    if any(map(any, margins)):
+        lengths = [n - sum(pair) for n, pair in zip(x.shape[2:], margins, strict=True)]
+        inside = np.pad(np.ones(lengths, bool), margins)[None, None]
+
+    def is_maximum(part: Callable[[Value], Value], peak: Value) -> Value:
+        values = part(x)
+        hit = (values == peak) | (values != values)
+        return hit if inside is None else hit & part(inside)
+
     if (count := math.prod(size)) > _MOST_SLICES:
         expand, axes = (..., *[None] * len(size)), tuple(range(-len(size), 0))
         offsets = np.arange(count, dtype=np.int32).reshape(size)
-        hits = tk.where(tk.windows(x, **window) == out[expand], offsets, count - 1)
+        found = is_maximum(functools.partial(tk.windows, **window), out[expand])
+        hits = tk.where(found, offsets, count - 1)
         chosen = offsets == hits.min(axes, keepdims=True)
         return _overlap_add(tk.masked(grad[expand], chosen), x.shape, **window)
     keys, pieces = tk.window_keys(x.shape, **window), []
     waiting = None
     for key in keys[:-1]:
-        hit = x[key] == out
+        hit = is_maximum(operator.itemgetter(key), out)
         hit, waiting = (hit, ~hit) if waiting is None else (hit & waiting, waiting & ~hit)
         pieces.append(tk.masked(grad, hit))
     pieces.append(grad if waiting is None else tk.masked(grad, waiting))
@@ -67,7 +78,8 @@ def _max_rule(grad: Value, out: Value, x: Value, **window: Shape) -> Value:
 
 
 @tk.composite(_max_rule)
-def _max_pool(x: Value, **window: Shape) -> Value:
+def _max_pool(x: Value, margins: Margins = (), **window: Shape) -> Value:
+    """`x` has its `margins` of -inf already."""
     return _pool(x, tk.maximum, tk.max, **window)
 
 
@@ -79,7 +91,8 @@ def _average_rule(grad: Value, out: Value, x: Value, **window: Shape) -> Value:
 
 @tk.composite(_average_rule, family=tk.Family.LINEAR)
 def _avg_pool(x: Value, **window: Shape) -> Value:
-    return _pool(x, operator.add, tk.sum, **window) / math.prod(window["size"])
+    sums = _pool(widened(x), operator.add, tk.sum, **window)
+    return tk.astype(sums / math.prod(window["size"]), x.dtype, copy=False)
 
 
 def _layout(
@@ -115,7 +128,7 @@ def _max_pooling(rank: int) -> Callable[..., Value]:
         """The largest element of each window of (N, C, *spatial). Windows tile by default."""
         x = batched(name, floating(input), rank)
         window, margins = _layout(name, x.shape, kernel_size, stride, padding, dilation, ceil_mode)
-        out = _max_pool(padded(x, margins, -math.inf), **window)
+        out = _max_pool(padded(x, margins, -math.inf), margins=margins, **window)
         return out if np.ndim(input) == x.ndim else out[0]
 
     return named(pool, name)

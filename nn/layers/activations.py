@@ -1,4 +1,4 @@
-"""Activation functions as layers. Each keeps its input's shape; `inplace` has no effect."""
+"""Activation functions as layers. Each keeps its input's shape."""
 
 from __future__ import annotations
 
@@ -33,20 +33,20 @@ class ReLU(Module):
     """`max(x, 0)`."""
 
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
 
     def forward(self, input: Value) -> Value:
-        return F.relu(input)
+        return F.relu(input, self.inplace)
 
 
 class LeakyReLU(Module):
     """x where it is positive, else `negative_slope * x`."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
-        self.negative_slope = negative_slope
+        self.negative_slope, self.inplace = negative_slope, inplace
 
     def forward(self, input: Value) -> Value:
-        return F.leaky_relu(input, self.negative_slope)
+        return F.leaky_relu(input, self.negative_slope, self.inplace)
 
 
 class PReLU(Module):
@@ -71,10 +71,10 @@ class ELU(Module):
     """x where it is positive, else `alpha * (exp(x) - 1)`."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        self.alpha = alpha
+        self.alpha, self.inplace = alpha, inplace
 
     def forward(self, input: Value) -> Value:
-        return F.elu(input, self.alpha)
+        return F.elu(input, self.alpha, self.inplace)
 
 
 class GELU(Module):
@@ -91,10 +91,10 @@ class SiLU(Module):
     """`x * sigmoid(x)`."""
 
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
 
     def forward(self, input: Value) -> Value:
-        return F.silu(input)
+        return F.silu(input, self.inplace)
 
 
 class Softplus(Module):

@@ -1,4 +1,4 @@
-"""Dropout layers. They act in training only; `inplace` has no effect."""
+"""Dropout layers. They act in training only."""
 
 from __future__ import annotations
 
@@ -14,21 +14,21 @@ class Dropout(Module):
     """Zeroes each element with probability `p`, and scales the rest by 1 / (1 - p)."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        self.p = check_probability(p)
+        self.p, self.inplace = check_probability(p), inplace
 
     def forward(self, input: Value) -> Value:
-        return F.dropout(input, self.p, self.training)
+        return F.dropout(input, self.p, self.training, self.inplace)
 
 
 class Dropout1d(Dropout):
     """Drops whole channels of (N, C, L)."""
 
     def forward(self, input: Value) -> Value:
-        return F.dropout1d(input, self.p, self.training)
+        return F.dropout1d(input, self.p, self.training, self.inplace)
 
 
 class Dropout2d(Dropout):
     """Drops whole channels of (N, C, H, W)."""
 
     def forward(self, input: Value) -> Value:
-        return F.dropout2d(input, self.p, self.training)
+        return F.dropout2d(input, self.p, self.training, self.inplace)

@@ -194,7 +194,7 @@ def test_repr():
         "  (0): Sequential(",
         "    (0): Linear(in_features=1, out_features=2)",
         "  )",
-        "  (1): Dropout(p=0.5)",
+        "  (1): Dropout(p=0.5, inplace=False)",
         ")",
     ]
 

@@ -42,6 +42,7 @@ def test_every_public_op_has_a_row():
     modules = {"linalg", "random"}
     # These are not functions of their arguments' values alone, and have tests of their own.
     others = {*tk.random.__all__, "nonzero", "stop_gradient", "window_keys"}
+    others |= {"apply_in_place", "input_of"}
     covered = [inspect.unwrap(row.function) for row in ROWS]
     missing = {n for n in public - modules - others if inspect.unwrap(lookup(tk, n)) not in covered}
     assert not missing

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko.core import views
+from tinygrad_ko.core.cuts import cuts_allowed
 from tinygrad_ko.core.modes import no_grad
 from tinygrad_ko.core.tensor import Tensor, check_dtype, wrap
 from tinygrad_ko.core.types import Array, Value
@@ -23,7 +24,8 @@ def numerical_gradient(f: Callable[[Any], Value], x: Value, h: float = 1e-4) -> 
     """(f(x + h) - f(x - h)) / 2h for each element of `x`, as a float64 ndarray.
 
     `f` gets float64 values, whatever the dtype of `x`. It may also ignore its argument and read
-    `x` itself: a Tensor or a float ndarray is perturbed in place, and restored exactly.
+    `x` itself: a Tensor or a float ndarray is perturbed in place. It is restored exactly after
+    each call, whatever `f` writes to it.
     """
     if not 0 < h < math.inf:
         raise ValueError(f"The step h must be a positive number, not {h}.")
@@ -36,7 +38,7 @@ def numerical_gradient(f: Callable[[Any], Value], x: Value, h: float = 1e-4) -> 
         steps = np.maximum((size + float(h)) - size, np.spacing(size)).astype(float)
     values, gradient = values.astype(float), np.zeros(values.shape)
     perturbing = _tensor_at(f, x) if isinstance(x, Tensor) else _array_at(f, x, in_place)
-    with perturbing as value_at:
+    with perturbing as value_at, cuts_allowed():
         for index in np.ndindex(values.shape):
             centre, step = float(values[index]), float(steps[index])
             rise = value_at(index, centre + step) - value_at(index, centre - step)
@@ -50,16 +52,16 @@ def numerical_gradient(f: Callable[[Any], Value], x: Value, h: float = 1e-4) -> 
 def _array_at(f: Callable[[Any], Value], x: Any, in_place: bool) -> Iterator[_ValueAt]:
     argument = x if in_place and x.dtype == np.float64 else np.array(x, dtype=float)
     arrays = [argument, x] if in_place and argument is not x else [argument]
+    originals = [array.copy() for array in arrays]
 
     def value_at(index: tuple[int, ...], number: float) -> float:
-        originals = [array[index] for array in arrays]
         try:
             for array in arrays:
                 array[index] = number
             return _number(f(argument))
         finally:
             for array, original in zip(arrays, originals, strict=True):
-                array[index] = original
+                array[...] = original
 
     yield value_at
 
@@ -76,11 +78,11 @@ def _tensor_at(f: Callable[[Any], Value], x: Tensor) -> Iterator[_ValueAt]:
     def value_at(index: tuple[int, ...], number: float) -> float:
         moved = values.copy()
         moved[index] = number
+        hold(original.astype(float))
         with no_grad():
             inplace.write(x, wrap(moved))
-        return _number(f(x))
+        return _number(f(x.copy()))
 
-    hold(original.astype(float))
     try:
         yield value_at
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import warnings
 import weakref
@@ -13,6 +14,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import DTypeLike
 
+from tinygrad_ko.core.cuts import is_formatting, is_live
 from tinygrad_ko.core.modes import current_mode, no_grad
 from tinygrad_ko.core.node import Node, new_leaf
 from tinygrad_ko.core.origin import is_library
@@ -32,12 +34,15 @@ RAW_TYPES = NUMBER_TYPES | {ndarray, *np.sctypeDict.values()}
 class Tensor(Operators):
     """A copy of `data` that follows NumPy's rules and can be differentiated."""
 
-    __slots__ = ("__weakref__", "_array", "_grad", "_is_scalar", "_node", "_view_of", "_views")
+    __slots__ = (
+        "__weakref__", "_array", "_grad", "_is_scalar", "_node", "_swept", "_view_of", "_views",
+    )  # fmt: skip
 
     _array: Array  # never written to while anything else refers to it
     _node: Node | None
     _grad: Tensor | Array | None  # an array is wrapped when first asked for
     _is_scalar: bool  # where NumPy would have a number, not an array; else usually left unset
+    _swept: int  # the serial of the node from which `backward` last started; else unset
     _view_of: ViewOf | None
     _views: dict[int, weakref.ReferenceType[Tensor]] | None
 
@@ -52,6 +57,11 @@ class Tensor(Operators):
         source = as_operand(data) if isinstance(data, list | tuple) else data
         if isinstance(source, Tensor):
             source._refuse_to_cut("Tensor(...)")
+            if source is not data and not requires_grad and source._is_live():
+                raise TypeError(
+                    "Tensor([...]) would cut the graph of the Tensors in the list. "
+                    "Use tk.array or tk.stack to keep it, or .detach() them first."
+                )
             source = source.detach()
             self._array = (source if dtype is None else source.astype(dtype))._array
         else:
@@ -217,6 +227,11 @@ class Tensor(Operators):
                 "value as it is, with tk or NumPy functions, or call .detach() first."
             )
 
+    def _is_live(self) -> bool:
+        """Whether this value's gradient is still to be taken."""
+        node = self._node
+        return node is not None and getattr(self, "_swept", None) != node.serial and is_live(node)
+
     def numpy(self) -> Array:
         """The present values as a read-only ndarray, which no later update changes."""
         self._refuse_to_cut(".numpy(), a pickle or the copy module")
@@ -238,10 +253,24 @@ class Tensor(Operators):
 
     def __float__(self) -> float:
         self._refuse_to_cut("float() or a function of the math module")
+        if self._is_live() and not is_formatting(_getframe(1)):
+            raise TypeError(
+                "float(), the math module and storing into an ndarray would cut the graph of a "
+                "Tensor that requires a gradient. Compute with tk or NumPy functions and store "
+                "into tk.zeros to keep it, or call .item() for the number alone."
+            )
         return float(self._read("float()").item())
+
+    def __floor__(self) -> int:
+        return math.floor(self._read("math.floor()").item())  # type: ignore[no-any-return]
+
+    def __ceil__(self) -> int:
+        return math.ceil(self._read("math.ceil()").item())  # type: ignore[no-any-return]
 
     def __int__(self) -> int:
         return int(self._read("int()").item())
+
+    __trunc__ = __int__
 
     def __index__(self) -> int:
         return self._read("using it as a Python index").__index__()
@@ -250,7 +279,7 @@ class Tensor(Operators):
         return bool(self._read("`if`, `while` or bool()"))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        if self.requires_grad and current_mode.get().records:
+        if self._is_live():
             raise TypeError(
                 "Turning a Tensor that requires a gradient into an ndarray would cut its graph. "
                 "Use tk.array, tk.stack or tk.zeros to keep it, or .numpy() for the values alone."

@@ -51,6 +51,15 @@ def _parameters(op: Callable[..., Any]) -> tuple[int, set[str]]:
     return sys.maxsize if spec.varargs else len(spec.args), {*spec.args, *spec.kwonlyargs}
 
 
+def defers_to(other: Any) -> bool:
+    """Whether an operator is left to `other`: it asks for that, or is no array of numbers."""
+    if getattr(other, "__array_ufunc__", True) is None:
+        return True
+    if isinstance(other, list | tuple) or hasattr(other, "__array__"):
+        return False
+    return np.asarray(other).dtype.kind not in "biufc"
+
+
 def call_ufunc(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:
     """`Tensor.__array_ufunc__`."""
     op = _op_for(ufunc)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from tinygrad_ko import ops
 from tinygrad_ko.autodiff import reverse
 from tinygrad_ko.core.modes import current_mode, no_grad
-from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar
+from tinygrad_ko.core.tensor import RAW_TYPES, Tensor, as_tensor, is_scalar
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.core.views import rebind
 from tinygrad_ko.methods import dispatch
+from tinygrad_ko.methods.dispatch import defers_to
 from tinygrad_ko.ops.inplace import write
 
 Method = Callable[..., Tensor]
+
+_OPERANDS = RAW_TYPES | {Tensor}  # the usual ones, which need no closer look
 
 
 def _method(name: str) -> Method:
@@ -30,18 +34,42 @@ def _method(name: str) -> Method:
 
 def _operator(name: str) -> Method:
     op = getattr(ops, name)
-    return lambda self, other: op(self, other)
+    return lambda self, other: (
+        op(self, other) if type(other) in _OPERANDS or not defers_to(other) else NotImplemented
+    )
+
+
+def _comparison(name: str, compare: Callable[[Any, Any], Any]) -> Method:
+    """A comparison has no gradient, so an operand that takes it over may have the values."""
+    op = getattr(ops, name)
+
+    def method(self: Tensor, other: Any) -> Any:
+        if type(other) in _OPERANDS or not defers_to(other):
+            return op(self, other)
+        if self.requires_grad and hasattr(other, "__array_ufunc__"):
+            return compare(self.detach(), other)
+        return NotImplemented
+
+    return method
 
 
 def _reflected(name: str) -> Method:
     op = getattr(ops, name)
-    return lambda self, other: op(other, self)
+    return lambda self, other: (
+        op(other, self) if type(other) in _OPERANDS or not defers_to(other) else NotImplemented
+    )
 
 
 def _augmented(name: str) -> Method:
     """`+=` and its kin. A scalar is replaced as a number is, so other names keep the old value."""
     op = getattr(ops, name)
-    return lambda self, other: op(self, other) if is_scalar(self) else _update(name, self, other)
+
+    def method(self: Tensor, other: Any) -> Any:
+        if not is_scalar(self):
+            return _update(name, self, other)
+        return NotImplemented if defers_to(other) else op(self, other)
+
+    return method
 
 
 def _update(name: str, target: Any, other: Value) -> Tensor:
@@ -120,10 +148,10 @@ class Operators:
     __ixor__: Method = _augmented("bitwise_xor")
     __ilshift__: Method = _augmented("left_shift")
     __irshift__: Method = _augmented("right_shift")
-    __lt__: Method = _method("less")
-    __le__: Method = _method("less_equal")
-    __gt__: Method = _method("greater")
-    __ge__: Method = _method("greater_equal")
+    __lt__: Method = _comparison("less", operator.lt)
+    __le__: Method = _comparison("less_equal", operator.le)
+    __gt__: Method = _comparison("greater", operator.gt)
+    __ge__: Method = _comparison("greater_equal", operator.ge)
     __neg__: Method = _method("negative")
     __pos__: Method = _method("positive")
     __abs__: Method = _method("absolute")
@@ -131,14 +159,9 @@ class Operators:
     __getitem__: Method = _method("getitem")
     __divmod__: Method = _method("divmod")
     __round__: Method = _method("round")
+    __eq__: Callable[..., Any] = _comparison("equal", operator.eq)
+    __ne__: Callable[..., Any] = _comparison("not_equal", operator.ne)
     __hash__ = object.__hash__
-
-    def __eq__(self, other: object) -> Any:
-        return NotImplemented if other is None or type(other) is str else ops.equal(self, other)
-
-    def __ne__(self, other: object) -> Any:
-        incomparable = other is None or type(other) is str
-        return NotImplemented if incomparable else ops.not_equal(self, other)
 
     def __setitem__(self, key: Any, value: Value) -> None:
         ops.indexing.setitem(cast("Tensor", self), key, value)
@@ -159,7 +182,10 @@ class Operators:
         self, gradient: Value = None, retain_graph: bool = False, create_graph: bool = False
     ) -> None:
         """Add this Tensor's gradient to the `.grad` of each leaf that it was computed from."""
-        reverse.backward(cast("Tensor", self), gradient, retain_graph, create_graph)
+        tensor = cast("Tensor", self)
+        reverse.backward(tensor, gradient, retain_graph, create_graph)
+        if tensor.grad_fn is not None:
+            tensor._swept = tensor.grad_fn.serial
 
     @property
     def data(self) -> Tensor:

@@ -14,6 +14,7 @@ from tinygrad_ko.ops.elementwise import *
 from tinygrad_ko.ops.elementwise import untracked_view as untracked_view
 from tinygrad_ko.ops.functions import *
 from tinygrad_ko.ops.indexing import *
+from tinygrad_ko.ops.lookback import *
 from tinygrad_ko.ops.matrices import *
 from tinygrad_ko.ops.products import *
 from tinygrad_ko.ops.random import *

@@ -58,7 +58,7 @@ def _embed(*pieces: Any, keys: tuple[Key, ...], shape: Shape) -> Array:
 
 
 def _with_slice(x: Array, value: Any, key: Key) -> Array:
-    out = x.copy("K")
+    out = np.array(x, order="K")  # a gradient without axes may be a NumPy scalar
     out[key] = value
     return out
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from tinygrad_ko.ops.indexing import getitem, in_range, key_along_axis, scatter_
 from tinygrad_ko.ops.reductions import cumsum
 from tinygrad_ko.ops.shapes import broadcast_to, ravel, reshape
 
-__all__ = ["copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask"]
+__all__ = [
+    "apply_in_place", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask",
+]  # fmt: skip
 
 
 def _overwrite(target: Value, value: Value) -> None:
@@ -24,6 +27,18 @@ def _overwrite(target: Value, value: Value) -> None:
         inplace.write(target, as_tensor(value))
     else:
         target[...] = np.asarray(value)
+
+
+def apply_in_place(function: Callable[..., Value], x: Value, /, *args: Any, **kwargs: Any) -> Value:
+    """Write the new value `function(x, ...)`, which has the shape of `x`, into `x`. Gives `x`."""
+    if not isinstance(x, Tensor | np.ndarray):
+        raise TypeError(f"Only a Tensor or an ndarray can change in place, not {type(x).__name__}.")
+    result = function(x, *args, **kwargs)
+    if result.shape != x.shape:
+        raise ValueError(f"An in-place op cannot turn shape {x.shape} into {result.shape}.")
+    if result is not x:
+        _overwrite(x, astype(result, x.dtype, casting="same_kind", copy=False))
+    return x
 
 
 def _cycled(values: Value, shape: Shape) -> Value:
