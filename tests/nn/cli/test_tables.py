@@ -8,8 +8,9 @@ import pytest
 
 import nn
 from nn.cli import main
+from tests.optional import import_tables
 
-tables = pytest.importorskip("nn.tables", exc_type=ImportError)
+tables = import_tables()
 pd = pytest.importorskip("pandas")
 
 from nn.tables.scoring import split_rows  # noqa: E402

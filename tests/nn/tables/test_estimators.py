@@ -3,8 +3,9 @@ import pytest
 
 import nn
 import tinygrad_ko as tk
+from tests.optional import import_tables
 
-tables = pytest.importorskip("nn.tables", exc_type=ImportError)
+tables = import_tables()
 
 from sklearn.datasets import load_iris  # noqa: E402
 from sklearn.model_selection import GridSearchCV, cross_val_score  # noqa: E402

@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-tables = pytest.importorskip("nn.tables", exc_type=ImportError)
+from tests.optional import import_tables
+
+tables = import_tables()
 pd = pytest.importorskip("pandas")
 sklearn = pytest.importorskip("sklearn")
 

@@ -5,7 +5,9 @@ import unicodedata
 import numpy as np
 import pytest
 
-tables = pytest.importorskip("nn.tables", exc_type=ImportError)
+from tests.optional import import_tables
+
+tables = import_tables()
 pd = pytest.importorskip("pandas")
 
 ROWS = [
