@@ -24,13 +24,13 @@ from tinygrad_ko import ops as ops
 from tinygrad_ko import trees as trees
 from tinygrad_ko.autodiff import *
 from tinygrad_ko.compiler import *
-from tinygrad_ko.core.modes import Observer as Observer
 from tinygrad_ko.core.modes import enable_grad as enable_grad
 from tinygrad_ko.core.modes import is_grad_enabled as is_grad_enabled
 from tinygrad_ko.core.modes import is_traced as is_traced
 from tinygrad_ko.core.modes import live as live
 from tinygrad_ko.core.modes import no_grad as no_grad
 from tinygrad_ko.core.modes import observing as observing
+from tinygrad_ko.core.observer import Observer as Observer
 from tinygrad_ko.core.op import Family as Family
 from tinygrad_ko.core.op import Op as Op
 from tinygrad_ko.core.origin import call_in_scope as call_in_scope

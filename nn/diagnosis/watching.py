@@ -52,12 +52,18 @@ class Watcher(tk.Observer):
         self._weights = {id(p): p for p in parameters.values() if p.ndim > 1}  # and their views
         self._sources: dict[int, Use] = {}
         self._alive: list[Tensor] = []  # so that no id is used twice
+        self._is_copying = False
 
     def source_of(self, tensor: Tensor) -> Use | None:
         return self._sources.get(id(tensor))
 
-    def apply(self, op: tk.Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
-        result = super().apply(op, operands, params)
+    def recorded(
+        self, op: tk.Op, operands: Sequence[Value], params: dict[str, Any], results: list[Tensor]
+    ) -> None:
+        if not self._is_copying:
+            results[:] = [self._follow(op, operands, result) for result in results]
+
+    def _follow(self, op: tk.Op, operands: Sequence[Value], result: Tensor) -> Tensor:
         arrays = [x for x in operands if getattr(x, "ndim", 0) > 0]
         weights = [self._weights[id(x)] for x in arrays if id(x) in self._weights]
         signals = [x for x in arrays if id(x) not in self._weights and id(x) not in self._names]
@@ -88,13 +94,14 @@ class Watcher(tk.Observer):
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         """A copy for the model to go on with, since it may write to that in place."""
-        return super().apply(tk.multiply, [tensor, 1], {})
+        self._is_copying = True
+        copy, self._is_copying = tensor * 1, False
+        return copy
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         if id(value) in self._sources:
             self._sources[id(tensor)] = self._sources[id(value)]
             self._alive.append(tensor)
-        super().write(tensor, value, in_place)
 
 
 def _is_layer(op: tk.Op, signals: list[Value]) -> bool:

@@ -19,7 +19,12 @@ OPS = dict.fromkeys(
     for value in vars(module).values()
     if isinstance(value, tk.Op)
 )
-RULES = [(op, i) for op in OPS for i in range(len(op.rules) or 2) if op.has_rule(i)]
+RULES = [
+    (op, i)
+    for op in OPS
+    for i in range(len(op.rules) or (1 if op.has_several_results else 2))
+    if op.has_rule(i)
+]
 
 
 @functools.cache

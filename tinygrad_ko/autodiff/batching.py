@@ -15,7 +15,7 @@ import numpy as np
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import as_array
 from tinygrad_ko.core.types import Shape, Value
-from tinygrad_ko.ops.contraction import contract, parse
+from tinygrad_ko.ops.contraction import contract, matmul, matmul_spec, parse
 from tinygrad_ko.ops.decompositions import STACKED
 from tinygrad_ko.ops.elementwise import where
 from tinygrad_ko.ops.indexing import gather, last_writer, scatter_add
@@ -37,6 +37,8 @@ _ALL = slice(None)
 
 def batching_rule(op: Op, count: int, params: dict[str, Any]) -> Callable[..., Value] | None:
     """The rule for `op` on `count` operands, if its family or this file gives one."""
+    if op.batching_rule is not None:
+        return op.batching_rule
     if op in _RULES:
         return _RULES[op]
     if op in STACKED:
@@ -120,6 +122,14 @@ def _embed(size: int, mapped: Mapped, *pieces: Value, keys: Sequence[Key], shape
     return embed(*_all_mapped(size, mapped, pieces), keys=keys, shape=(size, *shape))
 
 
+def _matmul(size: int, mapped: Mapped, a: Value, b: Value) -> Value:
+    spec, a_shape, b_shape = matmul_spec(a.shape[mapped[0] :], b.shape[mapped[1] :])
+    a = reshaped(a, shape=(size,) * mapped[0] + a_shape)
+    return contract(
+        a, reshaped(b, shape=(size,) * mapped[1] + b_shape), spec=batch_spec(spec, mapped)
+    )
+
+
 def _reshape(size: int, mapped: Mapped, x: Value, shape: Shape) -> Value:
     return reshaped(x, shape=(size, *shape))
 
@@ -138,6 +148,7 @@ _RULES: dict[Op, Callable[..., Value]] = {
         a, b, spec=batch_spec(spec, mapped), **params
     ),
     windows: lambda size, mapped, x, /, **params: windows(x, **params),
+    matmul: _matmul,
     embed: _embed,
     with_slice: _with_slice,
     gather: _gather,

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tinygrad_ko import trees
-from tinygrad_ko.autodiff.derivatives import Recording
-from tinygrad_ko.autodiff.reverse import raw
-from tinygrad_ko.autodiff.tape import Program, Tape, unpack
+from tinygrad_ko.autodiff.derivatives import pull_through
 from tinygrad_ko.core import views
 from tinygrad_ko.core.modes import is_grad_enabled, is_traced, observing
 from tinygrad_ko.core.op import Family, Op, attach
-from tinygrad_ko.core.tensor import Tensor, is_scalar, needs_grad, wrap
+from tinygrad_ko.core.tensor import Tensor, is_scalar, needs_grad, raw
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.elementwise import passes
-from tinygrad_ko.ops.shapes import concatenate
+from tinygrad_ko.program.ir import Program
+from tinygrad_ko.program.replay import replay
+from tinygrad_ko.program.trace import Tracer
 
 # `jit` cannot see through an op that is not registered, and moves no work ahead of one.
 # Without this, it would find the recomputed values equal to the first ones, and keep those.
@@ -30,45 +30,35 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     """
     if not is_grad_enabled():
         return function(*args, **kwargs)
-    tape = Tape()
-    tape.traces = False
-    with observing(tape):
+    tracer = Tracer()
+    tracer.traces = False
+    with observing(tracer):
         results, structure = trees.flatten(function(*args, **kwargs))
-    groups: dict[Any, list[int]] = {}
-    for index, result in enumerate(results):
-        if needs_grad(result) and tape.knows(views.root_of(result)):  # an input's view stays one
-            groups.setdefault(result.dtype, []).append(index)
-    for group in groups.values():  # packed into one node, the results share one recomputation
-        parts = [results[index] for index in group]
-        with observing(tape):
-            packed = parts[0] if len(parts) == 1 else concatenate(parts, axis=None)
-        program = tape.program([tape.slot_of(packed)])
-        sources = [tape.sources[slot] for slot in program.inputs]
-        packed = attach(_recomputing(program), sources, {}, packed._array)
-        parts = [packed] if len(parts) == 1 else unpack(packed, [part.shape for part in parts])
-        for index, part in zip(group, parts, strict=True):
-            result = wrap(part._array, part._node)
+    computed = {var for equation in tracer.equations for var in equation.results}
+    places = [  # a view of an input stays one
+        index
+        for index, result in enumerate(results)
+        if needs_grad(result) and tracer.find(views.root_of(result)) in computed
+    ]
+    if places:
+        program = tracer.program([tracer.differentiable_var_of(results[i]) for i in places])
+        inputs, values = (
+            map(tracer.inputs.__getitem__, program.inputs),
+            [results[i] for i in places],
+        )
+        attached = attach(_recomputing(program), list(inputs), {}, tuple(map(raw, values)))
+        for index, result in zip(places, attached, strict=True):
             result._is_scalar, results[index] = is_scalar(results[index]), result
     return structure.build(results)
 
 
 def _recomputing(program: Program) -> Op:
-    def body(*inputs: Value) -> Value:
-        return program.run(inputs)[0]
+    def body(*inputs: Value) -> tuple[Value, ...]:
+        return tuple(replay(program, inputs))
 
-    def joint_rule(needed: Sequence[bool], grad: Value, out: Value, *inputs: Value) -> list[Value]:
+    def joint_rule(needed: Sequence[bool], grads: Value, out: Value, *inputs: Value) -> list[Value]:
         if is_traced():
             inputs = tuple([_barrier(x) if isinstance(x, Tensor) else x for x in inputs])
+        return pull_through(program, needed, grads, inputs)
 
-        def recompute(*varied: Value) -> Value:
-            return body(*(x if new is None else new for x, new in zip(inputs, varied, strict=True)))
-
-        varied = [_tensor(x) if need else None for x, need in zip(inputs, needed, strict=True)]
-        grads = Recording(recompute, tuple(varied)).pullback(_tensor(grad))
-        return list(grads if isinstance(out, Tensor) else map(raw, grads))
-
-    return Op("checkpoint", body, Family.GENERAL, joint_rule=joint_rule, body=body)
-
-
-def _tensor(value: Value) -> Tensor:
-    return value if isinstance(value, Tensor) else wrap(value)
+    return Op("checkpoint", body, Family.GENERAL, (), joint_rule, body, has_several_results=True)

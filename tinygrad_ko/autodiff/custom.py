@@ -10,8 +10,8 @@ import numpy as np
 
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.reverse import fitted
-from tinygrad_ko.autodiff.tape import unpack
-from tinygrad_ko.core.modes import Observer, observing
+from tinygrad_ko.core.modes import observing
+from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import Tensor, as_array, check_dtype, is_numeric, needs_grad
 from tinygrad_ko.core.types import Array, Rule, Value
@@ -37,12 +37,11 @@ class CustomOp(Op):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._rule: Rule | None = None
-        # A rule that cannot take Tensors runs as an op of its own. Both ops are linear in their
-        # first input, and each is the other's transpose.
-        self._backward = Op(f"{name}.vjp", self._packed_gradients, Family.GENERAL)
-        self._forward = Op(f"{name}.jvp", self._probed_tangent, Family.GENERAL)
-        self._backward.joint_rule = functools.partial(self._transposed, self._forward)
-        self._forward.joint_rule = functools.partial(self._transposed, self._backward)
+        # A rule that cannot take Tensors runs as an op of its own. That is linear in the incoming
+        # gradient, and its transpose is the forward rule.
+        self._backward = Op(f"{name}.vjp", self._all_gradients, Family.GENERAL, (), self._push)
+        self._backward.has_several_results = True
+        self._forward = Op(f"{name}.jvp", self._probed_tangent, Family.GENERAL, (), self._pull_back)
 
     def vjp(self, rule: Rule) -> Rule:
         """Set `rule(grad, out, *inputs, **keywords)`, which gives one gradient per input.
@@ -88,8 +87,7 @@ class CustomOp(Op):
             with observing(_NoCuts()):
                 return self._gradients(values, params)
         except Exception:  # if the Tensors are not to blame, the same error comes again below
-            packed = self._backward(*values, **params)
-        grads = unpack(packed, [as_array(value).shape for value in values[2:]])
+            grads = self._backward(*values, **params)
         return [grad if need else None for need, grad in zip(needed, grads, strict=True)]
 
     def _gradients(self, values: Sequence[Value], params: dict[str, Any]) -> list[Value]:
@@ -123,27 +121,39 @@ class CustomOp(Op):
             grads[index] = fitted(grad.copy(), value)
         return grads + [None] * keywords
 
-    def _packed_gradients(self, *values: Value, **params: Any) -> Array:
+    def _all_gradients(self, *values: Value, **params: Any) -> tuple[Array, ...]:
         pairs = zip(self._gradients(values, params), values[2:], strict=True)
-        parts = [np.zeros(np.shape(x), values[0].dtype) if g is None else g for g, x in pairs]
-        return np.concatenate(parts, axis=None)
+        return tuple([np.zeros(np.shape(x), values[0].dtype) if g is None else g for g, x in pairs])
 
-    def _probed_tangent(self, tangents: Array, out: Array, *inputs: Value, **params: Any) -> Array:
+    def _probed_tangent(self, *values: Value, **params: Any) -> Array:
+        """`values` are a tangent for each input, the result, and the inputs."""
+        tangents, (out, *inputs) = values[: len(values) // 2], values[len(values) // 2 :]
         if out.size > MAX_PROBES:
             raise self._cannot_take_tensors(f"in forward mode beyond {MAX_PROBES} elements")
         result, unit = np.zeros(out.shape, out.dtype), np.zeros(out.shape, out.dtype)
         for place in np.ndindex(out.shape):
             unit[place] = 1
-            result[place] = self._packed_gradients(unit, out, *inputs, **params) @ tangents
+            rows = self._all_gradients(unit, out, *inputs, **params)
+            result[place] = sum(map(np.vdot, rows, tangents))
             unit[place] = 0
         return result
 
-    def _transposed(
-        self, other: Op, needed: Sequence[bool], grad: Value, *values: Value, **params: Any
+    def _push(
+        self, needed: Sequence[bool], tangents: Value, grads: Value, *values: Value, **params: Any
     ) -> list[Value]:
         if any(needed[1:]):
             raise self._cannot_take_tensors("twice")
-        return [other(grad, *values[2:], **params), *[None] * len(needed[1:])]
+        pairs = zip(tangents, grads, strict=True)
+        tangents = [np.zeros(grad.shape, grad.dtype) if x is None else x for x, grad in pairs]
+        return [self._forward(*tangents, *values[1:], **params), *[None] * len(needed[1:])]
+
+    def _pull_back(
+        self, needed: Sequence[bool], grad: Value, out: Value, *values: Value, **params: Any
+    ) -> list[Value]:
+        count = len(values) // 2
+        if any(needed[count:]):
+            raise self._cannot_take_tensors("twice")
+        return [*self._backward(grad, *values[count:], **params), *[None] * (count + 1)]
 
     def _cannot_take_tensors(self, how: str) -> Exception:
         return NotImplementedError(
@@ -160,7 +170,6 @@ class _NoCuts(Observer):
     def read(self, tensor: Tensor, how: str) -> None:
         if tensor.requires_grad:
             raise TypeError(f"{how} cuts the graph.")
-        super().read(tensor, how)
 
 
 def _snapshot(keyword: Any) -> Any:

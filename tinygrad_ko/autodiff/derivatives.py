@@ -20,10 +20,12 @@ from tinygrad_ko.autodiff.mapping import holds_tensors, is_module, run_batch
 from tinygrad_ko.autodiff.reverse import seed_for, sweep
 from tinygrad_ko.core.modes import is_grad_enabled, is_traced, using
 from tinygrad_ko.core.node import Node, ancestors, between, new_leaf, next_serial
-from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar, needs_grad, to_numpy, wrap
+from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar, needs_grad, raw, to_numpy, wrap
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.elementwise import as_float, identity
 from tinygrad_ko.ops.shapes import concatenate, moveaxis
+from tinygrad_ko.program.ir import Program
+from tinygrad_ko.program.replay import replay
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -107,6 +109,23 @@ class Recording:
         seeds = _seeds(self.output_form.match(cotangents, "the cotangents"), self.outputs)
         given = holds_tensors(cotangents)
         return self.input_form.build(self.export(x, given) for x in self.backward(seeds))
+
+
+def pull_through(
+    program: Program, needed: Sequence[bool], grads: Sequence[Value], inputs: Sequence[Value]
+) -> list[Value]:
+    """A joint rule for `program`, which runs it again. It gives ndarrays if it gets no Tensor."""
+    as_tensors = any(isinstance(x, Tensor) for x in (*grads, *inputs))
+    seeds, inputs = (
+        [wrap(x) if type(x) is np.ndarray else x for x in xs] for xs in (grads, inputs)
+    )
+
+    def run(*varied: Value) -> list[Value]:
+        return replay(program, [x if y is None else y for x, y in zip(inputs, varied, strict=True)])
+
+    varied = tuple([x if need else None for x, need in zip(inputs, needed, strict=True)])
+    found = Recording(run, varied).pullback(seeds)
+    return list(found if as_tensors else map(raw, found))
 
 
 def _fresh(value: Any) -> Any:

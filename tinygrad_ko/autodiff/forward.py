@@ -11,15 +11,16 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from tinygrad_ko.autodiff.reverse import pull, raw, saved_values, sweep
+from tinygrad_ko.autodiff.reverse import run_rules, saved_values, sweep
 from tinygrad_ko.core.modes import current_mode, using
-from tinygrad_ko.core.node import Node, new_leaf
+from tinygrad_ko.core.node import Node, ResultNode, new_leaf
 from tinygrad_ko.core.op import Family, Op
-from tinygrad_ko.core.tensor import Tensor, as_tensor, wrap
+from tinygrad_ko.core.tensor import Tensor, as_tensor, raw, wrap
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.elementwise import astype, chain_either
 from tinygrad_ko.ops.reductions import summed
 from tinygrad_ko.ops.shapes import broadcast
+from tinygrad_ko.trees import map_leaves
 
 
 def sweep_forward(
@@ -29,7 +30,7 @@ def sweep_forward(
     targets: Collection[object] | None = None,
 ) -> dict[Node, Value]:
     """Carry the tangents in `seeds` along `path` to `targets`, or all nodes. Zeros get no entry."""
-    as_tensors = create_graph or current_mode.get().observer is not None
+    as_tensors = create_graph or bool(current_mode.get().observers)
     found = {node: seed if as_tensors else raw(seed) for node, seed in seeds.items()}
     last_user = {parent: node for node in path for parent in node.inputs}
     with using(records=create_graph), np.errstate(all="ignore"):
@@ -85,13 +86,18 @@ def _transposed_rule(node: Node, tangents: Sequence[Value]) -> Value:
     """A reverse rule is linear in the incoming gradient, so its own reverse is the forward rule."""
     assert node.op is not None
     create_graph = current_mode.get().records
-    if not create_graph:  # only the probe needs a gradient
-        node = Node(node.op, [None] * len(node.args), node.args, node.params, node.value)
-        node.requires_grad = False
     leaf = new_leaf()
-    probe = wrap(np.ones(node.value.shape, node.value.dtype), leaf)
+    probe: Value = wrap(np.ones(node.value.shape, node.value.dtype), leaf)
+    out, args = saved_values(node, True)
+    if not create_graph:  # only the probe needs a gradient
+        out, args = map_leaves(
+            lambda x: wrap(x._array) if isinstance(x, Tensor) else x, (out, args)
+        )
+    if type(node) is ResultNode:
+        probe = tuple([probe if index == node.index else None for index in range(len(out))])
+    needed = [tangent is not None for tangent in tangents]
     with using(records=True):
-        grads = pull(node, probe, [tangent is not None for tangent in tangents], True)
+        grads = run_rules(node.op, needed, probe, out, args, node.params)
     leaf.requires_grad = False
     seeds = [
         (grad._node, as_tensor(tangent))

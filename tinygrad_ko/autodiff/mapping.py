@@ -11,17 +11,19 @@ import numpy as np
 
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.batching import Mapped, batch_spec, batching_rule, repeated
-from tinygrad_ko.autodiff.reverse import raw, run_rules
-from tinygrad_ko.autodiff.tape import Step, Tape
+from tinygrad_ko.autodiff.reverse import run_rules
 from tinygrad_ko.core.modes import is_grad_enabled, is_traced, observing
 from tinygrad_ko.core.node import new_leaf
 from tinygrad_ko.core.op import Family, Op
-from tinygrad_ko.core.tensor import Tensor, as_tensor, is_numeric, needs_grad, to_numpy, wrap
-from tinygrad_ko.core.types import Array, Value
-from tinygrad_ko.ops.contraction import contract, matmul
+from tinygrad_ko.core.tensor import Tensor, as_tensor, is_numeric, needs_grad, raw, to_numpy, wrap
+from tinygrad_ko.core.types import Array, Params, Value
+from tinygrad_ko.ops.contraction import contract
 from tinygrad_ko.ops.elementwise import identity
 from tinygrad_ko.ops.reductions import summed
 from tinygrad_ko.ops.shapes import moveaxis, sliced
+from tinygrad_ko.program.ir import Equation, Var
+from tinygrad_ko.program.replay import replay
+from tinygrad_ko.program.trace import Tracer
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -101,13 +103,13 @@ def _batch_first(leaves: list[Any], axes: list[Any], structure: trees.Structure)
     return operands
 
 
-class _Example(Tape):
+class _Example(Tracer):
     """Watches the function run on the first example, and notes what depends on the example."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
-        self.mapped: set[int] = set()  # the slots whose values have the batch's axis
+        self.mapped: set[Var] = set()  # the variables whose values have the batch's axis
         self._index: Tensor | None = None
         self._made: WeakValueDictionary[int, Array] = WeakValueDictionary()  # alike for all
         self._written: dict[int, tuple[Tensor, bool]] = {}  # with whether it is the example's own
@@ -117,38 +119,38 @@ class _Example(Tape):
         first = sliced(batch, key=(0,)) if self.size else summed(batch, axis=(0,), keepdims=False)
         example = wrap(first._array, first._node)
         example._is_scalar = example.ndim == 0
-        slot = self.add_source(wrap(batch._array, batch._node))
-        self.mapped.add(slot)
-        if first.requires_grad:  # a step, to carry any hook that the function registers
-            slot = self.add(identity, (slot,), {}, first._node)
-        self.mark(example, slot)
+        var = self.new_var(example)
+        self.inputs[var] = wrap(batch._array, batch._node)
+        self.mapped.add(var)
+        if first.requires_grad:  # an equation, to carry any hook that the function registers
+            var = self.add(identity, (var,), {}, var, first._node)
+        self.bind(example, var)
         return example
 
-    def mark(self, tensor: Tensor, slot: int) -> None:
-        super().mark(tensor, slot)
-        self.mapped.add(slot)
+    def knows(self, value: Value) -> bool:
+        """Whether `value` differs from one example to the next."""
+        if not isinstance(value, Tensor):
+            return False
+        place = None if value._node is None else self._by_node.get(value._node)
+        return not self.mapped.isdisjoint((self.find(value), place))
 
-    def slot_of(self, value: Value) -> int:
-        slot = super().slot_of(value)
-        if slot in self.steps:
-            self.mapped.add(slot)
-        return slot
+    def append(self, equation: Equation) -> None:
+        super().append(equation)
+        if not self.mapped.isdisjoint(equation.variables):
+            self.mapped.update(equation.results)
 
-    def follows(self, operands: Sequence[Value]) -> bool:
-        return any(map(self.knows, operands))
+    def recorded(
+        self, op: Op, operands: Sequence[Value], params: Params, results: list[Tensor]
+    ) -> None:
+        if any(map(self.knows, operands)):
+            super().recorded(op, operands, params, results)
+        else:
+            self._made.update((id(result._array), result._array) for result in results)
 
-    def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
-        if op is matmul and op.body is not None:  # a contraction batches with no further ado
-            return as_tensor(op.body(*operands))
-        result = super().apply(op, operands, params)
-        if not self.knows(result):
-            self._made[id(result._array)] = result._array
-        return result
-
-    def example_indices(self) -> list[Tensor]:
+    def example_index(self) -> Tensor:
         if self._index is None:
             self._index = self.first_of(wrap(np.arange(self.size)))
-        return [*super().example_indices(), self._index]
+        return self._index
 
     def read(self, tensor: Tensor, how: str) -> None:
         if self.knows(tensor):
@@ -156,23 +158,18 @@ class _Example(Tape):
                 f"Inside vmap, this value differs from one example to the next, so {how} cannot "
                 "take it. Choose with tk.where, index with tk.getitem, or return the value."
             )
-        super().read(tensor, how)
 
     def create(self, tensor: Tensor) -> None:
         self._made[id(tensor._array)] = tensor._array
-        super().create(tensor)
 
     def converted(self, tensor: Tensor) -> None:
         self._made[id(tensor._array)] = tensor._array
-        super().converted(tensor)
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         self._check_write(tensor, value)
-        super().write(tensor, value, in_place)
 
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
         self._check_write(tensor, grad)
-        super().write_grad(tensor, grad)
 
     def _check_write(self, tensor: Tensor, value: Tensor | None) -> None:
         """A Tensor is shared if it came from outside: its first write finds an older array."""
@@ -188,35 +185,43 @@ class _Example(Tape):
                 "of .backward(), and put layers with running statistics in eval() mode."
             )
 
-    def total_of(self, slot: int) -> int:
-        """The slot of a sum over the batch, taken inside the product that made it, if any."""
-        step = self.steps.get(slot)
-        if step is not None and self.mapped.issuperset(step.operands):
-            if step.op is contract:
-                spec = batch_spec(step.params["spec"], (True, True), summed=True)
-                return self.add(contract, step.operands, {**step.params, "spec": spec}, step.node)
-            if step.op.family is Family.LINEAR and len(step.operands) == 1:
-                return self.add(step.op, (self.total_of(*step.operands),), step.params, step.node)
-        return self.add(summed, (slot,), {"axis": (0,), "keepdims": False}, new_leaf())
+    def total_of(self, var: Var, makers: dict[Var, Equation]) -> Var:
+        """The sum of `var` over the batch, taken inside the product that made it, if any."""
+        maker = makers.get(var)
+        if maker is not None and self.mapped.issuperset(maker.operands):
+            if maker.op is contract:
+                spec = batch_spec(maker.params["spec"], (True, True), summed=True)
+                return self._unmapped(maker._replace(params={**maker.params, "spec": spec}))
+            if maker.op.family is Family.LINEAR and len(maker.operands) == 1:
+                total = self.total_of(maker.variables[0], makers)
+                return self._unmapped(maker._replace(operands=(total,)))
+        params = {"axis": (0,), "keepdims": False}
+        return self._unmapped(Equation(summed, (var,), params, (var,), (new_leaf(),)))
 
-    def run_step(self, step: Step, operands: list[Value]) -> Value:
-        """Run a step on the whole batch."""
-        op, params = step.op, step.params
-        if step.result not in self.mapped:
+    def _unmapped(self, equation: Equation) -> Var:
+        result = self.new_var(equation.result)
+        self.equations.append(equation._replace(results=(result,)))
+        return result
+
+    def run_equation(self, equation: Equation, operands: list[Value]) -> Value:
+        """Run an equation on the whole batch."""
+        op, params = equation.op, equation.params
+        if equation.results[0] not in self.mapped:
             return op(*operands, **params)
-        mapped = tuple([slot in self.mapped for slot in step.operands])
+        mapped = tuple([x in self.mapped for x in equation.operands])
         rule = batching_rule(op, len(operands), params)
         if rule is not None:
             result = rule(self.size, mapped, *operands, **params)
         elif op.body is None:
             result = _looped(op, mapped)(*operands, **params)
-        elif is_grad_enabled() and any(map(needs_grad, operands)):
+        elif (op.rules or op.joint_rule) and is_grad_enabled() and any(map(needs_grad, operands)):
             body = functools.partial(_run_body, op, mapped)
             result = _with_rules(op, mapped, body, body)(*operands, **params)
         else:
             result = _run_body(op, mapped, *operands, **params)
-        if step.node is not None and step.node.hooks:
-            step.node.hooks = [vmap(hook) for hook in step.node.hooks]
+        for node in equation.nodes:
+            if node is not None and node.hooks:
+                node.hooks = [vmap(hook) for hook in node.hooks]
         return result
 
 
@@ -231,21 +236,22 @@ def run_batch(
     The `totalled` results are summed instead. What is not a number passes through.
     """
     size = len(operands[mapped.index(True)])
-    tape = _Example(size)
-    examples = [tape.first_of(x) if has else x for has, x in zip(mapped, operands, strict=True)]
-    with observing(tape):
+    tracer = _Example(size)
+    examples = [tracer.first_of(x) if has else x for has, x in zip(mapped, operands, strict=True)]
+    with observing(tracer):
         results = [as_tensor(x) if is_numeric(x) else x for x in function(*examples)]
-    slots = {}
+    makers = {equation.results[0]: equation for equation in tracer.equations}
+    outputs = {}
     for index, result in enumerate(results):
         total = index < len(totalled) and totalled[index]
-        if size and tape.knows(result):
-            slot = tape.slot_of(result)
-            slots[index] = tape.total_of(slot) if total else slot
+        if size and tracer.knows(result):
+            var = tracer.differentiable_var_of(result)
+            outputs[index] = tracer.total_of(var, makers) if total else var
         elif isinstance(result, Tensor):
             results[index] = result * size if total else repeated(result, size)
-    program = tape.program(list(slots.values()))
-    outputs = program.run([tape.sources[slot] for slot in program.inputs], tape.run_step)
-    for index, output in zip(slots, outputs, strict=True):
+    program = tracer.program(list(outputs.values()))
+    inputs = [tracer.inputs[var] for var in program.inputs]
+    for index, output in zip(outputs, replay(program, inputs, tracer.run_equation), strict=True):
         results[index] = output
     return results
 
@@ -265,18 +271,20 @@ def _on_any_arrays(
 def _run_body(op: Op, mapped: Mapped, /, *operands: Value, **params: Any) -> Value:
     body = op.body
     assert body is not None
-    return _on_any_arrays(lambda *example: [body(*example, **params)], operands, mapped)[0]
+    results = _on_any_arrays(lambda *example: op.listed(body(*example, **params)), operands, mapped)
+    return op.unlisted(results)
 
 
 @functools.lru_cache(maxsize=256)
 def _looped(op: Op, mapped: Mapped) -> Op:
     """An op whose kernel is all that is known of it runs once for each example."""
 
-    def kernel(*operands: Value, **params: Any) -> Array:
+    def kernel(*operands: Value, **params: Any) -> Any:
         pairs = list(zip(mapped, operands, strict=True))
         count = len(operands[mapped.index(True)])
         examples = ([x[i, ...] if has else x for has, x in pairs] for i in range(count))
-        return np.stack([op.kernel(*example, **params) for example in examples])
+        results = [op.listed(op.kernel(*example, **params)) for example in examples]
+        return op.unlisted(list(map(np.stack, zip(*results, strict=True))))
 
     return _with_rules(op, mapped, kernel, None)
 
@@ -286,11 +294,18 @@ def _with_rules(
 ) -> Op:
     """The batched `op`, whose gradients come from the batched rules of `op` itself."""
 
-    def joint_rule(needed: Sequence[bool], /, *values: Value, **params: Any) -> list[Value]:
-        def rules(grad: Value, out: Value, *args: Value) -> list[Value]:
-            return run_rules(op, needed, grad, out, args, params)
+    def joint_rule(
+        needed: Sequence[bool], grad: Value, out: Value, /, *operands: Value, **params: Any
+    ) -> list[Value]:
+        grads, count = op.listed(grad), len(op.listed(out))
 
-        return _on_any_arrays(rules, values, (True, True, *mapped), [not has for has in mapped])
+        def rules(*values: Value) -> list[Value]:
+            grad, out = op.unlisted(values[:count]), op.unlisted(values[count : 2 * count])
+            return run_rules(op, needed, grad, out, values[2 * count :], params)
 
-    differentiable = op.rules or op.joint_rule
-    return Op(op.name, kernel, Family.GENERAL, (), joint_rule if differentiable else None, body)
+        has_axis = [x is not None for x in grads] + [True] * count + [*mapped]
+        values = [*grads, *op.listed(out), *operands]
+        return _on_any_arrays(rules, values, has_axis, [not has for has in mapped])
+
+    rule = joint_rule if op.rules or op.joint_rule else None
+    return Op(op.name, kernel, Family.GENERAL, (), rule, body, None, op.has_several_results)

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_ko.autodiff.parts import Parts
 from tinygrad_ko.core.modes import current_mode, using
-from tinygrad_ko.core.node import KEPT_SIZE, Node, between
+from tinygrad_ko.core.node import KEPT_SIZE, Node, ResultNode, between
 from tinygrad_ko.core.op import Op
-from tinygrad_ko.core.tensor import Tensor, as_tensor, wrap
-from tinygrad_ko.core.types import Shape, Value
+from tinygrad_ko.core.tensor import Tensor, as_tensor, raw, wrap
+from tinygrad_ko.core.types import Params, Value
 from tinygrad_ko.ops.elementwise import astype
 from tinygrad_ko.ops.reductions import summed
-from tinygrad_ko.ops.shapes import Key, embed, reshaped, sliced, with_slice
+from tinygrad_ko.ops.shapes import reshaped, sliced, with_slice
 
 _accumulating = threading.Lock()  # threads may share a leaf
 
@@ -33,99 +34,136 @@ def sweep(
     `path` holds the nodes between the two, if the caller knows them already. Rules get raw arrays,
     which is fastest, unless their ops must be recorded or observed.
     """
-    observer = current_mode.get().observer
-    as_tensors = create_graph or observer is not None
+    as_tensors = create_graph or bool(current_mode.get().observers)
     wanted = None
     if targets is not None:
         wanted = {*targets, *(between(targets, seeds) if path is None else path)}
-    grads = {node: grad if as_tensors else raw(grad) for node, grad in seeds.items()}
-    queue = sorted([(-node.serial, node) for node in grads if wanted is None or node in wanted])
-    parts = _Parts()
-    found: dict[Node, Value] = {}
-
-    def send(parent: Node, grad: Value) -> None:
-        earlier = grads.get(parent)
-        if earlier is None:
-            heappush(queue, (-parent.serial, parent))
-            grads[parent] = grad
-        elif grad is not _SET_ASIDE:
-            grads[parent] = grad if earlier is _SET_ASIDE else earlier + grad
+    pending = _Pending(as_tensors, targets)
+    for node, grad in seeds.items():
+        if wanted is None or node in wanted:
+            pending.add(node, grad if as_tensors else raw(grad))
 
     with using(records=create_graph), np.errstate(all="ignore"):
-        while queue:
-            node = heappop(queue)[1]
-            grad = grads.pop(node)
-            if node in parts.reads:
-                grad = parts.add_reads(node, grad)
-            if as_tensors:
-                grad = as_tensor(grad)
-            if node.hooks:
-                grad = _run_hooks(node, grad, as_tensors)
-            if node.owner is not None if targets is None else node in targets:
-                found[node] = grad
-            op = node.op
-            if op is None:
+        while pending.queue:
+            node, grad = pending.pop()
+            needed = [x in wanted if wanted else x and x.requires_grad for x in node.inputs]
+            if True not in needed:
                 continue
-            if as_tensors or node.released or op.joint_rule or op is sliced or op is with_slice:
-                needed = [
-                    x in wanted if wanted else x is not None and x.requires_grad
-                    for x in node.inputs
-                ]
-                if True not in needed:
-                    continue
-                results = parts.pull(node, grad, needed, as_tensors, shared=node in found)
-                if observer is not None:
-                    observer.pulled(node, grad, [grad] if op is sliced else results)
-                for parent, result in zip(node.inputs, results, strict=True):
-                    if parent is not None and result is not None:
-                        send(parent, result)
-            else:  # the usual case: `pull` without its lists, which take a quarter of the time
-                out, args, rules, index = node.value, node.args, op.rules, -1
-                count = 0 if node.params else len(args)
-                for parent in node.inputs:
-                    index += 1
-                    if parent is None or not (parent in wanted if wanted else parent.requires_grad):
-                        continue
-                    if index >= len(rules) or (rule := rules[index]) is None:
-                        continue
-                    if count == 1:  # Python calls quickest without stars
-                        result = rule(grad, out, args[0])
-                    elif count == 2:
-                        result = rule(grad, out, args[0], args[1])
-                    else:
-                        result = rule(grad, out, *args, **node.params)
-                    if result is not None:
-                        arg = args[index]
-                        fits = result.shape == arg.shape and result.dtype is arg.dtype
-                        send(parent, result if fits else fitted(result, arg))
+            for parent, share in zip(node.inputs, pending.pull(node, grad, needed), strict=True):
+                if share is not None:
+                    pending.add(parent, share)
             if release:
-                node.release(raw(grad) if as_tensors else grad)
-    return found
+                pending.release(node, grad)
+    return pending.found
+
+
+class _Pending:
+    """The gradients that are still being summed. The newest node has all of its own."""
+
+    def __init__(self, as_tensors: bool, targets: Collection[Node] | None) -> None:
+        self.queue: list[tuple[int, Node]] = []
+        self.found: dict[Node, Value] = {}
+        self._as_tensors, self._targets = as_tensors, targets
+        self._observers = current_mode.get().observers
+        self._sums: dict[Node, Value] = {}
+        self._private: Value = None  # the last gradient, if nothing else refers to it
+        self._siblings: dict[ResultNode, Value] = {}  # the results of the last op, if several
+
+    def add(self, node: Any, grad: Value) -> None:
+        earlier = self._sums.get(node)
+        if earlier is None:
+            heappush(self.queue, (-node.serial, node))
+        elif type(earlier) is Parts:
+            grad = earlier.add(grad)
+        else:
+            grad = grad.add(earlier) if type(grad) is Parts else earlier + grad
+        self._sums[node] = grad
+
+    def pop(self) -> tuple[Node, Value]:
+        """The newest node and its gradient; a tuple of them, if its op has several results."""
+        node, grad = self._pop_one()
+        if type(node) is not ResultNode:
+            return node, grad
+        grads, self._siblings = [None] * len(node.siblings), {node: grad}
+        while self.queue and getattr(self.queue[0][1], "siblings", None) is node.siblings:
+            self._siblings.update([self._pop_one()])  # type: ignore[list-item]
+        for sibling, grad in self._siblings.items():
+            grads[sibling.index] = grad
+        return node, tuple(grads)
+
+    def _pop_one(self) -> tuple[Node, Value]:
+        node = heappop(self.queue)[1]
+        grad = self._sums.pop(node)
+        is_found = node.owner is not None if self._targets is None else node in self._targets
+        if type(grad) is Parts:
+            is_private, grad = grad.is_private, grad.total()
+            self._private = grad if is_private and not (is_found or node.hooks) else None
+        if self._as_tensors:
+            grad = as_tensor(grad)
+        if node.hooks:
+            grad = _run_hooks(node, grad, self._as_tensors)
+        if is_found:
+            self.found[node] = grad
+        return node, grad
+
+    def pull(self, node: Node, grad: Value, needed: Sequence[Any]) -> Sequence[Value]:
+        """The gradients that `node` sends to its inputs."""
+        for observer in self._observers:
+            observer.pulling(node)
+        shares: Sequence[Value]
+        if node.op is sliced and not node.released:
+            shares = [Parts.of_read(node, grad)]
+        elif node.op is with_slice and type(grad) is np.ndarray and not node.released:
+            is_private = grad is self._private and grad.size > KEPT_SIZE
+            rest, written = Parts.of_write(node, grad, is_private)
+            shares = [
+                rest if needed[0] else None,
+                fitted(written, node.args[1]) if needed[1] else None,
+            ]
+        else:
+            shares = pull(node, grad, needed, self._as_tensors)
+        for observer in self._observers:
+            for result, own in (self._siblings if type(grad) is tuple else {node: grad}).items():
+                observer.pulled(result, own, [grad] if node.op is sliced else shares)
+        return shares
+
+    def release(self, node: Node, grad: Value) -> None:
+        if type(grad) is not tuple:
+            return node.release(raw(grad))
+        for sibling, own in self._siblings.items():
+            sibling.release(raw(own))
+        return None
+
+
+def pull(node: Node, grad: Value, needed: Sequence[Any], as_tensors: bool) -> list[Value]:
+    """`run_rules` for the op that made `node`."""
+    assert node.op is not None
+    out, args = saved_values(node, as_tensors)
+    if type(node) is ResultNode and type(grad) is not tuple:
+        grad = tuple([grad if index == node.index else None for index in range(len(out))])
+    return run_rules(node.op, needed, grad, out, args, node.params)
 
 
 def run_rules(
-    op: Op,
-    needed: Sequence[bool],
-    grad: Value,
-    out: Value,
-    args: Sequence[Value],
-    params: dict[str, Any],
+    op: Op, needed: Sequence[Any], grad: Value, out: Value, args: Sequence[Value], params: Params
 ) -> list[Value]:
     """The gradients of the `needed` inputs of one use of `op`, with their shapes and dtypes."""
     grads: list[Value] = [None] * len(args)
-    joint = op.joint_rule and list(op.joint_rule(needed, grad, out, *args, **params))
-    for index, arg in enumerate(args):
-        if needed[index] and (joint or op.has_rule(index)):
-            result = joint[index] if joint else op.rules[index](grad, out, *args, **params)  # type: ignore[misc]
-            if result is not None:
-                grads[index] = fitted(result, arg)
+    if op.joint_rule is not None:
+        joint = list(op.joint_rule(list(map(bool, needed)), grad, out, *args, **params))
+    for index, need in enumerate(needed):
+        if not need:
+            continue
+        if op.joint_rule is not None:
+            share = joint[index]
+        else:
+            rule = op.rules[index] if index < len(op.rules) else None
+            share = rule and rule(grad, out, *args, **params)
+        if share is not None:
+            arg = args[index]
+            fits = share.shape == arg.shape and share.dtype is arg.dtype
+            grads[index] = share if fits else fitted(share, arg)
     return grads
-
-
-def pull(node: Node, grad: Value, needed: Sequence[bool], as_tensors: bool) -> list[Value]:
-    """`run_rules` for the op that made `node`."""
-    assert node.op is not None
-    return run_rules(node.op, needed, grad, *saved_values(node, as_tensors), node.params)
 
 
 def saved_values(node: Node, as_tensors: bool) -> tuple[Value, list[Value]]:
@@ -137,9 +175,11 @@ def saved_values(node: Node, as_tensors: bool) -> tuple[Value, list[Value]]:
             "Pass retain_graph=True to that call, or compute the value again."
         )
     if not as_tensors:
-        return node.value, node.args
+        return node.values if type(node) is ResultNode else node.value, node.args
     pairs = zip(node.args, node.inputs, strict=True)
     args = [wrap(arg, parent) if type(arg) is np.ndarray else arg for arg, parent in pairs]
+    if type(node) is ResultNode:
+        return tuple([wrap(y, node.sibling(index)) for index, y in enumerate(node.values)]), args
     return wrap(node.value, node), args
 
 
@@ -155,56 +195,6 @@ def fitted(grad: Value, arg: Value) -> Value:
             axes += tuple([i for i, n in enumerate(shape, added) if n != grad.shape[i]])
             grad = reshaped(summed(grad, axis=axes, keepdims=False), shape=shape)
     return grad if grad.dtype == arg.dtype else astype(grad, arg.dtype)
-
-
-def raw(value: Value) -> Any:
-    """The array in a Tensor; anything else as it is."""
-    return value._array if isinstance(value, Tensor) else value
-
-
-#: In place of a gradient of which, so far, only `_Parts.reads` holds anything.
-_SET_ASIDE: Any = object()
-
-
-class _Parts:
-    """Reads and writes of parts of an array, each at the cost of its part and not of the array."""
-
-    def __init__(self) -> None:
-        self.reads: dict[Node, tuple[Shape, list[Value], list[Key]]] = {}
-        self._private: set[Node] = set()  # whose gradient is an array that nothing else refers to
-
-    def pull(
-        self, node: Node, grad: Value, needed: list[bool], as_tensors: bool, shared: bool
-    ) -> list[Value]:
-        """`pull`, for any op. `shared` says that `grad` is kept elsewhere too."""
-        parent = node.inputs[0]
-        if node.op is sliced and parent is not None and not node.released:
-            _, pieces, keys = self.reads.setdefault(parent, (node.args[0].shape, [], []))
-            pieces.append(grad)
-            keys.append(node.params["key"])
-            return [_SET_ASIDE]
-        if node.op is not with_slice or as_tensors or node.released or grad.size <= KEPT_SIZE:
-            return pull(node, grad, needed, as_tensors)
-        # One array is handed down a whole series of writes, and loses a part to each.
-        key = node.params["key"]
-        written = fitted(np.array(grad[key]), node.args[1]) if needed[1] else None
-        if parent is None or not needed[0]:
-            return [None, written]
-        if shared or node.hooks or node not in self._private:
-            grad = grad.copy()
-        grad[key] = 0
-        self._private.add(parent)
-        return [grad, written]
-
-    def add_reads(self, node: Node, grad: Value) -> Value:
-        """`grad` plus the gradients of the parts of `node`, which were set aside until now."""
-        shape, pieces, keys = self.reads.pop(node)
-        if node in self._private:
-            for piece, key in zip(pieces, keys, strict=True):
-                grad[key] += piece
-            return grad
-        total = embed(*pieces, keys=tuple(keys), shape=shape)
-        return total if grad is _SET_ASIDE else grad + total
 
 
 def _run_hooks(node: Node, grad: Value, as_tensors: bool) -> Value:

@@ -11,19 +11,18 @@ import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.autodiff.reverse import pull, raw
 from tinygrad_ko.checking.blame import Suspect, is_finite, source_of_element
 from tinygrad_ko.checking.report import Details, laid_out
-from tinygrad_ko.core.modes import Observer, observing, using
-from tinygrad_ko.core.node import Node
+from tinygrad_ko.core.modes import observing, using
+from tinygrad_ko.core.node import Node, ResultNode
+from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.op import Op
 from tinygrad_ko.core.origin import current_scope, user_frame
-from tinygrad_ko.core.tensor import Tensor, wrap
+from tinygrad_ko.core.tensor import Tensor, raw, wrap
 from tinygrad_ko.core.types import Array, Value
 
 
@@ -49,7 +48,7 @@ def detect_anomaly() -> Iterator[None]:
     `jit` functions run eagerly.
     """
     detector = _Detector()
-    with observing(detector):
+    with observing(detector), np.errstate(all="ignore"):
         yield
     detector.finish()
 
@@ -60,25 +59,26 @@ class _Detector(Observer):
     def __init__(self) -> None:
         self._suspects: dict[int, Suspect] = {}  # by the identity of their living arrays
         self._unused: dict[Suspect, None] = {}  # no op has taken these further
+        self._pulling: list[Node] = []  # whose rules are running, outermost first
 
-    def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
-        with np.errstate(all="ignore"):
-            result = super().apply(op, operands, params)
+    def recorded(
+        self, op: Op, operands: Sequence[Value], params: dict[str, Any], results: list[Tensor]
+    ) -> None:
         parents = [self._suspects.get(id(raw(x))) for x in operands]
-        finite = is_finite(result._array)
-        # A comparison or an argmax does not dispose of a NaN: it turns it into a wrong answer.
-        if result.dtype.kind == "f":
-            for parent in filter(None, parents):
-                self._unused.pop(parent, None)
-        if not finite:
-            self._note(op, operands, params, result, parents)
-        return result
+        for result in results:
+            # A comparison or an argmax does not dispose of a NaN: it turns it into a wrong answer.
+            if result.dtype.kind == "f":
+                for parent in filter(None, parents):
+                    self._unused.pop(parent, None)
+            if not is_finite(result._array):
+                self._note(op, operands, params, results, result, parents)
 
     def _note(
         self,
         op: Op,
         operands: Sequence[Value],
         params: dict[str, Any],
+        results: list[Tensor],
         result: Tensor,
         parents: list[Suspect | None],
     ) -> None:
@@ -90,9 +90,16 @@ class _Detector(Observer):
         args = [x.copy() if isinstance(x, np.ndarray) else raw(x) for x in operands]
         frame = user_frame(sys._getframe())
         value, scope = result._array.copy(), current_scope.get()
-        node = Node(op, inputs, args, params, value, scope, frame.f_code, frame.f_lasti)
+        kind = ResultNode if op.has_several_results else Node
+        node = kind(op, inputs, args, params, value, scope, frame.f_code, frame.f_lasti)
+        if type(node) is ResultNode:
+            node.index = [x is result for x in results].index(True)
+            node.values, node.siblings = (
+                tuple([x._array.copy() for x in results]),
+                [None] * len(results),
+            )
         node.requires_grad = result.requires_grad
-        suspect = Suspect(node, parents, _node_being_pulled())
+        suspect = Suspect(node, parents, self._pulling[-1] if self._pulling else None)
         self._remember(result._array, suspect)
         if suspect.rule_of is None:
             self._unused[suspect] = None
@@ -101,8 +108,12 @@ class _Detector(Observer):
         self._suspects[id(array)] = suspect
         weakref.finalize(array, self._suspects.pop, id(array), None)
 
+    def pulling(self, node: Node) -> None:
+        self._pulling.append(node)
+
     def pulled(self, node: Node, grad: Tensor, input_grads: Sequence[Tensor | None]) -> None:
-        super().pulled(node, grad, input_grads)
+        if self._pulling and self._pulling[-1] is node:
+            self._pulling.pop()
         if not is_finite(node.value):
             used = ~np.isfinite(node.value) & (grad._array != 0)
             self._judge(self._suspects.get(id(node.value)), used, strict=node.value.size == 1)
@@ -116,19 +127,16 @@ class _Detector(Observer):
                     self._unused[self._suspects[id(array)]] = None
 
     def read(self, tensor: Tensor, how: str) -> None:
-        super().read(tensor, how)
         if not how.startswith(("printing", "formatting")):  # that is how one looks for a NaN
             self._judge(self._suspects.get(id(tensor._array)))
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         if tensor.requires_grad and tensor.is_leaf:
             self._judge(self._suspects.get(id(value._array)), strict=True)
-        super().write(tensor, value, in_place)
 
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
         if grad is not None and tensor.is_leaf:
             self._judge(self._suspects.get(id(grad._array)), strict=True)
-        super().write_grad(tensor, grad)
 
     def finish(self) -> None:
         """Raise for whatever bad value was left over."""
@@ -146,7 +154,7 @@ class _Detector(Observer):
         nans = np.flatnonzero(bad & np.isnan(value))
         elements = nans if nans.size else np.flatnonzero(bad)
         sample = elements[:: elements.size // 8 + 1].tolist()
-        with using(observer=None), np.errstate(all="ignore"):
+        with using(observers=()), np.errstate(all="ignore"):
             sources = [source_of_element(suspect, element, strict) for element in sample]
         first = min(filter(None, sources), key=lambda x: x.suspect.node.serial, default=None)
         if first is None:
@@ -161,11 +169,3 @@ class _Detector(Observer):
             end.value if type(end.value) is np.ndarray else np.zeros(end.value.shape), end
         )
         raise AnomalyError(*first.explain(), node, output)
-
-
-def _node_being_pulled() -> Node | None:
-    """The node whose rule is running, if one is."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not pull.__code__:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["node"]

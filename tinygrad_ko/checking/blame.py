@@ -130,7 +130,7 @@ def _bad_input(node: Node, element: int) -> tuple[int, int] | None:
             result = kernel(*clean[:index], trial, *clean[index + 1 :], **node.params)
         except Exception:  # an op may refuse the stand-in
             return elements.size > 0
-        return not np.isfinite(np.asarray(result).flat[element])
+        return not np.isfinite(np.asarray(node.pick(result)).flat[element])
 
     if spoils(next(iter(bad)), np.arange(0)):
         return None

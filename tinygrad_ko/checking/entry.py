@@ -46,7 +46,7 @@ def gradcheck(
         raise TypeError("A hand-written gradient= can be checked only to first order, in reverse.")
     with (
         dry_run(generators_of(f, args)),
-        using(observer=None, records=True, differentiating=False),
+        using(observers=(), records=True, differentiating=False),
         np.errstate(all="ignore"),
     ):
         if gradient is not None:

@@ -12,8 +12,9 @@ import numpy as np
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.reverse import sweep
 from tinygrad_ko.checking.replay import generators_of, named_leaves
-from tinygrad_ko.core.modes import Observer, is_grad_enabled, observing, using
+from tinygrad_ko.core.modes import is_grad_enabled, observing, using
 from tinygrad_ko.core.node import Node, between, new_leaf, next_serial
+from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.op import Op
 from tinygrad_ko.core.origin import Source, current_scope, current_source, user_frame
 from tinygrad_ko.core.tensor import Tensor, as_tensor, is_numeric, is_scalar, needs_grad, wrap
@@ -45,19 +46,24 @@ class _Watcher(Observer):
         self._known = {tensor._node for tensor in known}
         self._since = next_serial()
 
-    def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
-        tracked = [x for x in operands if needs_grad(x)]
-        for tensor in tracked:
+    def prepare(
+        self, op: Op, operands: Sequence[Value], params: dict[str, Any]
+    ) -> tuple[Sequence[Value], dict[str, Any]]:
+        for tensor in filter(needs_grad, operands):
             self.meet(tensor)
         if op is cast:
             params = {**params, "dtype": np.dtype(float)}
         # A view must stay tied to its base, and moving elements rounds nothing.
-        result = super().apply(op, operands if op.write_back else [*map(_wide, operands)], params)
+        return operands if op.write_back else [*map(_wide, operands)], params
+
+    def recorded(
+        self, op: Op, operands: Sequence[Value], params: dict[str, Any], results: list[Tensor]
+    ) -> None:
+        tracked = [x for x in operands if needs_grad(x)]
         if op is stop_gradient or op is untracked_view:
             self._note_cut(tracked, ".data" if op is untracked_view else ".detach()")
-        elif result.dtype.kind == "f" and not is_grad_enabled():
+        elif any(result.dtype.kind == "f" for result in results) and not is_grad_enabled():
             self._note_cut(tracked, "no_grad()")
-        return result
 
     def read(self, tensor: Tensor, how: str) -> None:
         if tensor.requires_grad and not how.startswith(_HARMLESS_READS):
@@ -180,7 +186,7 @@ class Recorded:
         self, tensors: Sequence[Tensor], within: AbstractContextManager[Any] = _AS_IS
     ) -> Tensor:
         """The results when each variable has the numbers and the node of one of `tensors`."""
-        with dry_run(self.generators) as undo:
+        with using(observers=()), dry_run(self.generators) as undo:
             for variable, name, tensor in zip(self.variables, self.names, tensors, strict=True):
                 assert tensor._node is not None
                 undo.remember(variable)

@@ -93,9 +93,9 @@ class OneOp:
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         if not self._generators:
-            return self.op(*self.operands(tensors), **self.node.params)  # type: ignore[no-any-return]
-        with dry_run(self._generators), using(observer=None):
-            return self.op(*self.operands(tensors), **self.node.params)  # type: ignore[no-any-return]
+            return self.node.pick(self.op(*self.operands(tensors), **self.node.params))  # type: ignore[no-any-return]
+        with dry_run(self._generators), using(observers=()):
+            return self.node.pick(self.op(*self.operands(tensors), **self.node.params))  # type: ignore[no-any-return]
 
 
 @dataclass
@@ -133,7 +133,7 @@ class RuleCheck:
         if one.op.name != "checkpoint" or one.op.body is None:
             return None
         leaves = leaves_at(one.inputs)
-        return self.first_failure(leaves, one.op.body(*one.operands(leaves)))
+        return self.first_failure(leaves, one.node.pick(one.op.body(*one.operands(leaves))))
 
     def _check(self, one: OneOp) -> GradcheckReport | None:
         if not one.repeats:

@@ -35,9 +35,8 @@ def describe(launch: Launch, plan: Plan) -> str:
         kind = "transposition" if is_transposition(kernel) else "loop"
         work = f"{'reduction' if kernel.carried else kind} {_lengths(list(kernel.shape))}"
     calls = dict.fromkeys(statement.call for statement in launch.statements)
-    names = dict.fromkeys(
-        plan.program.calls[call].op.name for call in calls if call < len(plan.program.calls)
-    )
+    equations = plan.program.equations
+    names = dict.fromkeys(equations[call].op.name for call in calls if call < len(equations))
     return f"{work}: {', '.join(names) or 'copy'}"
 
 
@@ -46,6 +45,8 @@ class Explanation:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        #: What was traced. Printing it lists its equations.
+        self.program = plan.program
         launches = [launch for stage in plan.stages for launch in stage.launches]
         self._numbers = {launch: number for number, launch in enumerate(launches)}
         #: One line for each kernel, in the order in which they run.
@@ -65,8 +66,8 @@ class Explanation:
         #: One report for each op that the function called, those of its backward pass included.
         self.ops = [
             OpReport(equation.op.name, tuple(kernels[i]), i in fallbacks)
-            for i, equation in enumerate(plan.program.calls)
-            if i not in plan.program.number_calls
+            for i, equation in enumerate(plan.program.equations)
+            if equation.origin is not None
         ]
 
     def __str__(self) -> str:

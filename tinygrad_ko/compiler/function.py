@@ -95,7 +95,7 @@ class Compiled(Generic[Arguments, Result]):
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         mode = current_mode.get()
-        if mode.observer is not None or mode.differentiating:  # the outer transform sees each op
+        if mode.observers or mode.differentiating:  # the outer transform sees each op
             return self._call_with_tensors(args, kwargs)
         result = self._latest(args, kwargs, mode.records)
         if result is MISS:

@@ -191,5 +191,10 @@ class Statement:
     op: str
     target: View
     sources: tuple[View, ...]
-    call: int  # the position in `Program.calls` that it was made for
+    call: int  # the position in `Program.equations` that it was made for
     detail: Any = None
+    other_targets: tuple[View, ...] = ()  # of an op with several results
+
+    @property
+    def targets(self) -> tuple[View, ...]:
+        return self.target, *self.other_targets

@@ -4,113 +4,93 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Generator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from types import FrameType
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 
-from tinygrad_ko.core.node import Node
+from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.types import Value
-
-if TYPE_CHECKING:
-    from tinygrad_ko.core.op import Op
-    from tinygrad_ko.core.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Observer:
-    """Sees everything that happens to Tensors while it is installed with `observing`.
-
-    `jit`, `vmap` and the anomaly detector are observers. They nest: each method passes the event
-    on to the enclosing observer. Arrays are never changed in place while one is installed, so
-    the identity of `tensor._array` stands for a value.
-    """
-
-    outer: Observer | None = None
-    #: Whether values must stay Tensors to be followed. False for one that only looks on.
-    traces = True
-
-    def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
-        """Run an op, of which at least one operand is a Tensor."""
-        token = current_mode.set(current_mode.get().replace(observer=self.outer))
-        try:
-            result: Tensor = op(*operands, **params)
-        finally:
-            current_mode.reset(token)
-        return result
-
-    def attached(
-        self, op: Op, operands: Sequence[Value], params: dict[str, Any], result: Tensor
-    ) -> None:
-        """`result`, computed some other way, has been recorded as that of `op`."""
-        if self.outer is not None:
-            self.outer.attached(op, operands, params, result)
-
-    def create(self, tensor: Tensor) -> None:
-        """The program has called `Tensor(...)`."""
-        if self.outer is not None:
-            self.outer.create(tensor)
-
-    def converted(self, tensor: Tensor) -> None:
-        """`as_tensor` has made `tensor` from an ndarray or a number."""
-        if self.outer is not None:
-            self.outer.converted(tensor)
-
-    def read(self, tensor: Tensor, how: str) -> None:
-        """Python is about to see the numbers in `tensor`; `how` is the user's spelling."""
-        if self.outer is not None:
-            self.outer.read(tensor, how)
-
-    def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
-        """`tensor` is about to take the numbers of `value`."""
-        if self.outer is not None:
-            self.outer.write(tensor, value, in_place)
-
-    def read_grad(self, tensor: Tensor) -> None:
-        """`tensor.grad` is about to be read."""
-        if self.outer is not None:
-            self.outer.read_grad(tensor)
-
-    def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
-        """`tensor.grad` is about to be set."""
-        if self.outer is not None:
-            self.outer.write_grad(tensor, grad)
-
-    def pulled(self, node: Node, grad: Tensor, input_grads: Sequence[Tensor | None]) -> None:
-        """The reverse sweep has run the rules of `node`."""
-        if self.outer is not None:
-            self.outer.pulled(node, grad, input_grads)
-
-    def live(self, mapping: Mapping[Any, Any], key: Any) -> Value:
-        """See `live`."""
-        return _weakly_typed(mapping[key]) if self.outer is None else self.outer.live(mapping, key)
-
-    def example_indices(self) -> list[Tensor]:
-        """The example's number in each enclosing `vmap`, so that each draws its own randoms."""
-        return [] if self.outer is None else self.outer.example_indices()
-
-
-@dataclass(slots=True, eq=False)
 class Mode:
-    """Never changed once installed: `using` installs a changed copy."""
+    """The state inside one `using` block. It never changes: each block installs a new one."""
 
-    records: bool = True
-    observer: Observer | None = None
-    differentiating: bool = False  # inside `grad` or its kin
-    previous: Mode | None = None  # what the end of a `using` block goes back to
+    __slots__ = ("block", "differentiating", "frame", "observers", "previous", "records")
 
-    def replace(self, **changes: Any) -> Mode:
-        mode = Mode(self.records, self.observer, self.differentiating, self)
-        for name, value in changes.items():
-            setattr(mode, name, value)
+    records: bool
+    observers: tuple[Observer, ...]  # innermost first
+    differentiating: bool  # inside `grad` or its kin
+    block: using
+    frame: FrameType | None  # of the function that the block stands in
+    previous: Mode | None
+
+    def entered(self, block: using, frame: FrameType | None) -> Mode:
+        """The state inside `block`."""
+        changes = block.changes
+        if type(self) is Mode and not (frame and "records" in changes and _can_pause(frame)):
+            mode = Mode()
+            mode.records = changes.get("records", self.records)
+        else:
+            mode = _ModeWithGenerator()
+        mode.observers = changes.get("observers", self.observers)
+        mode.differentiating = changes.get("differentiating", self.differentiating)
+        mode.block, mode.frame, mode.previous = block, frame, self
         return mode
 
+    def left(self, block: using) -> Mode:
+        """The state after the end of `block`, which a generator may reach out of turn."""
+        if self.previous is None:
+            return self
+        if self.block is block:
+            return self.previous
+        return self.previous.left(block).entered(self.block, self.frame)
 
+
+class _ModeWithGenerator(Mode):
+    """A generator has a block open, which must not hold for its caller while it is paused."""
+
+    __slots__ = ()
+
+    @property
+    def records(self) -> bool:  # type: ignore[override]
+        """What the innermost block among the running functions says."""
+        blocks: dict[FrameType | None, bool] = {}
+        mode: Mode = self
+        while mode.previous is not None:
+            if "records" in mode.block.changes:
+                blocks.setdefault(mode.frame, mode.block.changes["records"])
+            mode = mode.previous
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame not in blocks:
+            frame = frame.f_back
+        if frame is not None:
+            return blocks[frame]
+        return next((says for at, says in blocks.items() if not (at and _can_pause(at))), True)
+
+
+def _can_pause(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR))
+
+
+def _holder_of_block(frame: FrameType) -> FrameType:
+    """Past other context managers, generators among them, which open a block for their caller."""
+    while (caller := frame.f_back) is not None and (
+        frame.f_code.co_name in _ENTERING
+        or (_can_pause(frame) and caller.f_code.co_name in _ENTERING)
+    ):
+        frame = caller
+    return frame
+
+
+_ENTERING = frozenset({"__enter__", "__aenter__", "enter_context", "enter_async_context"})
 _PLAIN = Mode()
+_PLAIN.records, _PLAIN.observers, _PLAIN.differentiating, _PLAIN.previous = True, (), False, None
 current_mode: ContextVar[Mode] = ContextVar("mode", default=_PLAIN)
 
 
@@ -121,13 +101,13 @@ class using:
     """
 
     def __init__(self, **changes: Any) -> None:
-        self._changes = changes
+        self.changes = changes
 
     def __enter__(self) -> None:
-        current_mode.set(current_mode.get().replace(**self._changes))
+        current_mode.set(current_mode.get().entered(self, _holder_of_block(sys._getframe(1))))
 
     def __exit__(self, *exception: object) -> None:
-        current_mode.set(current_mode.get().previous or _PLAIN)
+        current_mode.set(current_mode.get().left(self))
 
     def __call__(self, function: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -181,18 +161,12 @@ def is_grad_enabled() -> bool:
 
 def is_traced() -> bool:
     """Whether `jit`, `vmap` or the like is following values, which it would lose as ndarrays."""
-    observer = current_mode.get().observer
-    while observer is not None and not observer.traces:
-        observer = observer.outer
-    return observer is not None
+    return any(observer.traces for observer in current_mode.get().observers)
 
 
-@contextmanager
-def observing(observer: Observer) -> Iterator[None]:
-    """Install `observer` inside whichever is installed already."""
-    observer.outer = current_mode.get().observer
-    with using(observer=observer):
-        yield
+def observing(observer: Observer) -> using:
+    """A `with` block that installs `observer` inside those that are installed already."""
+    return using(observers=(observer, *current_mode.get().observers))
 
 
 def live(mapping: Mapping[Any, Any], key: Any) -> Value:
@@ -200,10 +174,8 @@ def live(mapping: Mapping[Any, Any], key: Any) -> Value:
 
     Any other number that changes is followed too, but by tracing the function again.
     """
-    observer = current_mode.get().observer
-    return _weakly_typed(mapping[key]) if observer is None else observer.live(mapping, key)
-
-
-def _weakly_typed(number: Any) -> Any:
-    """A NumPy scalar as a Python number, so that it promotes no float32 array to float64."""
+    for observer in current_mode.get().observers:
+        if (stand_in := observer.live(mapping, key)) is not None:
+            return stand_in
+    number = mapping[key]  # a NumPy scalar would promote float32 arrays to float64
     return number.item() if isinstance(number, np.generic) else number

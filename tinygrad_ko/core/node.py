@@ -79,6 +79,10 @@ class Node:
         self.name, self.hooks = other.name, other.hooks
         self.scope, self.code, self.instruction = other.scope, other.code, other.instruction
 
+    def pick(self, result: Any) -> Any:
+        """This node's part of what its op gives."""
+        return result
+
     def release(self, grad: Any) -> None:
         """Free the saved arrays, keeping the structure and whatever is tiny."""
         self.released = True
@@ -92,6 +96,36 @@ class Node:
             if type(arg) is ndarray and arg.size > KEPT_SIZE:
                 args[index] = _new_tuple(Released, (arg.shape, arg.dtype))
             index += 1  # noqa: SIM113  (quicker than enumerate, and every node comes by here)
+
+
+class ResultNode(Node):
+    """One of the results of an op that has several. Each has a node, with the same inputs."""
+
+    __slots__ = ("__weakref__", "index", "siblings", "values")
+
+    index: int
+    values: tuple[Any, ...]  # all the results, which the rule gets
+    siblings: list[ReferenceType[ResultNode] | None]  # shared; weak, so that nodes form no cycles
+
+    def sibling(self, index: int) -> ResultNode | None:
+        """The node of another result, made again if it has gone. Integers have none."""
+        if self.values[index].dtype.kind in "biu":
+            return None
+        reference = self.siblings[index]
+        node = None if reference is None else reference()
+        if node is None:
+            node = ResultNode(self.op, self.inputs, [*self.args], self.params, self.values[index])
+            node.scope, node.code, node.instruction = self.scope, self.code, self.instruction
+            node.index, node.values, node.siblings = index, self.values, self.siblings
+            self.siblings[index] = ReferenceType(node)
+        return node
+
+    def release(self, grad: Any) -> None:
+        super().release(grad)
+        self.values = ()
+
+    def pick(self, result: Any) -> Any:
+        return result[self.index]
 
 
 def new_leaf() -> Node:

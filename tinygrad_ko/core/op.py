@@ -10,12 +10,12 @@ from typing import Any, overload
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy import asarray, ndarray, ufunc
+from numpy import ndarray, ufunc
 
 from tinygrad_ko.core import views
-from tinygrad_ko.core.modes import current_mode
-from tinygrad_ko.core.node import Node
-from tinygrad_ko.core.origin import current_scope, is_library, user_frame
+from tinygrad_ko.core.modes import current_mode, using
+from tinygrad_ko.core.node import Node, ResultNode
+from tinygrad_ko.core.origin import current_scope, user_frame
 from tinygrad_ko.core.tensor import (
     NUMBER_TYPES,
     RAW_TYPES,
@@ -23,11 +23,12 @@ from tinygrad_ko.core.tensor import (
     as_operand,
     check_dtype,
     is_scalar,
+    raw,
+    wrap,
 )
-from tinygrad_ko.core.types import Array, Rule, Value
+from tinygrad_ko.core.types import Params, Rule, Value
 
 _COPIES = frozenset({"identity", "detach", "astype", "assign"})
-_new_object = object.__new__
 
 
 class Family(Enum):
@@ -55,6 +56,15 @@ class Op:
     body: Callable[..., Value] | None = None
     #: For an op that gives a view: `write_back(base, new_view, **params)` gives the new base.
     write_back: Callable[..., Value] | None = None
+    #: Whether the kernel gives a tuple. The joint rule then gets tuples as `grad` and `out`, with
+    #: None for a result that has no gradient.
+    has_several_results: bool = False
+    #: Zeros in the place of the kernel's result, where `program/shapes.py` knows no rule.
+    shape_rule: Callable[..., Any] | None = None
+    #: How to run on a whole batch, where `autodiff/batching.py` knows no rule.
+    batching_rule: Callable[..., Value] | None = None
+    #: Whether some values make the kernel raise, so that it must run even if nothing uses it.
+    may_fail: bool = False
 
     @overload
     def __call__(self, first: Tensor, /, *rest: Value, **params: Any) -> Tensor: ...
@@ -64,10 +74,25 @@ class Op:
     def __call__(self, /, *operands: Value, **params: Any) -> Value: ...
     def __call__(self, /, *operands: Value, **params: Any) -> Value:
         """A Tensor if any operand is one, else what NumPy gives."""
+        has_tensor = False
         for operand in operands:
-            if type(operand) not in RAW_TYPES:
-                return record(self, operands, params)
-        return self.kernel(*operands, **params)
+            if isinstance(operand, Tensor):
+                has_tensor = True
+            elif type(operand) not in RAW_TYPES:
+                return Op.__call__(self, *map(as_operand, operands), **params)
+        if not has_tensor:
+            return self.kernel(*operands, **params)
+        if current_mode.get().observers:
+            return _record_observed(self, operands, params)
+        return record(self, operands, params)
+
+    def listed(self, result: Any) -> list[Any]:
+        """What the op gave, as a list of its results."""
+        return list(result) if self.has_several_results else [result]
+
+    def unlisted(self, results: Sequence[Any]) -> Any:
+        """The reverse of `listed`."""
+        return tuple(results) if self.has_several_results else results[0]
 
     def has_rule(self, index: int) -> bool:
         """Whether a gradient flows to input `index`."""
@@ -90,61 +115,79 @@ def register(op: Op) -> Op:
     return op
 
 
-def record(op: Op, operands: Sequence[Value], params: dict[str, Any], value: Any = None) -> Any:
-    """Call `op`, where not all operands are raw. Every op comes by here, so it makes few calls."""
+def record(op: Op, operands: Sequence[Value], params: Params, value: Any = None) -> Any:
+    """Run the kernel, unless its `value` is given. Add a node if a gradient will be needed."""
     args: list[Any] = []
     inputs: list[Node | None] = []
-    tracked = foreign = False
+    tracked = borrows = False
     for operand in operands:
+        node = None
         if isinstance(operand, Tensor):
-            node = operand._node
-            if node is not None and node.requires_grad:
-                tracked = True
-            args.append(operand._array)
-            inputs.append(node)
-            continue
-        if type(operand) not in NUMBER_TYPES:
-            if type(operand) not in RAW_TYPES:
-                return Op.__call__(op, *map(as_operand, operands), **params)
+            node, operand = operand._node, operand._array
+            tracked = tracked or (node is not None and node.requires_grad)
+        elif type(operand) not in NUMBER_TYPES:
             check_dtype(operand.dtype)
-            foreign = True
+            borrows = True
         args.append(operand)
-        inputs.append(None)
+        inputs.append(node)
 
-    mode = current_mode.get()
     if value is None:
-        if mode.observer is not None:
-            return mode.observer.apply(op, operands, params)
-        kernel = op.kernel
         try:
-            if type(kernel) is ufunc and (params or len(args) != kernel.nin):
-                raise TypeError(f"it takes {kernel.nin} input(s), and no `out` or other option")
-            value = kernel(*args, **params) if params else kernel(*args)
+            if type(op.kernel) is ufunc and (params or len(args) != op.kernel.nin):
+                raise TypeError(f"it takes {op.kernel.nin} input(s), and no `out` or other option")
+            value = op.kernel(*args, **params)
         except (ValueError, IndexError, TypeError) as error:
             _name_the_op(error, op, args)
             raise
-    result = _new_object(Tensor)
-    result._array = array = value if type(value) is ndarray else asarray(value)
-    if not array.ndim:
-        result._is_scalar = _gives_scalar(op, operands, value)
-    result._node = result._grad = result._view_of = result._views = None
 
-    if tracked and mode.records and (op.rules or op.joint_rule):
-        if foreign:  # the caller may overwrite its own arrays before the rules run
-            for index, operand in enumerate(operands):
-                if type(operand) is ndarray:
-                    args[index] = operand.copy("K")
-        frame = _getframe(2)
-        code = frame.f_code
-        if is_library[code.co_filename]:
-            frame = user_frame(frame)
-            code = frame.f_code
-        result._node = Node(
-            op, inputs, args, params, array, current_scope.get(), code, frame.f_lasti
+    node = None
+    if tracked and (op.rules or op.joint_rule) and current_mode.get().records:
+        if borrows:  # the caller may overwrite its own arrays before the rules run
+            args = [x.copy("K") if type(x) is ndarray else raw(x) for x in operands]
+        frame = user_frame(_getframe(2))
+        node = Node(
+            op, inputs, args, params, None, current_scope.get(), frame.f_code, frame.f_lasti
         )
+    if op.has_several_results:
+        return _several_results(value, node)
+
+    result = wrap(value, node)
+    if node is not None:
+        node.value = result._array
+    if not result._array.ndim:
+        result._is_scalar = _gives_scalar(op, operands, value)
     if op.write_back is not None:
         views.link(result, value, op, operands[0], params)
     return result
+
+
+def _several_results(values: Sequence[Any], node: Node | None) -> tuple[Tensor, ...]:
+    results = tuple(map(wrap, values))
+    if node is not None:
+        pattern = ResultNode(node.op, node.inputs, node.args, node.params, None)
+        pattern.describe_as(node)
+        pattern.values, pattern.siblings = tuple(map(raw, results)), [None] * len(results)
+    for index, result in enumerate(results):
+        result._node = node and pattern.sibling(index)
+        result._is_scalar = not result.ndim
+    return results
+
+
+def _record_observed(op: Op, operands: Sequence[Value], params: Params) -> Any:
+    """`record`, with each observer told in turn. What a kernel does inside is not their concern."""
+    observers, value = current_mode.get().observers, None
+    for observer in observers:
+        operands, params = observer.prepare(op, operands, params)
+    for observer in observers:
+        value = observer.compute(op, operands, params) if value is None else value
+    if value is None:
+        with using(observers=()):
+            results = op.listed(record(op, operands, params))
+    else:
+        results = op.listed(record(op, operands, params, value))
+    for observer in observers:
+        observer.recorded(op, operands, params, results)
+    return op.unlisted(results)
 
 
 def _gives_scalar(op: Op, operands: Sequence[Value], value: Any) -> bool:
@@ -154,13 +197,12 @@ def _gives_scalar(op: Op, operands: Sequence[Value], value: Any) -> bool:
     return op.name not in _COPIES or is_scalar(operands[0])
 
 
-def attach(op: Op, operands: Sequence[Value], params: dict[str, Any], value: Array) -> Tensor:
-    """Record `value`, computed some other way, as the result of `op`."""
-    result: Tensor = record(op, operands, params, value)
-    observer = current_mode.get().observer
-    if observer is not None:
-        observer.attached(op, operands, params, result)
-    return result
+def attach(op: Op, operands: Sequence[Value], params: Params, value: Any) -> Any:
+    """Record `value`, computed some other way, as what `op` gave."""
+    results = op.listed(record(op, operands, params, value))
+    for observer in current_mode.get().observers:
+        observer.attached(op, operands, params, results)
+    return op.unlisted(results)
 
 
 def _name_the_op(error: Exception, op: Op, args: list[Any]) -> None:

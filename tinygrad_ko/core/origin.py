@@ -105,6 +105,24 @@ class Scope:
 current_scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 
+class Origin(NamedTuple):
+    """Where an op was called."""
+
+    scope: Scope | None
+    code: CodeType
+    instruction: int
+
+    @property
+    def source(self) -> Source:
+        return _source_at(self.code, self.instruction)
+
+
+def current_origin() -> Origin:
+    """The module and the user's line that are running now."""
+    frame = user_frame(sys._getframe(1))
+    return Origin(current_scope.get(), frame.f_code, frame.f_lasti)
+
+
 def call_in_scope(module: Any, function: Callable[..., Result], /, *args: Any, **kw: Any) -> Result:
     """Call `function`, marking the ops that it records as belonging to `module`."""
     token = current_scope.set(Scope(module, current_scope.get()))

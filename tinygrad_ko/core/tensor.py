@@ -73,8 +73,7 @@ class Tensor(Operators):
             self._array = self._array.astype(self._array.dtype.newbyteorder())
         if requires_grad or name is not None:
             self._become_leaf(requires_grad, name)
-        observer = current_mode.get().observer
-        if observer is not None:
+        for observer in current_mode.get().observers:
             observer.create(self)
 
     @property
@@ -171,8 +170,7 @@ class Tensor(Operators):
     @property
     def grad(self) -> Tensor | None:
         """The gradient that `backward` has accumulated."""
-        observer = current_mode.get().observer
-        if observer is not None:
+        for observer in current_mode.get().observers:
             observer.read_grad(self)
         grad = self._grad
         if grad is not None and not isinstance(grad, Tensor):
@@ -197,8 +195,7 @@ class Tensor(Operators):
                     f"A Tensor of shape {self.shape} cannot take a .grad of {grad.shape}."
                 )
             grad._is_scalar = False
-        observer = current_mode.get().observer
-        if observer is not None:
+        for observer in current_mode.get().observers:
             observer.write_grad(self, grad)
         self._grad = grad
 
@@ -214,8 +211,7 @@ class Tensor(Operators):
         return self
 
     def _read(self, how: str) -> Array:
-        observer = current_mode.get().observer
-        if observer is not None:
+        for observer in current_mode.get().observers:
             observer.read(self, how)
         return self._array
 
@@ -343,8 +339,7 @@ def as_tensor(value: Any) -> Tensor:
         return operand
     tensor = wrap(np.array(operand, order="C"))
     check_dtype(tensor.dtype)
-    observer = current_mode.get().observer
-    if observer is not None:
+    for observer in current_mode.get().observers:
         observer.converted(tensor)
     return tensor
 
@@ -378,6 +373,11 @@ def _holds_tensor(items: Sequence[Any]) -> bool:
         isinstance(item, Tensor) or (isinstance(item, list | tuple) and _holds_tensor(item))
         for item in items
     )
+
+
+def raw(value: Value) -> Any:
+    """The array in a Tensor; anything else as it is."""
+    return value._array if isinstance(value, Tensor) else value
 
 
 def to_numpy(tensor: Tensor) -> Any:

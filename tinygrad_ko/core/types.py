@@ -11,3 +11,5 @@ Shape: TypeAlias = tuple[int, ...]
 Value: TypeAlias = Any
 #: `rule(grad, out, *inputs, **params)` gives one input's gradient. It never reads values.
 Rule: TypeAlias = Callable[..., Value]
+#: The static parameters of one use of an op.
+Params: TypeAlias = dict[str, Any]

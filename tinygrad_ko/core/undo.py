@@ -10,7 +10,8 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tinygrad_ko.core.modes import Observer, observing, using
+from tinygrad_ko.core.modes import observing
+from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.tensor import Tensor
 
 _SLOTS = ("_array", "_node", "_grad", "_view_of", "_views")
@@ -20,6 +21,7 @@ class Journal(Observer):
     """Remembers each Tensor as it was before its first change."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._before: dict[Tensor, list[Any]] = {}
         self._new: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
@@ -76,7 +78,7 @@ def dry_run(generators: Iterable[Any] = ()) -> Iterator[Journal]:
     journal = _DryRun()
     states = [(generator, state_of(generator)) for generator in generators or (np.random, random)]
     try:
-        with using(observer=journal):
+        with observing(journal):
             yield journal
     finally:
         journal.restore()

@@ -55,8 +55,7 @@ def root_of(tensor: Tensor) -> Tensor:
 
 def rebind(tensor: Tensor, value: Tensor, in_place: bool = False) -> None:
     """Give `tensor` the numbers of `value`, keeping its place in the graph."""
-    observer = current_mode.get().observer
-    if observer is not None:
+    for observer in current_mode.get().observers:
         observer.write(tensor, value, in_place)
     tensor._array = value._array
 

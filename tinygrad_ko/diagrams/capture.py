@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko import trees
-from tinygrad_ko.autodiff.reverse import raw, sweep
+from tinygrad_ko.autodiff.reverse import sweep
 from tinygrad_ko.checking.replay import generators_of, named_leaves
 from tinygrad_ko.compiler import jit
 from tinygrad_ko.core.modes import observing, using
 from tinygrad_ko.core.node import Node, Released
 from tinygrad_ko.core.op import Family
-from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar, wrap
+from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar, raw, wrap
 from tinygrad_ko.core.undo import dry_run
 from tinygrad_ko.diagrams.naming import Named, variables
 from tinygrad_ko.diagrams.recorder import Recorder
@@ -31,7 +31,7 @@ def capture(
     """Trace a function, or read the graph behind Tensors, a report or an error."""
     recorder, blamed, notes = Recorder(), None, []
     namespaces = [caller.f_locals, caller.f_globals]
-    with using(observer=None, records=True, differentiating=False):
+    with using(observers=(), records=True, differentiating=False):
         if callable(target):
             results = _run(recorder, target, args, namespaces, overlay == "fusion")
         else:

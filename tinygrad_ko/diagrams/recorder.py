@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.core.modes import Observer
 from tinygrad_ko.core.node import Node, Released, ancestors
+from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.op import Op
 from tinygrad_ko.core.origin import Scope, current_scope, user_frame
 from tinygrad_ko.core.tensor import Tensor
@@ -18,7 +18,7 @@ from tinygrad_ko.core.types import Value
 from tinygrad_ko.diagrams.steps import LEAF, Kind, Step
 from tinygrad_ko.ops.random import _state as random_state
 
-_PLUMBING = (".recording", ".dispatch", ".modes", ".origin", ".recorder")
+_PLUMBING = (".op", ".dispatch", ".modes", ".origin", ".recorder")
 
 
 class Recorder(Observer):
@@ -81,8 +81,15 @@ class Recorder(Observer):
                 Step(Kind.OP, node.value, node, len(self.ops), inputs, node.name, node.scope), node
             )
 
-    def apply(self, op: Op, operands: Sequence[Value], params: dict[str, Any]) -> Tensor:
-        result = super().apply(op, operands, params)
+    def recorded(
+        self, op: Op, operands: Sequence[Value], params: dict[str, Any], results: list[Tensor]
+    ) -> None:
+        for result in results:
+            self._add(op, operands, params, result)
+
+    def _add(
+        self, op: Op, operands: Sequence[Value], params: dict[str, Any], result: Tensor
+    ) -> None:
         inputs = [self.step_for(x) for x in operands if isinstance(x, Tensor | np.ndarray)]
         node = result._node
         frame = user_frame(sys._getframe(1))
@@ -95,7 +102,6 @@ class Recorder(Observer):
         step = Step(Kind.OP, result._array, node, len(self.ops), inputs, backward=self.backward)
         step.scope = self._scope(sys._getframe(1), frame)
         self._register(step, result._node)
-        return result
 
     def _scope(self, frame: FrameType, user: FrameType) -> Scope | None:
         """One scope for all the ops of a call such as `tk.std(x)`, so that it can be one box."""
@@ -114,13 +120,11 @@ class Recorder(Observer):
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         self.step_for(tensor)  # so that it can be named
         self.effects.append((tensor, False, self.step_for(value)))
-        super().write(tensor, value, in_place)
 
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
         if grad is not None:
             self.step_for(tensor).grad = grad._array
             self.effects.append((tensor, True, self.step_for(grad)))
-        super().write_grad(tensor, grad)
 
     def pulled(self, node: Node, grad: Tensor, input_grads: Sequence[Tensor | None]) -> None:
         if node in self.by_node:

@@ -200,7 +200,7 @@ class Operators:
         if link and link.base_array is tensor._array and link.op is ops.untracked_view:
             if link.base is tensor:  # the end of `x.data -= step`, which has been written already
                 return
-        elif value._array is tensor._array and current_mode.get().observer is None:
+        elif value._array is tensor._array and not current_mode.get().observers:
             return
         if value._array.shape != tensor._array.shape:
             raise ValueError(

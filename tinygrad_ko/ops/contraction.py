@@ -112,7 +112,7 @@ contract: Op = primitive("contract", _contract, Family.BILINEAR, (_left_rule, _r
 
 
 @functools.lru_cache(maxsize=4096)
-def _matmul_spec(a: Shape, b: Shape) -> tuple[str, Shape, Shape]:
+def matmul_spec(a: Shape, b: Shape) -> tuple[str, Shape, Shape]:
     """matmul as a contraction, and the operands' shapes without the axes that broadcast."""
     if not a or not b or a[-1] != b[max(len(b) - 2, 0)]:
         raise ValueError("the last axis of the first must match the rows of the second")
@@ -135,13 +135,13 @@ def _shaped(x: Value, shape: Shape) -> Value:
 
 def _as_contraction(a: Value, b: Value) -> tuple[Value, Value, str]:
     a, b = as_array(a), as_array(b)
-    spec, a_shape, b_shape = _matmul_spec(a.shape, b.shape)
+    spec, a_shape, b_shape = matmul_spec(a.shape, b.shape)
     return _shaped(a, a_shape), _shaped(b, b_shape), spec
 
 
 def _matmul(a: Any, b: Any) -> Any:
     a, b = np.asarray(a), np.asarray(b)
-    spec, _, _ = _matmul_spec(a.shape, b.shape)
+    spec, _, _ = matmul_spec(a.shape, b.shape)
     # NumPy would multiply a stack by one matrix in a loop; as a contraction it is a single product.
     return _contract(a, b, spec) if a.ndim > 2 and b.ndim <= 2 else a @ b
 

@@ -1,61 +1,22 @@
-"""The primitives of linear algebra: LAPACK kernels over stacks of matrices, and their rules.
-
-An op has one result, so one with several flattens each and joins them along the last axis.
-"""
+"""The primitives of linear algebra: LAPACK kernels over stacks of matrices, and their rules."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tinygrad_ko.core.op import Family, Op
-from tinygrad_ko.core.types import Array, Rule, Shape, Value
+from tinygrad_ko.core.types import Array, Rule, Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.elementwise import absolute, chain, masked, where
 from tinygrad_ko.ops.functions import isfinite
 from tinygrad_ko.ops.matrices import last_diagonal, on_diagonal, tril
 from tinygrad_ko.ops.reductions import product_of_others
-
-
-def _packed(decompose: Callable[..., Sequence[Array]]) -> Callable[..., Array]:
-    def kernel(a: Array, **params: Any) -> Array:
-        stack = a.shape[:-2]
-        parts = decompose(a, **params)
-        flat = [part.reshape(*stack, math.prod(part.shape[len(stack) :])) for part in parts]
-        return np.concatenate(flat, -1)
-
-    return kernel
-
-
-def unpacked(packed: Value, *shapes: Shape) -> list[Value]:
-    """The results that `packed` joins, given the shape that each has for one matrix."""
-    edges = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
-    return [
-        packed[..., start:stop].reshape(packed.shape[:-1] + shape)
-        for (start, stop), shape in zip(edges, shapes, strict=True)
-    ]
-
-
-def eigh_parts(packed: Value, a: Value) -> list[Value]:
-    """The eigenvalues and the eigenvectors."""
-    return unpacked(packed, a.shape[-1:], a.shape[-2:])
-
-
-def svd_parts(packed: Value, a: Value, full_matrices: bool) -> list[Value]:
-    """U, S and Vh."""
-    (m, n), k = a.shape[-2:], min(a.shape[-2:])
-    return unpacked(packed, (m, m if full_matrices else k), (k,), (n if full_matrices else k, n))
-
-
-def qr_parts(packed: Value, a: Value) -> list[Value]:
-    """Q and R of a matrix that is not wide."""
-    return unpacked(packed, a.shape[-2:], a.shape[-1:] * 2)
 
 
 def _eye(like: Value) -> Array:
@@ -80,10 +41,14 @@ def _over_gaps(x: Value, values: Value) -> Value:
     return chain(x, 1 / where(_eye(x), math.inf, gaps))
 
 
-def _unless_unused(result: Value, grad: Value) -> Value:
-    """`result`, without the NaNs of those matrices whose incoming gradient is all zero."""
-    used = reductions.any(grad, tuple(range(result.ndim - 2, grad.ndim)))
-    return masked(result, isfinite(result) | used[..., None, None])
+def _unless_unused(result: Value, *grads: Value) -> Value:
+    """`result`, without the NaNs of those matrices whose incoming gradients are all zero."""
+    keep = isfinite(result)
+    for grad in grads:
+        keep = (
+            keep | reductions.any(grad, tuple(range(result.ndim - 2, grad.ndim)))[..., None, None]
+        )
+    return masked(result, keep)
 
 
 def _solve_rule(needed: Any, grad: Value, out: Value, a: Value, b: Value) -> tuple[Value, Value]:
@@ -111,7 +76,7 @@ def _cofactors(a: Array) -> Array:
 
 def _cofactors_rule(grad: Value, out: Value, a: Value) -> Value:
     # In the bases of the singular vectors `a` is diagonal, and nothing needs dividing.
-    u, s, vh = svd_parts(singular_system(a, full_matrices=False), a, False)
+    u, s, vh = singular_system(a, full_matrices=False)
     others = product_of_others(where(_eye(a), 1, s[..., None, :]), (a.ndim - 1,))
     pairs, turned = masked(others, ~_eye(a)), u.mT @ grad @ vh.mT
     diagonal = (pairs * last_diagonal(turned, offset=0)[..., None, :]).sum(-1)
@@ -120,8 +85,8 @@ def _cofactors_rule(grad: Value, out: Value, a: Value) -> Value:
 
 
 def _slogdet_rule(grad: Value, out: Value, a: Value) -> Value:
-    regular = absolute(out[..., :1, None])
-    return chain(grad[..., 1:, None], inverted(where(regular == 0, _eye(a), a)).mT / regular)
+    regular = absolute(out[0][..., None, None])
+    return chain(grad[1][..., None, None], inverted(where(regular == 0, _eye(a), a)).mT / regular)
 
 
 def _cholesky_rule(grad: Value, out: Value, a: Value) -> Value:
@@ -131,7 +96,7 @@ def _cholesky_rule(grad: Value, out: Value, a: Value) -> Value:
 
 
 def _eigh_rule(grad: Value, out: Value, a: Value) -> Value:
-    (values, vectors), (grad_values, grad_vectors) = eigh_parts(out, a), eigh_parts(grad, a)
+    (values, vectors), (grad_values, grad_vectors) = out, grad
     inner = _diagonal_matrix(grad_values) + _over_gaps(vectors.mT @ grad_vectors, values)
     full = vectors @ inner @ vectors.mT
     return _halved_lower(full + full.mT)
@@ -152,14 +117,13 @@ def _svd_side(basis: Value, grad: Value, s: Value) -> tuple[Value, Value]:
 
 
 def _svd_rule(grad: Value, out: Value, a: Value, full_matrices: bool) -> Value:
-    u, s, vh = svd_parts(out, a, full_matrices)
-    grad_u, grad_s, grad_vh = svd_parts(grad, a, full_matrices)
+    (u, s, vh), (grad_u, grad_s, grad_vh) = out, grad
     (u, through_u), (v, through_v) = _svd_side(u, grad_u, s), _svd_side(vh.mT, grad_vh.mT, s)
     return (through_u + u * grad_s[..., None, :]) @ v.mT + u @ through_v.mT
 
 
 def _qr_rule(grad: Value, out: Value, a: Value) -> Value:
-    (q, r), (grad_q, grad_r) = qr_parts(out, a), qr_parts(grad, a)
+    (q, r), (grad_q, grad_r) = out, grad
     lower = _halved_lower(r @ grad_r.mT - grad_q.mT @ q)
     r = where(_eye(r) & (r == 0), math.nan, r)  # below full rank there is no derivative
     return solved(r, (grad_q + q @ (lower + lower.mT)).mT).mT
@@ -172,6 +136,18 @@ def _op(name: str, kernel: Callable[..., Any], rule: Rule) -> Op:
     return primitive(name, kernel, Family.GENERAL, (guarded,))
 
 
+def _factorisation(name: str, factorise: Callable[..., Any], rule: Rule) -> Op:
+    def kernel(a: Array, **params: Any) -> tuple[Array, ...]:
+        return tuple(factorise(a, **params))
+
+    def joint_rule(needed: Any, grads: Value, out: Value, a: Value, **params: Any) -> list[Value]:
+        pairs = zip(grads, out, strict=True)
+        filled = [np.zeros(y.shape, y.dtype) if grad is None else grad for grad, y in pairs]
+        return [_unless_unused(rule(filled, out, a, **params), *filled)]
+
+    return primitive(name, kernel, Family.GENERAL, joint_rule=joint_rule, has_several_results=True)
+
+
 #: Both operands are stacks of matrices, with the same leading axes.
 solved: Op = primitive("solve", np.linalg.solve, Family.GENERAL, joint_rule=_solve_rule)
 inverted: Op = _op("inv", np.linalg.inv, lambda grad, out, a: -out.mT @ grad @ out.mT)
@@ -180,11 +156,11 @@ cofactors: Op = _op("cofactors", _cofactors, _cofactors_rule)
 determinant: Op = _op(
     "det", np.linalg.det, lambda grad, out, a: chain(grad[..., None, None], cofactors(a))
 )
-log_determinant = _op("slogdet", _packed(np.linalg.slogdet), _slogdet_rule)
+log_determinant = _factorisation("slogdet", np.linalg.slogdet, _slogdet_rule)
 cholesky_factor = _op("cholesky", np.linalg.cholesky, _cholesky_rule)
-eigensystem = _op("eigh", _packed(np.linalg.eigh), _eigh_rule)
-singular_system: Op = _op("svd", _packed(np.linalg.svd), _svd_rule)
-qr_factors = _op("qr", _packed(np.linalg.qr), _qr_rule)
+eigensystem = _factorisation("eigh", np.linalg.eigh, _eigh_rule)
+singular_system: Op = _factorisation("svd", np.linalg.svd, _svd_rule)
+qr_factors = _factorisation("qr", np.linalg.qr, _qr_rule)
 
 #: The ops that treat all but the last two axes as a batch.
 STACKED = (

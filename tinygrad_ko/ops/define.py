@@ -31,6 +31,7 @@ def composite(
     joint_rule: Callable[..., Any] | None = None,
     kernel: Callable[..., Any] | None = None,
     name: str | None = None,
+    has_several_results: bool = False,
 ) -> Callable[[Callable[..., Value]], Op]:
     """Make the decorated function of other ops a single node, with rules of its own.
 
@@ -40,6 +41,9 @@ def composite(
 
     def decorate(body: Callable[..., Value]) -> Op:
         own_name = name or body.__name__.strip("_")
-        return register(Op(own_name, kernel or body, family, rules, joint_rule, body))
+        op = Op(
+            own_name, kernel or body, family, rules, joint_rule, body, None, has_several_results
+        )
+        return register(op)
 
     return decorate

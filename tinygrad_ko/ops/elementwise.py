@@ -184,7 +184,7 @@ cast_to_integer = elementwise(_cast, name="astype")
 identity = elementwise(_in_c_order, passes, name="identity")
 stop_gradient = elementwise(_same, name="detach")
 untracked_view = primitive("data", _same, Family.ELEMENTWISE, write_back=lambda base, value: value)
-requirement = elementwise(_require, passes, None, name="require")
+requirement = primitive("require", _require, Family.ELEMENTWISE, (passes, None), may_fail=True)
 
 
 def astype(x: Value, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> Value:

@@ -54,6 +54,7 @@ gather: Op = primitive(
     _gather,
     Family.LINEAR,
     (lambda grad, out, x, *indices: scatter_add(grad, *indices, shape=x.shape),),
+    may_fail=True,
 )
 #: Zeros of `shape`, with `values`, shaped as `gather` would give them, added at `indices`.
 scatter_add: Op = primitive(
@@ -61,9 +62,10 @@ scatter_add: Op = primitive(
     kernels.scatter_add,
     Family.LINEAR,
     (lambda grad, out, values, *indices, shape: gather(grad, *indices),),
+    may_fail=True,
 )
 #: For each place in `shape`, the flat position of the last of `indices` that names it, or -1.
-last_writer = primitive("last_writer", _last_writer, Family.GENERAL)
+last_writer = primitive("last_writer", _last_writer, Family.GENERAL, may_fail=True)
 
 _BOUNDS = frozenset({int, type(None)})
 _BASIC = _BOUNDS | {slice, type(...)}

@@ -108,14 +108,14 @@ def _write(target: Tensor, value: Value, key: tuple[Any, ...] | None) -> None:
 
 def _assigned(target: Tensor, value: Value, key: tuple[Any, ...], views: int) -> Tensor:
     """`with_slice(target, value, key=key)`, for a `target` that is about to take the result."""
-    if target.size <= COPIED_SIZE or current_mode.get().observer is not None:
+    if target.size <= COPIED_SIZE or current_mode.get().observers:
         return with_slice(target, value, key=key)
     storage = target._array.base
     # The window's own references are the Tensor's, this call's and one for each of its `views`.
     if type(storage) is not Storage or sys.getrefcount(target._array) > 2 + views:
         storage = target._array.view(Storage).copy("K")
     storage[key] = getattr(value, "_array", value)
-    result = attach(with_slice, (target, value), {"key": key}, _window(storage))
+    result: Tensor = attach(with_slice, (target, value), {"key": key}, _window(storage))
     if result._node is not None:
         result._node.value = result._node.args[0] = _window(storage)
     return result

@@ -103,8 +103,8 @@ def det(a: Value) -> Value:
 
 def slogdet(a: Value) -> SlogdetResult:
     """The sign of the determinant, and the logarithm of its absolute value."""
-    packed = decompositions.log_determinant(_matrices(a))
-    return SlogdetResult(sign(packed[..., 0]), packed[..., 1])
+    signs, logarithm = decompositions.log_determinant(_matrices(a))
+    return SlogdetResult(sign(signs), logarithm)
 
 
 def cholesky(a: Value, *, upper: bool = False) -> Value:
@@ -118,7 +118,7 @@ def eigh(a: Value, UPLO: str = "L") -> EighResult:
     if UPLO.upper() not in ("L", "U"):
         raise ValueError(f"UPLO is 'L' or 'U', not {UPLO!r}.")
     a = _matrices(a) if UPLO.upper() == "L" else _matrices(a).mT
-    return EighResult(*decompositions.eigh_parts(decompositions.eigensystem(a), a))
+    return EighResult(*decompositions.eigensystem(a))
 
 
 def eigvalsh(a: Value, UPLO: str = "L") -> Value:
@@ -129,7 +129,7 @@ def eigvalsh(a: Value, UPLO: str = "L") -> Value:
 def svd(a: Value, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """U, S and Vh, with `a == (U[:, :k] * S) @ Vh[:k]`; without `compute_uv`, S alone."""
     a, full = _matrices(a, square=False), bool(full_matrices and compute_uv)
-    parts = decompositions.svd_parts(decompositions.singular_system(a, full_matrices=full), a, full)
+    parts = decompositions.singular_system(a, full_matrices=full)
     return SVDResult(*parts) if compute_uv else parts[1]
 
 
@@ -143,7 +143,7 @@ def qr(a: Value) -> QRResult:
     a = _matrices(a, square=False)
     rows, columns = a.shape[-2:]
     if rows >= columns:
-        return QRResult(*decompositions.qr_parts(decompositions.qr_factors(a), a))
+        return QRResult(*decompositions.qr_factors(a))
     q, r = qr(a[..., :rows])
     return QRResult(q, concatenate([r, q.mT @ a[..., rows:]], -1))
 

@@ -149,9 +149,9 @@ def _next_key() -> Value:
     with _stepping:
         _state.data = state = _state + _STEP
     key = _mix(state, np.uint64(0))
-    observer = current_mode.get().observer
-    for example in [] if observer is None else observer.example_indices():
-        key = _mix(key, example.astype(np.uint64))
+    for observer in reversed(current_mode.get().observers):
+        if (example := observer.example_index()) is not None:
+            key = _mix(key, example.astype(np.uint64))
     return key
 
 

@@ -1,22 +1,23 @@
-"""A traced function: a straight list of ops, free of Python and of values."""
+"""A `Program`: what a function computes, as typed equations, free of Python and of values."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_ko.core.modes import using
-from tinygrad_ko.core.op import Op, registry
-from tinygrad_ko.core.tensor import as_tensor, needs_grad
-from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.core.node import Node
+from tinygrad_ko.core.op import Op
+from tinygrad_ko.core.origin import Origin
+from tinygrad_ko.core.types import Array, Params, Shape
 
 
 class Var(NamedTuple):
-    """Stands for one array. Vars are numbered in order of appearance."""
+    """Stands for one array. Variables are numbered in order of appearance."""
 
     number: int
     shape: Shape
@@ -28,65 +29,121 @@ class Var(NamedTuple):
 
 
 class Equation(NamedTuple):
-    """`result = op(*operands, **params)`, where an operand is a var or a Python number."""
+    """`results = op(*operands, **params)`. An operand is a variable or a Python number.
+
+    A parameter may be another Program, such as the body of a loop.
+    """
 
     op: Op
     operands: tuple[Var | float, ...]
-    params: dict[str, Any]
-    result: Var
-    tracked: tuple[bool, ...]  # which operands the op was recorded for differentiation in
-    call: int  # the position in `Program.calls` of the op whose body this one is part of
+    params: Params
+    results: tuple[Var, ...]
+    #: If the op was recorded for differentiation: for each result, a node with its name and hooks.
+    nodes: tuple[Node | None, ...] = ()
+    #: Where the function called the op. None for an equation that the tracer added itself.
+    origin: Origin | None = None
+    #: For a composite, the primitives that compute the same results, if the tracer looked inside.
+    expansion: Sequence[Equation] = ()
 
     @property
-    def opaque(self) -> bool:
-        return is_opaque(self.op)
+    def result(self) -> Var:
+        """The result of an op that has only one."""
+        (result,) = self.results
+        return result
+
+    @property
+    def variables(self) -> list[Var]:
+        """The operands that are not numbers."""
+        return [x for x in self.operands if type(x) is Var]
 
 
-def is_opaque(op: Op) -> bool:
-    """Whether the kernel is someone else's code, which may do anything, so must run each time."""
-    return op not in registry
-
-
-@dataclass
+@dataclass(eq=False, repr=False)
 class Program:
-    """`calls` are the ops as the program called them; `primitives` has the composites inlined."""
+    """Each variable is an input, a constant, or the result of one equation. `str()` lists them."""
 
-    calls: list[Equation]
-    primitives: list[Equation]
     inputs: list[Var]
-    constants: dict[Var, Array]
-    aliases: dict[Var, Var]
+    equations: list[Equation]
     outputs: list[Var]
-    #: The inputs that are Tensors kept from call to call, such as weights.
-    state: list[Var]
-    #: The positions of the calls that only do arithmetic on what the program takes for numbers.
-    number_calls: set[int]
+    constants: dict[Var, Array] = field(default_factory=dict)
+    #: The inputs that are kept from call to call, such as weights.
+    state: list[Var] = field(default_factory=list)
 
-    def replay(self, inputs: Sequence[Value], output: Var) -> Value:
-        """Compute `output` eagerly, recording what the traced function recorded."""
-        values: dict[Var, Value] = dict(zip(self.inputs, inputs, strict=True))
-        values.update((var, as_tensor(array)) for var, array in self.constants.items())
-        for equation in self.needed_for([output], self.calls):
-            operands: list[Value] = [
-                values[self.resolve(x)] if type(x) is Var else x for x in equation.operands
-            ]
-            pairs = zip(operands, equation.tracked, strict=True)
-            operands = [x.detach() if needs_grad(x) and not tracked else x for x, tracked in pairs]
-            with using(records=any(equation.tracked)):
-                values[equation.result] = equation.op(*operands, **equation.params)
-        return values[self.resolve(output)]
+    def primitives(self) -> list[Equation]:
+        """The equations, with each composite replaced by its expansion."""
+        return [part for equation in self.equations for part in equation.expansion or [equation]]
 
-    def resolve(self, var: Any) -> Any:
-        """The var that holds the value of `var`. A number is left as it is."""
-        while var in self.aliases:
-            var = self.aliases[var]
-        return var
+    def computing(self, outputs: Sequence[Var]) -> Program:
+        """The same inputs, with only the equations that `outputs` need."""
+        return Program(self.inputs, needed_for(outputs, self.equations), [*outputs], self.constants)
 
-    def needed_for(self, variables: Sequence[Var], equations: Sequence[Equation]) -> list[Equation]:
-        """Those of `equations` that `variables` depend on."""
-        needed, kept = set(map(self.resolve, variables)), []
-        for equation in reversed(equations):
-            if equation.result in needed:
-                kept.append(equation)
-                needed.update(self.resolve(x) for x in equation.operands if type(x) is Var)
-        return kept[::-1]
+    @functools.cached_property
+    def last_uses(self) -> list[set[Var]]:
+        """For each equation, the variables that nothing needs after it."""
+        later, found = set(self.outputs), []
+        for equation in reversed(self.equations):
+            found.append({*equation.variables, *equation.results} - later)
+            later.update(equation.variables)
+        return found[::-1]
+
+    def __repr__(self) -> str:
+        return "\n".join(_lines(self))
+
+
+def needed_for(
+    variables: Iterable[Var], equations: Sequence[Equation], checks: bool = False
+) -> list[Equation]:
+    """Those of `equations` that `variables` depend on; with `checks`, also those that may fail."""
+    needed, kept = set(variables), []
+    for equation in reversed(equations):
+        parts = equation.expansion or [equation]
+        if not needed.isdisjoint(equation.results) or (checks and any(map(may_fail, parts))):
+            kept.append(equation)
+            needed.update(equation.variables)
+    return kept[::-1]
+
+
+def renamed(equations: Sequence[Equation], names: Mapping[Any, Var]) -> list[Equation]:
+    """`equations`, with each operand that is a key of `names` replaced."""
+
+    def rename(equation: Equation) -> Equation:
+        if not equation.expansion and names.keys().isdisjoint(equation.operands):
+            return equation
+        operands = tuple([names.get(x, x) for x in equation.operands])
+        return equation._replace(operands=operands, expansion=[*map(rename, equation.expansion)])
+
+    return list(map(rename, equations))
+
+
+def may_fail(equation: Equation) -> bool:
+    """Whether some values make `equation` raise, so that it counts even if nothing uses it."""
+    bodies = [x for x in equation.params.values() if type(x) is Program]
+    return equation.op.may_fail or any(may_fail(e) for x in bodies for e in x.primitives())
+
+
+def _lines(program: Program) -> list[str]:
+    names: dict[Var, str] = {}
+
+    def declared(var: Var) -> str:
+        names[var] = f"v{len(names)}"
+        kind = "bool" if var.dtype == bool else f"{var.dtype.kind}{8 * var.dtype.itemsize}"
+        return f"{names[var]}: {kind}[{', '.join(map(str, var.shape))}]"
+
+    def used(operand: Var | float) -> str:
+        if type(operand) is not Var:
+            return repr(operand)
+        if operand not in names and operand in program.constants:
+            value = program.constants[operand]
+            lines.append(f"  {declared(operand)} = {value if value.size == 1 else 'constant'}")
+        return names.get(operand, "?")
+
+    lines = [f"program({', '.join(map(declared, program.inputs))}):"]
+    for op, operands, params, results, *_ in program.equations:
+        bodies = {key: value for key, value in params.items() if type(value) is Program}
+        arguments = list(map(used, operands))
+        arguments += [f"{key}={value!r}" for key, value in params.items() if key not in bodies]
+        lines.append(f"  {', '.join(map(declared, results))} = {op.name}({', '.join(arguments)})")
+        for key, body in bodies.items():
+            first, *rest = _lines(body)
+            lines += [f"    {key} = {first}", *[f"    {line}" for line in rest]]
+    outputs = ", ".join(map(used, program.outputs))
+    return [*lines, f"  return {outputs}"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ from tinygrad_ko.core.modes import observing
 from tinygrad_ko.core.node import ancestors
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Array
-from tinygrad_ko.program.ir import Equation, Program, Var
+from tinygrad_ko.program.ir import Equation, Program, Var, renamed
+from tinygrad_ko.program.trace import without_values
 
 _ADVICE = (
     "Compiled code repeats only the Tensor ops of one call. Draw random numbers with tk.random, "
@@ -102,6 +104,17 @@ def capture(attempts: Sequence[Call]) -> Capture:
 
 
 def _capture(call: Call, trace: Trace, may_retry: bool = True) -> Capture:
+    second = Trace(call.follows_live, trace)
+    try:
+        return _compare_trials(call, trace, second, may_retry)
+    except BaseException:
+        for each in (trace, second):  # the function may have stored a placeholder somewhere
+            with suppress(Exception), np.errstate(all="ignore"):
+                each.evaluate()
+        raise
+
+
+def _compare_trials(call: Call, trace: Trace, second_trace: Trace, may_retry: bool) -> Capture:
     reads = Reads()
     with reads.watching():
         first = _trial(call, trace, [])
@@ -111,12 +124,16 @@ def _capture(call: Call, trace: Trace, may_retry: bool = True) -> Capture:
     for position, leaf in enumerate(call.leaves):
         if position not in call.varying:
             guards.watch(leaf, f"argument {position}")
+    if trace.lacks_values(list(guards.tensors)):  # the first call filled a cache
+        trace.evaluate()
     with np.errstate(all="ignore"):
-        second = _trial(call, Trace(call.follows_live, first.trace), lives)
+        second = _trial(call, second_trace, lives)
 
     for tensor, array in trace.written.items():
         if trace.is_new(tensor) and tensor not in second.trace.written:
             tensor._array = array  # a table that the first call made and filled stays filled
+            if tensor in guards.tensors and trace.lacks_values([tensor]):
+                trace.evaluate()
 
     name = getattr(call.function, "__name__", type(call.function).__name__)
     if reads.used_threads:
@@ -127,7 +144,8 @@ def _capture(call: Call, trace: Trace, may_retry: bool = True) -> Capture:
         raise JitError(f"{name} changes Python state: {broken[0].subject}. {_ADVICE}")
     if difference := _difference(first, second):
         if may_retry and _work(trace) == _work(second.trace):
-            return _capture(call, Trace(call.follows_live), False)  # it may have filled a cache
+            trace.evaluate()  # it may have filled a cache
+            return _capture(call, Trace(call.follows_live), False)
         raise JitError(f"Two runs of {name} from the same state differ in {difference}. {_ADVICE}")
     return _combine(call, guards, first, second)
 
@@ -138,7 +156,7 @@ def _work(trace: Trace) -> tuple[int, list[str]]:
     names = []
     for equation in trace.primitives:
         if any(type(x) is Var and x in dependent for x in equation.operands):
-            dependent.add(equation.result)
+            dependent.update(equation.results)
             names.append(equation.op.name)
     return sum(n for tensor, n in trace.write_counts.items() if not trace.is_new(tensor)), names
 
@@ -155,7 +173,7 @@ def _trial(call: Call, trace: Trace, lives: Sequence[Place]) -> Outcome:
     args, kwargs = call.structure.build(leaves)
     # A live number is replaced where it is kept, so that reading it directly cannot go stale.
     replacements = outcome.stand_ins[len(call.varying) :]
-    replacements += [trace.live(*place) for place in lives]
+    replacements += [live for place in lives if (live := trace.live(*place)) is not None]
     originals = [(place, place.container[place.key]) for place in [*call.places, *lives]]
     try:
         for (place, _), replacement in zip(originals, replacements, strict=True):
@@ -227,7 +245,7 @@ def _first_equation_difference(
             return f"the inputs of {a.op.name}"
         if not _same_value(a.params, b.params) and not any(map(callable, a.params.values())):
             return f"the parameters of {a.op.name}"
-        same[a.result] = b.result
+        same.update(zip(a.results, b.results, strict=False))
     return "" if len(first) == len(second) else "the number of their ops"
 
 
@@ -268,12 +286,11 @@ def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Cap
     if any(tensor in earlier or tensor in positions for tensor in second.tracked_state):
         raise MustRunEagerly("it stores a value that is still to be differentiated in a Tensor")
 
-    program = Program(trace.calls, trace.primitives, [], {}, {}, [], [], trace.number_calls)
-    sources = []
+    program, sources, aliases = Program([], [], []), [], dict[Var, Var]()
     for source in trace.sources:
         if source.kind == "array" or (source.kind == "tensor" and source.holder not in earlier):
             if source.twin is not None:
-                program.aliases[source.var] = source.twin
+                aliases[source.var] = aliases.get(source.twin, source.twin)
             else:
                 assert source.array is not None
                 program.constants[source.var] = source.array
@@ -295,6 +312,8 @@ def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Cap
             raise JitError(message)
     program.outputs = [x for x in second.results if type(x) is Var]
     program.outputs += [effect.var for effect in effects if effect.var is not None]
+    program.outputs = [aliases.get(var, var) for var in program.outputs]
+    program.equations = without_values(renamed(trace.equations, aliases), program.outputs)
     grads_read = {
         positions.get(tensor, tensor): grad is not None
         for tensor, grad in trace.grads_read.items()
@@ -309,7 +328,7 @@ def _combine(call: Call, guards: Guards, first: Outcome, second: Outcome) -> Cap
         grads_read,
         {tensor: tensor._array for tensor in trace.peeked if tensor in earlier},
         effects,
-        second.results,
+        [aliases.get(x, x) if type(x) is Var else x for x in second.results],
         second.structure,
         second.differentiable,
         second.number_results,

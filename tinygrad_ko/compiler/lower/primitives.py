@@ -17,17 +17,14 @@ from tinygrad_ko.compiler.lower.contraction import lower_contraction
 from tinygrad_ko.compiler.lower.contraction_costs import Problem
 from tinygrad_ko.compiler.lower.simplify import simplify
 from tinygrad_ko.compiler.target import Target
-from tinygrad_ko.core.op import Family
+from tinygrad_ko.core.op import Family, registry
 from tinygrad_ko.core.types import Shape
 from tinygrad_ko.ops.contraction import contract, parse
-from tinygrad_ko.ops.elementwise import identity, requirement
-from tinygrad_ko.ops.indexing import gather, last_writer, scatter_add
-from tinygrad_ko.program.ir import Equation, Program, Var
+from tinygrad_ko.ops.elementwise import identity
+from tinygrad_ko.program.ir import Equation, Program, Var, needed_for
 
 #: Ops on constants are run once, while compiling, up to this many elements.
 _FOLDED_SIZE = 1 << 16
-#: Their checks are kept even if their results are not used.
-_MAY_FAIL = (requirement, gather, scatter_add, last_writer)
 _SKIP_EMPTY_OPERANDS = ("embed", "concatenate", "assign")
 _COMBINERS = {
     "sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum",
@@ -46,12 +43,16 @@ class _Unsupported(Exception):
 
 def lower(program: Program, target: Target, threads: int) -> Lowered:
     """Statements that fill the external buffers: first the inputs, then the outputs."""
-    checks = [equation.result for equation in program.primitives if equation.op in _MAY_FAIL]
-    equations = program.needed_for([*program.outputs, *checks], program.primitives)
+    equations = needed_for(program.outputs, program.primitives(), checks=True)
     lowering = _Lowering(program, equations, target, threads)
+    calls = {
+        part.results[0]: call
+        for call, equation in enumerate(program.equations)
+        for part in equation.expansion or [equation]
+    }
     for equation in equations:
-        lowering.call = equation.call
-        lowering.views[equation.result] = lowering.lower(equation)
+        lowering.call = calls[equation.results[0]]
+        lowering.views.update(zip(equation.results, lowering.lower_all(equation), strict=True))
     for position, var in enumerate(program.outputs, len(program.inputs)):
         view = lowering.view_of(var)
         buffer = view.buffer
@@ -86,14 +87,13 @@ class _Lowering(Builder):
         self.origins: dict[Var | float, Var | float] = {}  # of views
         self.products: Counter[Var | float] = Counter()  # how many contractions use each origin
         for equation in equations:
-            origins = [self.origins.get(x, x) for x in map(program.resolve, equation.operands)]
+            origins = [self.origins.get(x, x) for x in equation.operands]
             if equation.op.write_back is not None:
                 self.origins[equation.result] = origins[0]
             elif equation.op is contract:
                 self.products.update(origins)
 
     def view_of(self, var: Var) -> View:
-        var = self.program.resolve(var)
         if var not in self.views:
             self.views[var] = self.constant(self.program.constants[var])
         return self.views[var]
@@ -101,7 +101,7 @@ class _Lowering(Builder):
     def copy_of(self, var: Var) -> View:
         view = self.view_of(var)
         if not _is_native(view.dtype):
-            return self._through_numpy(Equation(identity, (var,), {}, var, (), self.call), [view])
+            return self._through_numpy(Equation(identity, (var,), {}, (var,)), [view])[0]
         copy = self.empty(view.shape, view.dtype)
         self.write(copy, view)
         return copy
@@ -109,11 +109,15 @@ class _Lowering(Builder):
     def operands(self, equation: Equation) -> list[Any]:
         return [self.view_of(x) if type(x) is Var else x for x in equation.operands]
 
+    def lower_all(self, equation: Equation) -> list[View]:
+        """A view for each result."""
+        if equation.op not in registry or equation.op.has_several_results:
+            return self._through_numpy(equation, self.operands(equation))
+        return [self.lower(equation)]
+
     def lower(self, equation: Equation) -> View:
         op, out, operands = equation.op, equation.result, self.operands(equation)
         views = [x for x in operands if type(x) is View]
-        if equation.opaque:
-            return self._through_numpy(equation, operands)
         if not math.prod(out.shape):
             return self.constant(np.empty(out.shape, out.dtype))
         known = all(x.buffer.constant is not None or not x.size for x in views)
@@ -134,13 +138,14 @@ class _Lowering(Builder):
                 return self._ufunc(op.kernel, out.dtype, operands)
         except (_Unsupported, OverflowError):
             pass
-        return self._through_numpy(equation, operands)
+        return self._through_numpy(equation, operands)[0]
 
-    def _through_numpy(self, equation: Equation, operands: list[Any]) -> View:
-        result = self.empty(equation.result.shape, equation.result.dtype)
+    def _through_numpy(self, equation: Equation, operands: list[Any]) -> list[View]:
+        results = [self.empty(var.shape, var.dtype) for var in equation.results]
         views = [x for x in operands if type(x) is View]
-        self.add("numpy", equation.op.name, result, *views, detail=equation)
-        return result
+        self.add("numpy", equation.op.name, results[0], *views, detail=equation)
+        self.statements[-1].other_targets = tuple(results[1:])
+        return results
 
     # Elementwise ops
 
@@ -194,6 +199,9 @@ class _Lowering(Builder):
 
     _lower_detach = _lower_data = _lower_identity
 
+    def _lower_with_data(self, equation: Equation, data: View, x: View) -> View:
+        return self.cast(data, equation.result.dtype).broadcast(equation.result.shape)
+
     def _lower_astype(self, equation: Equation, x: View, dtype: DType) -> View:
         return self.cast(x, dtype)
 
@@ -234,10 +242,7 @@ class _Lowering(Builder):
         self, equation: Equation, a: View, b: View, spec: str, zero_wins: bool = False
     ) -> View:
         dtype = equation.result.dtype
-        uses = [
-            self.products[self.origins.get(x, x)]
-            for x in map(self.program.resolve, equation.operands)
-        ]
+        uses = [self.products[self.origins.get(x, x)] for x in equation.operands]
         problem = Problem(self.cast(a, dtype), self.cast(b, dtype), *parse(spec), *uses)
         return lower_contraction(self, problem, zero_wins)
 

@@ -14,8 +14,7 @@ def simplify(statements: list[Statement], alarm: Buffer) -> list[Statement]:
 def _without_dead(statements: list[Statement], alarm: Buffer) -> list[Statement]:
     read, kept = {alarm}, []
     for statement in reversed(statements):
-        buffer = statement.target.buffer
-        if buffer in read or buffer.external is not None:
+        if any(x.buffer in read or x.buffer.external is not None for x in statement.targets):
             kept.append(statement)
             read.update(source.buffer for source in statement.sources)
     return kept[::-1]

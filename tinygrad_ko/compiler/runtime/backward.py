@@ -14,6 +14,7 @@ from tinygrad_ko.core.modes import enable_grad, is_grad_enabled, no_grad
 from tinygrad_ko.core.op import Family, Op, attach
 from tinygrad_ko.core.tensor import Tensor, as_tensor, needs_grad, wrap
 from tinygrad_ko.core.types import Array, Value
+from tinygrad_ko.program.replay import replay
 
 
 class Differentiator:
@@ -23,12 +24,12 @@ class Differentiator:
     """
 
     def __init__(self, capture: Capture, index: int, jit: Callable[..., Any]) -> None:
-        program, result = capture.program, capture.results[index]
+        program = capture.program.computing([capture.results[index]])
         self._allowed = capture.differentiable[index]
 
         def value(*inputs: Value) -> Value:
             with no_grad():
-                return np.array(program.replay([as_tensor(x) for x in inputs], result))
+                return np.array(replay(program, [as_tensor(x) for x in inputs])[0])
 
         def pullback(needed: tuple[bool, ...], grad: Value, inputs: Sequence[Value]) -> list[Value]:
             is_recorded = is_grad_enabled()
@@ -37,7 +38,7 @@ class Differentiator:
                 wanted = [
                     x.requires_grad_() for x, need in zip(tensors, needed, strict=True) if need
                 ]
-                output = program.replay(tensors, result)
+                (output,) = replay(program, tensors)
                 found = iter(gradients(output, wanted, is_recorded, gradient=grad))
             return [next(found) if need else None for need in needed]
 
@@ -52,7 +53,8 @@ class Differentiator:
         ]
         if not any(map(needs_grad, operands)):
             return wrap(value)
-        return attach(self._op, operands, {}, value)
+        result: Tensor = attach(self._op, operands, {}, value)
+        return result
 
     def _rule(self, needed: Sequence[bool], grad: Value, out: Value, *inputs: Value) -> list[Value]:
         if not self._allowed:

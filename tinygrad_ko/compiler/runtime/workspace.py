@@ -65,10 +65,11 @@ class Workspace:
             np.array(self._array(next(views), arrays)) if type(x) is Var else x
             for x in equation.operands
         ]
-        result = np.asarray(equation.op.kernel(*operands, **equation.params))
-        if (result.shape, result.dtype) != (equation.result.shape, equation.result.dtype):
-            return False
-        self._array(statement.target, arrays)[...] = result
+        results = equation.op.listed(equation.op.kernel(*operands, **equation.params))
+        for result, target in zip(map(np.asarray, results), statement.targets, strict=True):
+            if (result.shape, result.dtype) != (target.shape, target.dtype):
+                return False
+            self._array(target, arrays)[...] = result
         return True
 
     def _array(self, view: View, arrays: Sequence[Array]) -> Array:

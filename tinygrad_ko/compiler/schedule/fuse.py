@@ -91,8 +91,8 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
     for group in reversed(groups):
         root = group.statements[0]
         if root.kind == "numpy":
-            views = (root.target, *root.sources)
-            pointers = [Pointer(x.buffer, 0, x is root.target, 0, False) for x in views]
+            pointers = [Pointer(x.buffer, 0, True, 0, False) for x in root.targets]
+            pointers += [Pointer(x.buffer, 0, False, 0, False) for x in root.sources]
             launches.append(Launch(None, pointers, [root]))
         elif root.kind == "contract":
             launches.append(_contraction_launch(root, alarm, target))

@@ -1,0 +1,190 @@
+"""Tracing without arithmetic: each result is a placeholder, made by its op's shape rule.
+
+So a large step is not computed in NumPy first, and a loop is not run. If Python does need a
+value, `evaluate` fills in the placeholders, and the kernels run from then on.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_ko.core.modes import using
+from tinygrad_ko.core.node import new_leaf
+from tinygrad_ko.core.op import Op, record, registry
+from tinygrad_ko.core.tensor import Tensor, raw, wrap
+from tinygrad_ko.core.types import Array, Params, Shape, Value
+from tinygrad_ko.program.ir import Equation, Program, Var
+from tinygrad_ko.program.replay import replay
+from tinygrad_ko.program.shapes import shape_rule
+from tinygrad_ko.program.trace import Tracer
+
+
+class _Placeholder(NamedTuple):
+    """Where a result belongs. Views may keep that memory alive after the array itself has gone."""
+
+    memory: weakref.ref[Array]
+    strides: Shape
+
+    def fill(self, value: Array) -> None:
+        if (memory := self.memory()) is not None:
+            flat = memory.ravel("K")
+            np.ndarray(value.shape, value.dtype, flat, 0, self.strides)[...] = value
+
+
+def _memory_of(array: Array) -> Array:
+    return array.base if type(array.base) is np.ndarray else array
+
+
+class AbstractTracer(Tracer):
+    """It also looks inside each composite, and notes its primitives as the equation's expansion."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.primitives: list[Equation] = []
+        #: The variables that depend on constants alone. These are computed at once.
+        self.known: set[Var] = set()
+        self._placeholders: dict[Var, _Placeholder] | None = {}  # None once evaluated
+        self._depth = self._expansion_start = 0
+
+    def is_known(self, value: Value) -> bool:
+        """Whether `value` is the same whatever the inputs are."""
+        return not isinstance(value, Tensor) or self.var_of(value) in self.known
+
+    def compute(self, op: Op, operands: Sequence[Value], params: Params) -> Any:
+        is_known = all([self.is_known(x) for x in operands])  # noqa: C419  (each gets a variable)
+        if op.body is not None:
+            return self._expand(op, operands, params)
+        if op in registry and not is_known and self._placeholders is not None:
+            try:
+                with np.errstate(all="ignore"):
+                    return self._unshared(shape_rule(op)(*map(raw, operands), **params))
+            except (ValueError, IndexError, TypeError):
+                pass  # the kernel words the error, if the true values give one
+        if not is_known:
+            self.evaluate()
+        return self._unshared(self.run_kernel(op, operands, params))
+
+    def run_kernel(self, op: Op, operands: Sequence[Value], params: Params) -> Any:
+        """What the kernel gives for the true values."""
+        with using(records=False, observers=()):
+            result = record(op, operands, params)
+        if isinstance(result, tuple):
+            return tuple(map(raw, result))
+        return result._array[()] if getattr(result, "_is_scalar", False) else result._array
+
+    def _unshared(self, value: Any) -> Any:
+        """A kernel may hand back its input, but a new value needs an array of its own."""
+        if type(value) is tuple:
+            return tuple(map(self._unshared, value))
+        return value.view() if id(value) in self._by_array else value
+
+    def _expand(self, op: Op, operands: Sequence[Value], params: Params) -> Any:
+        assert op.body is not None
+        first_var, start, results = self._count, len(self.primitives), list[Tensor]()
+        self._depth += 1
+        try:
+            with using(records=False, observers=(self,)):
+                for result in op.listed(op.body(*operands, **params)):
+                    result = result if isinstance(result, Tensor) else wrap(np.array(result))
+                    var = self.var_of(result)
+                    is_own = var.number >= first_var and var not in self.inputs
+                    is_own = is_own and all(var != self.find(other) for other in results)
+                    results.append(result if is_own else result.copy())
+        except (ValueError, IndexError, TypeError):
+            self.evaluate()
+            self.run_kernel(op, operands, params)  # eager mode words the error
+            raise
+        finally:
+            self._depth -= 1
+        self._expansion_start = start
+        return op.unlisted([result._array for result in results])
+
+    def recorded(
+        self, op: Op, operands: Sequence[Value], params: Params, results: list[Tensor]
+    ) -> None:
+        if op.body is not None:
+            if not self._depth:
+                expansion, variables = (
+                    self.primitives[self._expansion_start :],
+                    map(self.var_of, results),
+                )
+                equation = self.equation_for(op, operands, params, results, list(variables))
+                self.equations.append(equation._replace(expansion=expansion))
+            return
+        equation = self.equation_for(op, operands, params, results)
+        self.append(equation)
+        if op in registry and all(map(self.is_known, operands)):
+            self.known.update(equation.results)
+        elif self._placeholders is not None:
+            taken = {id(_memory_of(x._array)) for x in operands if isinstance(x, Tensor)}
+            for var, array in zip(equation.results, map(raw, results), strict=True):
+                memory = _memory_of(array)
+                if id(memory) not in taken and array.flags.writeable:
+                    self._placeholders[var] = _Placeholder(weakref.ref(memory), array.strides)
+
+    def attached(
+        self, op: Op, operands: Sequence[Value], params: Params, results: list[Tensor]
+    ) -> None:
+        """The ops that did compute `results` have been noted."""
+        for result in results:
+            self.bind(result, self.var_of(result))
+
+    def append(self, equation: Equation) -> None:
+        self.primitives.append(equation._replace(nodes=()) if equation.nodes else equation)
+        if not self._depth:
+            self.equations.append(equation)
+
+    def read(self, tensor: Tensor, how: str) -> None:
+        if not self.is_known(tensor) and self.var_of(tensor) not in self.inputs:
+            self.evaluate()
+
+    def lacks_values(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether any of `tensors` is still a placeholder, or a view of one."""
+        unfilled = {id(x.memory()) for x in (self._placeholders or {}).values()}
+        return any(id(_memory_of(tensor._array)) in unfilled for tensor in tensors)
+
+    def evaluate(self) -> None:
+        """Give the placeholders their true values."""
+        placeholders, self._placeholders = self._placeholders, None
+        if not placeholders:
+            return
+
+        def compute_and_fill(equation: Equation, operands: list[Value]) -> Value:
+            value = equation.op(*operands, **equation.params)
+            for var, result in zip(equation.results, equation.op.listed(value), strict=True):
+                if var in placeholders:
+                    placeholders[var].fill(np.asarray(raw(result)))
+            return value
+
+        program = Program(list(self.inputs), list(self.primitives), [], self.constants)
+        with using(records=False, observers=()):
+            replay(program, list(self.inputs.values()), compute_and_fill)
+
+
+def trace(
+    function: Callable[..., Sequence[Value]], inputs: Sequence[Any], differentiable: bool = True
+) -> Program:
+    """The Program of a pure `function` of arrays, of which `inputs` give the shapes and dtypes."""
+    tracer = AbstractTracer()
+    tensors = [
+        wrap(
+            np.zeros(x.shape, x.dtype),
+            new_leaf() if differentiable and x.dtype.kind == "f" else None,
+        )
+        for x in inputs
+    ]
+    variables = list(map(tracer.add_input, tensors))
+    with using(records=True, observers=(tracer,)), np.errstate(all="ignore"):
+        outputs = [
+            tracer.operand(np.asarray(y) if not isinstance(y, Tensor) else y, True)
+            for y in function(*tensors)
+        ]
+    program = tracer.program(outputs, variables)  # type: ignore[arg-type]
+    for var in program.inputs[len(variables) :]:
+        program.constants[var] = tracer.inputs[var]._array
+    program.inputs = variables
+    return program
