@@ -74,7 +74,7 @@ def write_run(
         curves = history.png()
     name, picture, advice = diagram.result()
     report = tk.trees.map_leaves(_finite_or_none, dict(metrics))
-    files = {
+    files: dict[str, bytes | Iterator[bytes | memoryview]] = {
         MODEL_FILE: encode(model, arrays=arrays, metadata=metadata),
         "metrics.json": (json.dumps(report, indent=2, ensure_ascii=False) + "\n").encode(),
         "curves.png": curves,

@@ -2,11 +2,14 @@
 
 from nn.optim import lr_scheduler
 from nn.optim.clipping import clip_grad_norm_, clip_grad_value_
+from nn.optim.lbfgs import LBFGS
 from nn.optim.optimizer import Optimizer
-from nn.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop
+from nn.optim.rules import SGD, Adadelta, Adagrad, Adam, AdamW, RMSprop
 
 __all__ = [
+    "LBFGS",
     "SGD",
+    "Adadelta",
     "Adagrad",
     "Adam",
     "AdamW",

@@ -6,8 +6,23 @@ import functools
 import math
 from collections.abc import Iterable
 
+import numpy as np
+
 import tinygrad_ko as tk
-from tinygrad_ko import Tensor
+from nn.optim.optimizer import widened
+from tinygrad_ko import Array, Tensor, Value
+
+
+def _square_sum_without_copy(x: Array) -> Value:
+    flat = x.ravel("K")
+    return np.einsum("i,i->", flat, flat, dtype=np.float64)
+
+
+@tk.composite(kernel=_square_sum_without_copy)
+def square_sum(x: Value) -> Value:
+    """In float64, which has room for the square of any narrower float."""
+    wide = x.astype(np.float64)
+    return (wide * wide).sum()
 
 
 def _with_gradients(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -21,34 +36,41 @@ def clip_grad_norm_(
     max_norm: float,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
 ) -> Tensor:
     """Scale all gradients alike so that their joint norm is at most `max_norm`.
 
-    Returns the norm that they had before.
+    Returns the norm that they had before. `foreach` is PyTorch's, and changes nothing.
     """
     order = float(norm_type)
     if not (max_norm >= 0 and order > 0):
         raise ValueError(f"Need max_norm >= 0 and norm_type > 0, not {max_norm} and {norm_type}.")
     pairs = _with_gradients(parameters)
-    grads = [grad for _, grad in pairs if grad.size]
+    grads = [widened(grad) for _, grad in pairs if grad.size]
     if not grads:
         return Tensor(0.0)
     if order == math.inf:
         norm: Tensor = functools.reduce(tk.maximum, [abs(grad).max() for grad in grads])
     else:
-        powers = [(grad * grad if order == 2 else abs(grad) ** order).sum() for grad in grads]
+        powers = [
+            square_sum(grad) if order == 2 else (abs(grad).astype(float) ** order).sum()
+            for grad in grads
+        ]
         norm = functools.reduce(tk.add, powers) ** (1 / order)
     if error_if_nonfinite:
         message = "The norm of the gradients is {}, so they cannot be clipped."
         norm = tk.require(norm, norm < math.inf, message, RuntimeError)
     scale = tk.minimum(float(max_norm) / (norm + 1e-6), 1.0)
     for param, grad in pairs:
-        param.grad = grad * scale.astype(grad.dtype, copy=False)
-    return norm
+        wide = widened(grad)
+        param.grad = wide * scale.astype(wide.dtype, copy=False)
+    return norm.astype(np.result_type(*{grad.dtype for grad in grads}), copy=False)
 
 
 @tk.no_grad()
-def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+def clip_grad_value_(
+    parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
     """Limit each element of each gradient to the range from `-clip_value` to `clip_value`."""
     limit = float(clip_value)
     if not limit >= 0:

@@ -9,17 +9,42 @@ from typing import Any, Literal
 
 from nn.optim.optimizer import Optimizer
 
+_LINKS = ("optimizer", "lr_lambdas", "schedulers")
+_PROGRESS = ("last_epoch", "base_lrs", "best", "num_bad_epochs", "cooldown_counter")
+
 
 class LRScheduler:
     """The base of all schedules. A subclass defines `rate`, or `get_lr` for all groups at once.
 
-    `last_epoch` counts the calls of `step`, be they once an epoch or once a batch.
+    `last_epoch` counts the calls of `step`, be they once an epoch or once a batch. A schedule
+    that is made with one sets the rates that it would have reached by `last_epoch + 1`.
     """
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
-        self.optimizer, self.last_epoch = optimizer, last_epoch
+        self.optimizer, self.last_epoch = optimizer, -1
         self.base_lrs: list[float] = []
-        self._advance()
+        if last_epoch == -1:
+            self._advance()
+        else:
+            self.replay(last_epoch + 1)
+
+    def replay(self, epoch: int) -> None:
+        """Go from the first rates to `epoch`. The present ones may include any part of the way.
+
+        Other schedules of the optimizer that have just been taken there go along.
+        """
+        chain = [
+            other
+            for other in self.optimizer.replayed_schedules
+            if other.last_epoch == epoch and other.settings() != self.settings()
+        ]
+        self.optimizer.replayed_schedules = chain = [*chain, self]
+        self._set(group.get("initial_lr", group["lr"]) for group in self.optimizer.param_groups)
+        for schedule in chain:
+            schedule.last_epoch = -1
+        for _ in range(epoch + 1):
+            for schedule in chain:
+                schedule._advance()
 
     def rate(self, lr: float, base_lr: float) -> float:
         """A group's rate at `last_epoch`, given its present rate and its first."""
@@ -48,14 +73,42 @@ class LRScheduler:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = float(rate)
 
+    def settings(self) -> dict[str, Any]:
+        """What the schedule was made with, as far as that is data."""
+        found = {k: v for k, v in vars(self).items() if k not in (*_LINKS, *_PROGRESS)}
+        return {
+            "kind": type(self).__name__,
+            **found,
+            "parts": [p.settings() for p in self._parts()],
+        }
+
     def state_dict(self) -> dict[str, Any]:
-        """Position and settings. The present rates are part of the optimizer's state."""
-        linked = ("optimizer", "lr_lambdas", "schedulers")
-        return copy.deepcopy({k: v for k, v in vars(self).items() if k not in linked})
+        """Position, settings and the present rates."""
+        state = {k: v for k, v in vars(self).items() if k not in _LINKS}
+        parts = [part.state_dict() for part in self._parts()]
+        return {**copy.deepcopy(state), "_last_lr": self.get_last_lr(), "parts": parts}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go back to a `state_dict`."""
-        vars(self).update(copy.deepcopy(state_dict))
+        """Go back to a `state_dict`, and give the optimizer its rates."""
+        if differences := self.differences(state_dict):
+            raise ValueError(f"The schedule's state does not fit: {'; '.join(differences)}.")
+        state = copy.deepcopy(dict(state_dict))
+        self._set(state.pop("_last_lr", self.get_last_lr()))
+        for part, saved in zip(self._parts(), state.pop("parts", ()), strict=True):
+            part.load_state_dict(saved)
+        vars(self).update(state)
+
+    def differences(self, state_dict: Mapping[str, Any]) -> list[str]:
+        """What keeps `state_dict` from being loaded, in words."""
+        rates, parts = self.get_last_lr(), len(state_dict.get("parts", ()))
+        if (groups := len(state_dict.get("_last_lr", rates))) != len(rates):
+            return [f"it is for {groups} parameter groups, not {len(rates)}"]
+        if parts != len(self._parts()):
+            return [f"it has {parts} parts, not {len(self._parts())}"]
+        return []
+
+    def _parts(self) -> Sequence[LRScheduler]:
+        return ()
 
 
 def _positive(name: str, value: float) -> None:
@@ -182,14 +235,13 @@ class CosineAnnealingLR(LRScheduler):
     ) -> None:
         _positive("T_max", T_max)
         self.T_max, self.eta_min = T_max, eta_min
-        self.resumed_at = last_epoch + 1
         super().__init__(optimizer, last_epoch)
 
     def rate(self, lr: float, base_lr: float) -> float:
         if self.last_epoch == 0:
             return lr
         now, before = (_cosine((self.last_epoch - back) / self.T_max) for back in (0, 1))
-        if before == 0 or self.last_epoch == self.resumed_at:
+        if before == 0:
             return self.eta_min + (base_lr - self.eta_min) * now
         return self.eta_min + (lr - self.eta_min) * now / before  # keeps others' changes to `lr`
 
@@ -234,6 +286,8 @@ class OneCycleLR(LRScheduler):
         max_momentum: float = 0.95,
         div_factor: float = 25.0,
         final_div_factor: float = 1e4,
+        three_phase: bool = False,
+        last_epoch: int = -1,
     ) -> None:
         self.total_steps = total_steps or epochs * steps_per_epoch
         _positive("total_steps, or epochs times steps_per_epoch,", self.total_steps)
@@ -242,17 +296,22 @@ class OneCycleLR(LRScheduler):
         if cycle_momentum and not {"momentum", "betas"} & set(optimizer.defaults):
             raise ValueError("This optimizer has no momentum. Pass cycle_momentum=False.")
         self.peak_step, self.anneal_strategy = pct_start * self.total_steps - 1, anneal_strategy
+        self.three_phase = three_phase
         self.momenta = [max_momentum, base_momentum, max_momentum] if cycle_momentum else None
         self.factors = [1.0, div_factor, 1 / final_div_factor]
         peaks = _per_group(optimizer, "max_lr", max_lr)
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             group["initial_lr"] = peak / div_factor
-        super().__init__(optimizer)
+        super().__init__(optimizer, last_epoch)
 
     def _along(self, start: float, peak: float, end: float) -> float:
         step, top, last = self.last_epoch, self.peak_step, self.total_steps - 1
         if step <= top:
             progress, goal = (step / top if top else 1.0), peak
+        elif self.three_phase and step <= 2 * top:
+            progress, start, goal = step / top - 1, peak, start
+        elif self.three_phase:
+            progress, goal = (step - 2 * top) / (last - 2 * top or 1), end
         else:
             progress, start, goal = (step - top) / (last - top or 1), peak, end
         left = _cosine(progress) if self.anneal_strategy == "cos" else 1 - progress
@@ -265,6 +324,13 @@ class OneCycleLR(LRScheduler):
         if self.last_epoch >= self.total_steps:
             raise ValueError(f"This OneCycleLR has already made its {self.total_steps} steps.")
         super()._advance()
+        self._set_momentum()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._set_momentum()
+
+    def _set_momentum(self) -> None:
         if self.momenta is None:
             return
         momentum = self._along(*self.momenta)
@@ -281,7 +347,11 @@ class SequentialLR(LRScheduler):
     """One schedule after another, such as a warm-up and a cosine, changing at `milestones`."""
 
     def __init__(
-        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int]
+        self,
+        optimizer: Optimizer,
+        schedulers: Sequence[LRScheduler],
+        milestones: Sequence[int],
+        last_epoch: int = -1,
     ) -> None:
         if len(milestones) != len(schedulers) - 1:
             raise ValueError(f"{len(schedulers)} schedules need {len(schedulers) - 1} milestones.")
@@ -289,7 +359,10 @@ class SequentialLR(LRScheduler):
             if scheduler.optimizer is not optimizer or isinstance(scheduler, ReduceLROnPlateau):
                 raise ValueError("Each schedule must be of this optimizer, and need no metric.")
         self.schedulers, self.milestones = list(schedulers), list(milestones)
-        super().__init__(optimizer)
+        optimizer.replayed_schedules = [
+            s for s in optimizer.replayed_schedules if s not in schedulers
+        ]
+        super().__init__(optimizer, last_epoch)
 
     def _advance(self) -> None:
         self.last_epoch += 1
@@ -299,13 +372,8 @@ class SequentialLR(LRScheduler):
             current.last_epoch = -1
         current._advance()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "parts": [part.state_dict() for part in self.schedulers]}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        for part, state in zip(self.schedulers, state_dict["parts"], strict=True):
-            part.load_state_dict(state)
-        super().load_state_dict({k: v for k, v in state_dict.items() if k != "parts"})
+    def _parts(self) -> Sequence[LRScheduler]:
+        return self.schedulers
 
 
 class ReduceLROnPlateau(LRScheduler):
@@ -332,6 +400,8 @@ class ReduceLROnPlateau(LRScheduler):
         self.best = math.inf if mode == "min" else -math.inf
         self.num_bad_epochs = self.cooldown_counter = 0
         _per_group(optimizer, "min_lr", min_lr)
+        for group in optimizer.param_groups:
+            group.setdefault("initial_lr", group["lr"])
 
     def step(self, metrics: Any) -> None:  # type: ignore[override]
         """Move on by one, given the latest value of the metric."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -13,51 +13,44 @@ import tinygrad_ko as tk
 from tinygrad_ko import Tensor, Value
 
 Group: TypeAlias = dict[str, Any]
-Parameters: TypeAlias = Iterable[Tensor] | Iterable[Group]
+Parameters: TypeAlias = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
 _NEVER_NEGATIVE = (
-    "lr", "momentum", "weight_decay", "eps", "alpha", "lr_decay", "initial_accumulator_value",
+    "lr", "momentum", "weight_decay", "eps", "alpha", "rho", "lr_decay",
+    "initial_accumulator_value",
 )  # fmt: skip
+#: Eager updates are compiled for this many elements in all, and in the average parameter.
+_COMPILED_SIZE, _COMPILED_MEAN_SIZE = 2**15, 2**8
+#: Each set of parameters that have gradients takes a compilation.
+_MOST_COMPILATIONS = 8
 
 
-_BUILT_IN = "nn.optim.rules"
+def widened(x: Tensor) -> Tensor:
+    """`x` in at least float32: half precision has no room for `eps` or a gradient's square."""
+    return x if x.dtype.itemsize > 2 else x.astype(np.float32)
 
 
-class _EagerUpdates:
-    """Once an eager loop has spent a while on updates, they are compiled, for one pass over memory.
-
-    The built-in rules use only exactly rounded arithmetic, so not a bit changes with that.
-    """
-
-    SECONDS_BEFORE_COMPILING, MOST_COMPILATIONS = 0.02, 8
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self.steps = 0
-        self.compiled: Any = None
-
-    def run(self, optimizer: Optimizer) -> None:
-        if self.compiled is not None and self.compiled.compilations < self.MOST_COMPILATIONS:
-            self.compiled(optimizer)
-            return
-        start = time.perf_counter()
-        optimizer._update_all()
-        self.seconds += time.perf_counter() - start
-        self.steps += 1
-        if (
-            self.compiled is None
-            and self.seconds > self.SECONDS_BEFORE_COMPILING
-            and self.steps >= 10
-        ):
-            self.compiled = tk.jit(Optimizer._update_all, threads=1)  # the BLAS has the other cores
+def _state_dtype(param: Tensor) -> np.dtype[Any]:
+    return param.dtype if param.dtype.itemsize > 2 else np.dtype(np.float32)
 
 
 class Optimizer:
     """The base of all optimizers. A subclass writes its rule once, in `update`.
 
     Whatever changes from step to step lives in the Tensors of `state`, so that `tk.jit` can
-    compile `step` along with the rest.
+    compile `step` along with the rest. `class Rule(Optimizer, exact=True)` states that `update`
+    uses exactly rounded arithmetic alone, so that compiling it changes no bit. Large eager
+    updates are then compiled, for one pass over memory.
     """
+
+    #: Whether `step` evaluates the loss several times, and so must be given a closure.
+    needs_closure: ClassVar[bool] = False
+    _is_exact: ClassVar[bool] = False
+    #: Those made with a `last_epoch` since the last load, which act on the rates together.
+    replayed_schedules: Sequence[Any] = ()
+
+    def __init_subclass__(cls, exact: bool = False) -> None:
+        cls._is_exact = exact  # not inherited, as a subclass may change the rule
 
     def __init__(self, params: Parameters, defaults: Mapping[str, Any]) -> None:
         if isinstance(params, Tensor) or not isinstance(params, Iterable):
@@ -70,8 +63,8 @@ class Optimizer:
             raise ValueError("The optimizer got no parameters.")
         self.defaults = dict(defaults)
         self.param_groups: list[Group] = []
-        self.state: dict[Tensor, dict[str, Tensor]] = {}
-        self._eager_updates = _EagerUpdates()
+        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self._compiled_update: Any = None
         for group in items if isinstance(items[0], dict) else [{"params": items}]:
             self.add_param_group(group)
 
@@ -81,17 +74,28 @@ class Optimizer:
         if isinstance(given, set):
             raise TypeError("Pass parameters in a list: a set's order changes from run to run.")
         params = [given] if isinstance(given, Tensor) else list(given)
+        names = {}
+        if params and all(isinstance(item, tuple) for item in params):  # from named_parameters()
+            names = {param: name for name, param in params}
+            params = list(names)
         for param in params:
             if not isinstance(param, Tensor):
                 raise TypeError(f"An optimizer updates Tensors, but got a {type(param).__name__}.")
             if not param.is_leaf:
                 raise ValueError("An optimizer updates leaves, but got the result of an op.")
-        if any(param in self.state for param in params):
+        if not set(params).isdisjoint(parameters_of(self)):
             raise ValueError("A parameter appears in more than one group.")
         group = {**self.defaults, **param_group, "params": list(dict.fromkeys(params))}
+        if names:
+            group["param_names"] = list(names.values())
         _check_settings(group)
         self.state.update({param: {} for param in params})
         self.param_groups.append(group)
+        if self._is_exact and self._compiled_update is None:
+            sizes = [param.size for param in parameters_of(self)]
+            if sum(sizes) >= max(_COMPILED_SIZE, _COMPILED_MEAN_SIZE * len(sizes)):
+                # On one thread, as the BLAS has the other cores.
+                self._compiled_update = tk.jit(Optimizer._update_all, threads=1)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients. Until then, each `backward` adds to them."""
@@ -106,18 +110,25 @@ class Optimizer:
         """Update each parameter that has a gradient. `closure` may compute the loss first."""
         loss = None if closure is None else tk.enable_grad()(closure)()
         with tk.no_grad():
-            if tk.is_traced() or type(self).__module__ != _BUILT_IN:
+            compiled = self._compiled_update
+            if tk.is_traced() or compiled is None or compiled.compilations >= _MOST_COMPILATIONS:
                 self._update_all()
             else:
-                self._eager_updates.run(self)
+                compiled(self)
         return loss
 
     def _update_all(self) -> None:
         for group in self.param_groups:
             lr = tk.live(group, "lr")
+            # Schedules move these too, which must cost no new trace in a group without gradients.
+            if "momentum" in group:
+                tk.live(group, "momentum")
+            if "betas" in group:
+                tk.live(group["betas"], 0)
             for param in group["params"]:
                 grad = param.grad
                 if grad is not None:
+                    grad = widened(grad)
                     self.update(param, -grad if group.get("maximize") else grad, lr, group)
 
     def update(self, param: Tensor, grad: Tensor, lr: Value, group: Group) -> None:
@@ -126,14 +137,14 @@ class Optimizer:
 
     def buffer(self, param: Tensor, name: str, start: float = 0.0) -> Tensor:
         """The state `name` of `param`, shaped like it and filled with `start` at first."""
-        state = self.state[param]
+        state: dict[str, Tensor] = self.state[param]
         if name not in state:
-            state[name] = Tensor(np.full(param.shape, start, param.dtype))
+            state[name] = Tensor(np.full(param.shape, start, _state_dtype(param)))
         return state[name]
 
     def count_step(self, param: Tensor) -> Tensor:
         """The number of this update of `param`, from 1, as a float64 scalar."""
-        state = self.state[param]
+        state: dict[str, Tensor] = self.state[param]
         if "step" not in state:
             state["step"] = Tensor(0.0)
         state["step"].data = step = state["step"] + 1
@@ -143,26 +154,40 @@ class Optimizer:
         """A snapshot of state and settings, with each parameter replaced by its number."""
         numbers = {param: number for number, param in enumerate(parameters_of(self))}
         state = {
-            number: {name: value.detach() for name, value in self.state[param].items()}
+            number: tk.trees.map_leaves(_snapshot, self.state[param])
             for param, number in numbers.items()
-            if self.state[param]
+            if self.state.get(param)
         }
-        groups = [{**g, "params": [numbers[p] for p in g["params"]]} for g in self.param_groups]
-        return {"state": state, "param_groups": copy.deepcopy(groups)}
+        groups = [
+            {**copy.deepcopy(settings_of(g)), "params": [numbers[p] for p in g["params"]]}
+            | ({"param_names": list(g["param_names"])} if "param_names" in g else {})
+            for g in self.param_groups
+        ]
+        return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go back to a `state_dict`, whose values may be ndarrays. On an error nothing changes."""
+        """Go back to a `state_dict`, whose values may be ndarrays. On an error nothing changes.
+
+        State follows the parameters' names if both optimizers were given `named_parameters()`.
+        """
         if differences := self.differences(state_dict):
             raise ValueError("The optimizer's state does not fit: " + "; ".join(differences) + ".")
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            for name, value in copy.deepcopy(saved).items():
-                if name != "params":  # JSON has turned tuples into lists
-                    group[name] = tuple(value) if isinstance(group.get(name), tuple) else value
-        for number, param in enumerate(parameters_of(self)):
+            for name, value in copy.deepcopy(settings_of(saved)).items():
+                # JSON has turned tuples into lists.
+                group[name] = tuple(value) if isinstance(group.get(name), tuple) else value
+        self.replayed_schedules = ()
+        for param, number in self._numbers_in(state_dict).items():
             self.state[param] = {
-                name: Tensor(value, dtype=np.float64 if name == "step" else param.dtype)
+                name: _restored(value, np.dtype(float) if name == "step" else _state_dtype(param))
                 for name, value in state_dict["state"].get(number, {}).items()
             }
+
+    def _numbers_in(self, state_dict: Mapping[str, Any]) -> dict[Tensor, int]:
+        numbers: dict[Tensor, int] = {}
+        for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            numbers |= zip(group["params"], in_order(saved, group.get("param_names")), strict=True)
+        return numbers
 
     def differences(self, state_dict: Mapping[str, Any]) -> list[str]:
         """What keeps `state_dict` from being loaded, in words."""
@@ -172,16 +197,24 @@ class Optimizer:
             return [f"it has groups of {theirs} parameters, and this optimizer of {ours}"]
         if absent := [name for name in self.defaults if any(name not in g for g in groups)]:
             return [f"it is not from {type(self).__name__}, as it lacks {', '.join(absent)}"]
+        try:
+            numbers = self._numbers_in(state_dict)
+        except ValueError as error:
+            return [str(error)]
         return [
             f"{name} of parameter {number} has shape {value.shape}, not {param.shape}"
-            for number, param in enumerate(parameters_of(self))
+            for param, number in numbers.items()
             for name, value in state_dict["state"].get(number, {}).items()
-            if value.shape not in (param.shape, ())
+            if not self._fits(getattr(value, "shape", ()), param)
         ]
+
+    def _fits(self, shape: tk.Shape, param: Tensor) -> bool:
+        """Whether a piece of the state of `param` can have this shape."""
+        return shape in (param.shape, ())
 
     def __repr__(self) -> str:
         groups = [
-            ", ".join(f"{name}={value}" for name, value in group.items() if name != "params")
+            ", ".join(f"{name}={value}" for name, value in settings_of(group).items())
             for group in self.param_groups
         ]
         return f"{type(self).__name__}({'; '.join(groups)})"
@@ -190,6 +223,35 @@ class Optimizer:
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """The parameters of all groups, in order."""
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def settings_of(group: Group) -> Group:
+    """`group` without its parameters."""
+    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+
+
+def in_order(saved: Group, names: Sequence[str] | None) -> list[int]:
+    """The numbers of a saved group's parameters, in the order of `names` if it has names too."""
+    if names is None or saved.get("param_names", names) == names:
+        return list(saved["params"])
+    numbers = dict(zip(saved["param_names"], saved["params"], strict=True))
+    if sorted(numbers) != sorted(names):
+        odd = ", ".join(sorted(set(numbers) ^ set(names))) or "parameters of one name"
+        raise ValueError(f"its parameter groups differ from this optimizer's in {odd}")
+    return [numbers[name] for name in names]
+
+
+def _snapshot(value: Any) -> Any:
+    return tk.snapshot(value) if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+def _restored(state: Any, dtype: np.dtype[Any]) -> Any:
+    def restore(value: Any) -> Any:
+        if not isinstance(value, Tensor | np.ndarray):
+            return copy.deepcopy(value)
+        return Tensor(value, dtype=None if value.dtype.kind in "iub" else dtype)
+
+    return tk.trees.map_leaves(restore, state)
 
 
 def _check_settings(group: Group) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack
 
 import tinygrad_ko as tk
-from nn.optim.optimizer import Group, Optimizer, Parameters
+from nn.optim.optimizer import Group, Optimizer, Parameters, widened
 from tinygrad_ko import Tensor, Value
 
 
@@ -38,19 +38,34 @@ def descend_unbiased(
     step = step[()]  # NumPy's power of scalars is the C library's, as compiled code's is
     root = tk.sqrt(1 - fixed["beta2"] ** step)
     rate, eps = lr * root / (1 - beta1**step), fixed["eps"] * root
-    return descend_normalized(x, mean, square, rate.astype(x.dtype), eps.astype(x.dtype))
+    return descend_normalized(x, mean, square, rate.astype(mean.dtype), eps.astype(mean.dtype))
 
 
 def _decayed(grad: Tensor, param: Tensor, group: Group) -> Tensor:
-    return add_scaled(grad, param, group["weight_decay"]) if group["weight_decay"] else grad
+    decay = group["weight_decay"]
+    return add_scaled(grad, widened(param), decay) if decay else grad
+
+
+class Hints(TypedDict, total=False):
+    """With these, PyTorch chooses among its implementations of a rule. They change nothing here."""
+
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: Literal[False]
 
 
 def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
     """A constructor's `locals()` without what is no setting."""
-    return {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}
+    hints = arguments["hints"]
+    if unknown := hints.keys() - Hints.__optional_keys__:
+        raise TypeError(f"{type(arguments['self']).__name__} has no argument {min(unknown)!r}.")
+    if hints.get("differentiable"):
+        raise ValueError("differentiable=True is not supported. Write the update with tk.grad.")
+    return {k: v for k, v in arguments.items() if k not in ("self", "params", "hints", "__class__")}
 
 
-class SGD(Optimizer):
+class SGD(Optimizer, exact=True):
     """Stochastic gradient descent, with momentum, Nesterov's look-ahead and weight decay."""
 
     def __init__(
@@ -63,6 +78,7 @@ class SGD(Optimizer):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        **hints: Unpack[Hints],
     ) -> None:
         super().__init__(params, _settings(locals()))
 
@@ -71,14 +87,14 @@ class SGD(Optimizer):
         if group["momentum"]:
             momentum, velocity = tk.live(group, "momentum"), self.buffer(param, "momentum_buffer")
             if group["dampening"]:  # of every step but the first
-                later = (self.count_step(param) > 1).astype(param.dtype)
+                later = (self.count_step(param) > 1).astype(grad.dtype)
                 grad = grad * (1 - later * group["dampening"])
             velocity.data = add_scaled(grad, velocity, momentum)
             grad = add_scaled(grad, velocity, momentum) if group["nesterov"] else velocity
         param.data = add_scaled(param, grad, -lr)
 
 
-class Adagrad(Optimizer):
+class Adagrad(Optimizer, exact=True):
     """Divides each gradient by the root of the sum of all its squares so far."""
 
     def __init__(
@@ -91,6 +107,7 @@ class Adagrad(Optimizer):
         eps: float = 1e-10,
         *,
         maximize: bool = False,
+        **hints: Unpack[Hints],
     ) -> None:
         super().__init__(params, _settings(locals()))
 
@@ -99,10 +116,37 @@ class Adagrad(Optimizer):
         total = self.buffer(param, "sum", group["initial_accumulator_value"])
         total.data = add_scaled(total, grad, grad)
         rate = lr / (1 + (self.count_step(param) - 1) * group["lr_decay"])
-        param.data = descend_normalized(param, grad, total, rate.astype(param.dtype), group["eps"])
+        param.data = descend_normalized(param, grad, total, rate.astype(grad.dtype), group["eps"])
 
 
-class RMSprop(Optimizer):
+class Adadelta(Optimizer, exact=True):
+    """Scales each gradient by the ratio of the recent steps' size to the recent gradients'."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+        **hints: Unpack[Hints],
+    ) -> None:
+        if not 0 <= rho <= 1:
+            raise ValueError(f"rho must be from 0 to 1, but is {rho}.")
+        super().__init__(params, _settings(locals()))
+
+    def update(self, param: Tensor, grad: Tensor, lr: Value, group: Group) -> None:
+        grad, rho, eps = _decayed(grad, param, group), group["rho"], group["eps"]
+        square, step_square = self.buffer(param, "square_avg"), self.buffer(param, "acc_delta")
+        square.data = running_square(square, grad, rho)
+        step = tk.sqrt(step_square + eps) / tk.sqrt(square + eps) * grad
+        step_square.data = running_square(step_square, step, rho)
+        param.data = add_scaled(param, step, -lr)
+
+
+class RMSprop(Optimizer, exact=True):
     """Divides each gradient by the root of a running mean of its squares."""
 
     def __init__(
@@ -116,6 +160,7 @@ class RMSprop(Optimizer):
         centered: bool = False,
         *,
         maximize: bool = False,
+        **hints: Unpack[Hints],
     ) -> None:
         super().__init__(params, _settings(locals()))
 
@@ -136,7 +181,7 @@ class RMSprop(Optimizer):
             param.data = descend_normalized(param, grad, square, lr, group["eps"])
 
 
-class Adam(Optimizer):
+class Adam(Optimizer, exact=True):
     """Follows a running mean of the gradients, divided by the root of one of their squares."""
 
     def __init__(
@@ -150,6 +195,7 @@ class Adam(Optimizer):
         *,
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
+        **hints: Unpack[Hints],
     ) -> None:
         super().__init__(params, _settings(locals()))
 
@@ -158,7 +204,7 @@ class Adam(Optimizer):
         if not group["decoupled_weight_decay"]:
             grad = _decayed(grad, param, group)
         elif group["weight_decay"]:
-            start = param * (1 - lr * group["weight_decay"])
+            start = widened(param) * (1 - lr * group["weight_decay"])
         mean, square = self.buffer(param, "exp_avg"), self.buffer(param, "exp_avg_sq")
         mean.data = running_mean(mean, grad, beta1)
         square.data = running_square(square, grad, beta2)
@@ -171,7 +217,7 @@ class Adam(Optimizer):
         )
 
 
-class AdamW(Adam):
+class AdamW(Adam, exact=True):
     """Adam whose weight decay shrinks the weights directly instead of entering the gradient."""
 
     def __init__(
@@ -184,6 +230,7 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        **hints: Unpack[Hints],
     ) -> None:
         super().__init__(params, **_settings(locals()), decoupled_weight_decay=True)
 

@@ -2,45 +2,33 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 
 import tinygrad_ko as tk
 from nn.module import Module
 from nn.optim import Optimizer
-from nn.optim.lr_scheduler import LRScheduler
+from nn.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from nn.optim.optimizer import in_order
+from nn.state import StateMismatch, load_state
+from nn.training.checkpoint_format import Checkpoint as Checkpoint
+from nn.training.checkpoint_format import CheckpointFile, to_chunks
 from nn.training.files import PathLike, write_atomically
-from tinygrad_ko import Array, Value
+from nn.training.tensor_files import StoredTensors
+from tinygrad_ko import Array, Tensor, Value
 
-FORMAT = 1
-
-_HEADER_KEY, _OPTIMIZER, _ARRAYS = "tinygrad_ko", "__optimizer__.", "__arrays__."
-_DTYPES = {"BOOL": "?"} | {
-    f"{kind.upper()}{8 * size}": f"<{kind}{size}"
-    for kind in "fiu"
-    for size in (1, 2, 4, 8)
-    if (kind, size) != ("f", 1)
-}
-
-
-class Checkpoint(NamedTuple):
-    """What a file holds. `arrays` and `metadata` are the extras that were given to `save`."""
-
-    weights: dict[str, Array]
-    arrays: dict[str, Array]
-    metadata: dict[str, Any]
-    optimizer: dict[str, Any] | None
-    scheduler: dict[str, Any] | None
-    random_state: int | None
+Model: TypeAlias = Module | Mapping[Any, Any]
 
 
 def save(
-    path: PathLike,
-    model: Module,
+    path: PathLike | Model,
+    model: Model | PathLike,
     optimizer: Optimizer | None = None,
     scheduler: LRScheduler | None = None,
     *,
@@ -49,168 +37,179 @@ def save(
 ) -> None:
     """Write the state of all these and of the random stream. A crash leaves the old file whole.
 
-    `arrays` and `metadata`, which must be fit for JSON, come back from `load`.
+    `model` is a Module, a state dict, or any nested dict of arrays and plain data. It may come
+    before the path, as in PyTorch. `arrays` and `metadata`, which must be fit for JSON, come
+    back from `load`.
     """
+    if isinstance(model, str | os.PathLike):
+        path, model = model, path
+    if not isinstance(path, str | os.PathLike) or not isinstance(model, Module | Mapping):
+        kinds = f"{type(path).__name__} and a {type(model).__name__}"
+        raise TypeError(f"Pass a path and an nn.Module or a dict, not a {kinds}.")
     content = encode(model, optimizer, scheduler, arrays=arrays, metadata=metadata)
     write_atomically({Path(path): content})
 
 
 def encode(
-    model: Module,
+    model: Model,
     optimizer: Optimizer | None = None,
     scheduler: LRScheduler | None = None,
     *,
     arrays: Mapping[str, Value] | None = None,
     metadata: Mapping[str, Any] | None = None,
-) -> bytes:
-    """The bytes that `save` writes."""
-    import safetensors.numpy
-
-    _check_is_module(model)
-    tensors: dict[str, Value] = dict(model.state_dict())
-    tensors |= {_ARRAYS + name: value for name, value in (arrays or {}).items()}
-    header = {
-        "format": FORMAT,
-        "random_state": tk.get_rng_state().item(),
-        "metadata": dict(metadata or {}),
-    }
+) -> Iterator[bytes | memoryview]:
+    """The bytes that `save` writes, in pieces."""
+    state = schedule = None
     if optimizer is not None:
         state = optimizer.state_dict()
-        header["param_groups"] = state["param_groups"]
-        for number, values in state["state"].items():
-            tensors |= {f"{_OPTIMIZER}{number}.{name}": value for name, value in values.items()}
+        for group, names in zip(state["param_groups"], _names(model, optimizer), strict=False):
+            group["param_names"] = names
     if scheduler is not None:
-        header["scheduler"] = {"kind": type(scheduler).__name__, "state": scheduler.state_dict()}
-    return safetensors.numpy.save(
-        {name: _storable(name, value) for name, value in tensors.items()},
-        {_HEADER_KEY: json.dumps(header, default=_as_json)},
+        schedule = {"kind": type(scheduler).__name__, "state": scheduler.state_dict()}
+    weights: Any = model.state_dict() if isinstance(model, Module) else model
+    random_state = tk.get_rng_state().item()
+    checkpoint = Checkpoint(
+        weights, dict(arrays or {}), dict(metadata or {}), state, schedule, random_state
     )
+    return to_chunks(checkpoint, keeps_nesting=isinstance(model, Mapping))
 
 
-def _check_is_module(model: object) -> None:
+def _names(model: Model, optimizer: Optimizer) -> list[list[str]]:
+    """What `model` calls each group's parameters. Those that it does not hold are numbered."""
     if not isinstance(model, Module):
-        raise TypeError(f"Pass the path and then an nn.Module, not a {type(model).__name__}.")
+        return []
+    known: dict[Tensor, str] = {}
+    # The first name in the alphabet, so that a tied weight's does not hang on the order either.
+    for name, tensor in sorted(model.state_dict(keep_vars=True).items()):
+        known.setdefault(tensor, name)
+    numbers = itertools.count()
+    return [
+        [
+            known.get(param) or f"parameter {next(numbers)} outside the model"
+            for param in group["params"]
+        ]
+        for group in optimizer.param_groups
+    ]
 
 
-def _storable(name: str, value: Value) -> Array:
-    """safetensors writes an array's memory as it lies, so it must lie in C order."""
-    array = np.asarray(value.numpy() if isinstance(value, tk.Tensor) else value, order="C")
-    if array.dtype.kind not in "fiub" or array.itemsize > 8:
-        raise TypeError(f"A checkpoint holds arrays of numbers, but {name} is {array.dtype}.")
-    return array
-
-
-def _as_json(value: Any) -> Any:
-    if not isinstance(value, np.generic | np.ndarray | tk.Tensor):
-        raise TypeError(f"A checkpoint's settings and metadata are JSON, which {value!r} is not.")
-    return value.tolist()
+@contextmanager
+def opened(path: PathLike) -> Iterator[CheckpointFile]:
+    with closing(StoredTensors(Path(path))) as tensors:
+        yield CheckpointFile(tensors)
 
 
 def read_checkpoint(path: PathLike) -> Checkpoint:
-    """The contents of one of our checkpoints, or of any safetensors file."""
-    import safetensors
-
-    content = Path(path).read_bytes()
-    try:
-        views = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
-    except safetensors.SafetensorError as error:
-        if content[:4] == b"PK\x03\x04":
-            raise ValueError(
-                f"{path} is a zip archive, as torch.save writes, and pickles are never opened. "
-                "Write it with safetensors.torch.save_file(model.state_dict(), path)."
-            ) from None
-        raise ValueError(f"{path} is truncated, or is no safetensors file ({error}).") from None
-    notes = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__")
-    del content
-    tensors = {name: _decoded(path, name, view) for name, view in sorted(views)}
-    if _HEADER_KEY not in (notes or {}):
-        return Checkpoint(tensors, {}, {}, None, None, None)
-    try:
-        header = json.loads(notes[_HEADER_KEY])
-        if header["format"] <= FORMAT:
-            return _sorted_out(tensors, header)
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise ValueError(f"{path} has a damaged header ({error!r}).") from None
-    raise ValueError(
-        f"{path} has format {header['format']}, and this release reads up to {FORMAT}. "
-        "Upgrade tinygrad_ko."
-    )
+    """The contents of one of our checkpoints, or of any safetensors file or index of shards."""
+    with opened(path) as file:
+        return file.read({})
 
 
-def _decoded(path: PathLike, name: str, view: dict[str, Any]) -> Array:
-    if view["dtype"] == "BF16":  # the upper half of a float32
-        flat = (np.frombuffer(view["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-    elif view["dtype"] in _DTYPES:
-        flat = np.frombuffer(view["data"], _DTYPES[view["dtype"]])
-    else:
-        raise ValueError(f"{path} holds {name} as {view['dtype']}. Save it as float16 or wider.")
-    return flat.reshape(view["shape"])
-
-
-def _sorted_out(tensors: dict[str, Array], header: dict[str, Any]) -> Checkpoint:
-    weights, arrays = {}, {}
-    state: dict[int, dict[str, Array]] = {}
-    for name, array in tensors.items():
-        if name.startswith(_OPTIMIZER):
-            number, _, key = name.removeprefix(_OPTIMIZER).partition(".")
-            state.setdefault(int(number), {})[key] = array
-        elif name.startswith(_ARRAYS):
-            arrays[name.removeprefix(_ARRAYS)] = array
-        else:
-            weights[name] = array
-    groups = header.get("param_groups")
-    optimizer = None if groups is None else {"state": state, "param_groups": groups}
-    random_state = int(header["random_state"]) % 2**64
-    return Checkpoint(
-        weights, arrays, dict(header["metadata"]), optimizer, header.get("scheduler"), random_state
-    )
-
-
+@overload
+def load(path: PathLike) -> dict[Any, Any]: ...
+@overload
 def load(
     path: PathLike,
-    model: Module,
+    model: Model,
     optimizer: Optimizer | None = None,
     scheduler: LRScheduler | None = None,
     *,
     strict: bool = True,
-) -> Checkpoint:
+) -> Checkpoint: ...
+def load(
+    path: PathLike,
+    model: Model | None = None,
+    optimizer: Optimizer | None = None,
+    scheduler: LRScheduler | None = None,
+    *,
+    strict: bool = True,
+) -> Checkpoint | dict[Any, Any]:
     """Restore what is passed, and with an optimizer the random stream too, or on an error nothing.
 
-    Unless `strict`, the file may lack weights of the model or have others.
+    `path` is a file, an index of shards, or a folder with either. `model` is a Module or a state
+    dict. Unless `strict`, the file may lack weights of the model or have others. Given a path
+    alone, `load` returns the saved dict, or else the weights as a state dict.
     """
-    checkpoint = read_checkpoint(path)
-    restore(checkpoint, path, model, optimizer, scheduler, strict)
-    return checkpoint
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"Pass the path first, not a {type(path).__name__}.")
+    if not isinstance(model, Module | Mapping) and (model, optimizer, scheduler) != (None,) * 3:
+        raise TypeError(f"Pass the path and then an nn.Module, not a {type(model).__name__}.")
+    with opened(path) as file:
+        if model is None:
+            return file.state_dict()
+        restore(file, model, optimizer, scheduler, strict)
+        state = model.state_dict() if isinstance(model, Module) else {}
+        return file.read({name: tensor.numpy() for name, tensor in state.items()})
 
 
 def restore(
-    checkpoint: Checkpoint,
-    path: PathLike,
-    model: Module,
+    file: CheckpointFile,
+    model: Model,
     optimizer: Optimizer | None,
     scheduler: LRScheduler | None,
     strict: bool = True,
 ) -> None:
-    """`load`, for a checkpoint that has been read already."""
-    _check_is_module(model)
-    problems = []
+    """`load`, for a file that is open already."""
+    problems, state = [], None
     if optimizer is not None:
-        saved = checkpoint.optimizer
-        found = ["the file holds none"] if saved is None else optimizer.differences(saved)
-        problems += [f"optimizer: {difference}" for difference in found]
-    schedule = checkpoint.scheduler or {"kind": "none"}
-    if scheduler is not None and schedule["kind"] != type(scheduler).__name__:
-        problems.append(f"schedule: the file holds {schedule['kind']}")
-    before = model.state_dict()
-    try:
-        model.load_state_dict(checkpoint.weights, strict)
-    except RuntimeError as error:
-        problems = [line.strip() for line in str(error).splitlines()[1:]] + problems
-    if problems:
-        model.load_state_dict(before)
-        raise ValueError("\n  ".join([f"{path} does not fit, so nothing was loaded:", *problems]))
+        try:
+            state = _state_by_name(file, model, optimizer)
+            problems += [f"optimizer: {found}" for found in optimizer.differences(state)]
+        except ValueError as error:
+            problems.append(f"optimizer: {error}")
     if scheduler is not None:
-        scheduler.load_state_dict(schedule["state"])
-    if optimizer is not None and checkpoint.optimizer is not None:
-        optimizer.load_state_dict(checkpoint.optimizer)
-        tk.set_rng_state(np.array(checkpoint.random_state, np.uint64))
+        problems += [f"schedule: {found}" for found in _schedule_differences(file, scheduler)]
+    try:
+        with tk.dry_run() if problems else nullcontext():  # to list the model's problems too
+            _load_weights(model, file.weights, strict, keep=not problems)
+    except StateMismatch as error:
+        problems = error.problems + problems
+    if problems:
+        heading = f"{file.path} does not fit, so nothing was loaded:"
+        raise ValueError("\n  ".join([heading, *problems]))
+    if scheduler is not None:
+        _load_schedule(file, scheduler)
+    if optimizer is not None and state is not None:
+        optimizer.load_state_dict(state)
+        tk.set_rng_state(np.array(file.random_state, np.uint64))
+
+
+def _load_weights(model: Model, weights: Mapping[str, Array], strict: bool, keep: bool) -> None:
+    if isinstance(model, Module):
+        model.load_state_dict(weights, strict)
+        return
+    if not all(isinstance(value, Tensor | np.ndarray) for value in model.values()):
+        raise TypeError("Only a flat dict of arrays can be filled. Use `state = nn.load(path)`.")
+    with tk.no_grad():
+        loaded = {name: Tensor(value) for name, value in model.items()}
+        load_state(loaded, weights, strict, "dict")
+        for name, value in loaded.items() if keep else ():
+            model[name][...] = value.numpy()
+
+
+def _state_by_name(file: CheckpointFile, model: Model, optimizer: Optimizer) -> dict[str, Any]:
+    """The saved state, with each group's parameters in the order of this optimizer's."""
+    state = file.optimizer(keep=lambda view: view)
+    if state is None:
+        raise ValueError("the file holds none")
+    groups = list(map(dict, state["param_groups"]))
+    for group, names in zip(groups, _names(model, optimizer), strict=False):
+        group["params"] = in_order(group, names)
+        group.pop("param_names", None)
+    return {**state, "param_groups": groups}
+
+
+def _schedule_differences(file: CheckpointFile, scheduler: LRScheduler) -> list[str]:
+    saved = file.scheduler or {"kind": "none"}
+    if saved["kind"] != type(scheduler).__name__:
+        return [f"the file holds {saved['kind']}"]
+    return scheduler.differences(saved["state"])
+
+
+def _load_schedule(file: CheckpointFile, scheduler: LRScheduler) -> None:
+    assert file.scheduler is not None
+    state = file.scheduler["state"]
+    if "_last_lr" not in state and file.param_groups:  # format 1 kept the rates only there
+        state = {**state, "_last_lr": [group["lr"] for group in file.param_groups]}
+    scheduler.load_state_dict(state)
+    if "_last_lr" not in state and not isinstance(scheduler, ReduceLROnPlateau):
+        scheduler.replay(scheduler.last_epoch)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-def write_atomically(contents: Mapping[Path, bytes]) -> None:
+def write_atomically(contents: Mapping[Path, bytes | Iterable[bytes | memoryview]]) -> None:
     """Write each file beside its place, and move them in only once all are on the disk."""
     moves = []
     try:
@@ -24,7 +24,7 @@ def write_atomically(contents: Mapping[Path, bytes]) -> None:
                 moves.append((partial, path))
                 if path.exists():
                     partial.chmod(path.stat().st_mode)
-                file.write(content)
+                file.writelines([content] if isinstance(content, bytes) else content)
                 file.flush()
                 os.fsync(file.fileno())
         for partial, path in moves:

@@ -17,6 +17,7 @@ import tinygrad_ko as tk
 from nn.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from nn.training import checkpoints
 from nn.training.batches import Arrays, Source, checksum
+from nn.training.checkpoint_format import CheckpointFile
 from nn.training.evaluation import Evaluator
 from nn.training.history import History
 from nn.training.mpi import World
@@ -192,19 +193,23 @@ class Run:
 
     def resume(self, path: Path) -> None:
         """Go on from where the run that saved `path` was."""
-        saved, objective = checkpoints.read_checkpoint(path), self.stepper.objective
+        with checkpoints.opened(path) as saved:
+            self._resume(saved, path)
+
+    def _resume(self, saved: CheckpointFile, path: Path) -> None:
+        objective, arrays = self.stepper.objective, saved.arrays()
         if "fit" not in saved.metadata:
             raise ValueError(f"{path} was not written by fit. Use nn.load for its weights.")
         place = saved.metadata["fit"]
         for name, ours in self._settings().items():
             if (theirs := place["settings"].get(name, ours)) != ours:
                 raise ValueError(f"The run in {path} had as its {name} {theirs}, not {ours}.")
-        checkpoints.restore(saved, path, objective.model, self.stepper.optimizer, self.scheduler)
+        checkpoints.restore(saved, objective.model, self.stepper.optimizer, self.scheduler)
         for name in _SAVED_HISTORY:
             setattr(self.history, name, place["history"][name])
-        self.history.losses.frombytes(saved.arrays["step_loss"].tobytes())
-        best = (name for name in saved.arrays if name.startswith("best."))
-        self.best_weights = {name.removeprefix("best."): saved.arrays[name] for name in best}
+        self.history.losses.frombytes(arrays["step_loss"].tobytes())
+        best = (name for name in arrays if name.startswith("best."))
+        self.best_weights = {name.removeprefix("best."): arrays[name] for name in best}
         if self.patience is None:  # or the run would end by going back to them
             self.best_weights, self.history.best_epoch = {}, None
         elif not self.best_weights and self.history.epoch_ends:  # the waiting starts here
@@ -213,4 +218,4 @@ class Run:
             self.source.seed = place["seed"]
         rank, states = self.ranks.rank, place["random_states"]
         tk.manual_seed(states[rank % len(states)] + rank // len(states))
-        objective.totals.data = saved.arrays["totals"] * (rank == 0)
+        objective.totals.data = arrays["totals"] * (rank == 0)

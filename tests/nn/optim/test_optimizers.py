@@ -13,6 +13,8 @@ RULES = [
     ("SGD", {"lr": 0.01, "momentum": 0.8, "dampening": 0.3, "maximize": True}),
     ("Adagrad", {}),
     ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}),
+    ("Adadelta", {}),
+    ("Adadelta", {"lr": 0.5, "rho": 0.8, "eps": 1e-3, "weight_decay": 0.1, "foreach": False}),
     ("RMSprop", {}),
     ("RMSprop", {"alpha": 0.9, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
     ("Adam", {}),
@@ -62,21 +64,21 @@ def test_twenty_steps_match_pytorch(name, settings, dtype, tolerance):
 
 @every_rule
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_eager_updates_keep_their_bits_once_compiled(name, settings, dtype):
+def test_eager_updates_keep_their_bits_when_compiled(name, settings, dtype, monkeypatch):
     results = []
-    for seconds in (np.inf, 0):
+    monkeypatch.setattr(nn.optim.optimizer, "_COMPILED_MEAN_SIZE", 0)
+    for size in (np.inf, 0):
+        monkeypatch.setattr(nn.optim.optimizer, "_COMPILED_SIZE", size)
         params = leaves(dtype)
         optimizer = grouped(nn.optim, name, settings, params)
-        optimizer._eager_updates.SECONDS_BEFORE_COMPILING = seconds
         schedule = nn.optim.lr_scheduler.OneCycleLR(
-            optimizer, 0.05, 200, cycle_momentum=name != "Adagrad"
+            optimizer, 0.05, 60, cycle_momentum=name not in ("Adagrad", "Adadelta")
         )
-        for index in range(200):
+        for index in range(60):
             step(optimizer, params, use_last=index % 3 != 0)
             schedule.step()
         results.append([param.numpy().tobytes() for param in params])
-    updates = optimizer._eager_updates
-    assert 0 < updates.compiled.compilations < updates.MOST_COMPILATIONS
+    assert 0 < optimizer._compiled_update.compilations < nn.optim.optimizer._MOST_COMPILATIONS
     assert results[0] == results[1]
 
 
@@ -87,7 +89,7 @@ def test_compiled_steps_match_eager_while_the_schedule_moves(name, settings):
         params = leaves()
         optimizer = grouped(nn.optim, name, settings, params)
         schedule = nn.optim.lr_scheduler.OneCycleLR(
-            optimizer, 0.05, 20, cycle_momentum=name != "Adagrad"
+            optimizer, 0.05, 20, cycle_momentum=name not in ("Adagrad", "Adadelta")
         )
         run = wrap(lambda optimizer=optimizer, params=params: step(optimizer, params))
         for _ in range(20):
@@ -155,6 +157,10 @@ def test_closure_runs_before_the_update():
         (lambda p: nn.optim.SGD([p[0] * 2]), "leaves"),
         (lambda p: nn.optim.SGD(p, lr=-1), "lr must be"),
         (lambda p: nn.optim.SGD(p, lr=float("nan")), "lr must be"),
+        (lambda p: nn.optim.SGD(p, momentun=0.9), "no argument 'momentun'"),
+        (lambda p: nn.optim.Adam(p, differentiable=True), "tk.grad"),
+        (lambda p: nn.optim.LBFGS(p).step(), "closure"),
+        (lambda p: nn.optim.LBFGS([{"params": x} for x in p]), "one group"),
         (lambda p: nn.optim.SGD(p, nesterov=True), "needs a momentum"),
         (lambda p: nn.optim.Adam(p, betas=(0.9, 1)), "betas"),
         (lambda p: nn.optim.Adam([{"params": p}, {"params": p[:1]}]), "more than one group"),
@@ -191,3 +197,114 @@ def test_the_state_of_adam_does_not_turn_adamw_into_adam():
     params = [nn.Parameter(1.0)]
     with pytest.raises(ValueError, match="from Adam"):
         nn.optim.AdamW(params).load_state_dict(nn.optim.Adam(params).state_dict())
+
+
+def test_shapes_alone_decide_whether_eager_updates_are_compiled():
+    class Own(nn.optim.SGD):
+        pass
+
+    def is_compiled(kind, *sizes):
+        return kind([nn.Parameter(np.zeros(n)) for n in sizes])._compiled_update is not None
+
+    assert is_compiled(nn.optim.SGD, 40_000, 10)
+    assert not is_compiled(nn.optim.SGD, 1000) and not is_compiled(nn.optim.SGD, *[10] * 5000)
+    assert not is_compiled(Own, 40_000)
+
+
+@every_rule
+@pytest.mark.parametrize("wrap", [lambda f: f, tk.jit], ids=["eager", "jit"])
+def test_half_precision_is_updated_in_float32(name, settings, wrap):
+    results = []
+    for dtype in (np.float16, np.float32):
+        w = tk.Tensor([1.0, 1.0, 1.0, 1.0], requires_grad=True, dtype=dtype)
+        optimizer = getattr(nn.optim, name)([w], **settings)
+        w.grad = np.array([0, 1e-5, 1, 300], np.float16)
+        (wrap if dtype is np.float16 else lambda f: f)(optimizer.step)()
+        optimizer.load_state_dict(optimizer.state_dict())
+        assert w.dtype == dtype and all(x.dtype.itemsize > 2 for x in optimizer.state[w].values())
+        results.append(w.numpy().astype(np.float16))
+    np.testing.assert_array_equal(*results)
+    assert np.isfinite(results[0]).all() and (settings.get("weight_decay") or results[0][0] > 0.99)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tk.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(("dtype", "size"), [("f2", 200), ("f2", 60_000), ("f4", 1e25)])
+@pytest.mark.parametrize(("order", "expected"), [(1, 0.25), (2, 0.5), (4, 0.5**0.5), ("inf", 1)])
+def test_clipping_does_not_overflow(wrap, dtype, size, order, expected):
+    w = tk.Tensor(np.zeros(4, dtype), requires_grad=True)
+    w.grad = np.full(4, size, dtype)
+    norm = wrap(lambda: nn.utils.clip_grad_norm_(w, 1, order))()
+    assert norm.item() == pytest.approx(size / expected, rel=1e-6)
+    np.testing.assert_allclose(w.grad.numpy(), np.full(4, expected, dtype), rtol=2e-7, strict=True)
+
+
+@every_rule
+def test_clearing_the_state_starts_afresh(name, settings):
+    params = leaves()
+    optimizer = grouped(nn.optim, name, settings, params)
+    step(optimizer, params)
+    twins = copy.deepcopy(params)
+    optimizer.state.clear()
+    assert optimizer.state_dict()["state"] == {}
+    step(optimizer, params)
+    step(grouped(nn.optim, name, settings, twins), twins)
+    assert [p.tolist() for p in params] == [p.tolist() for p in twins]
+    with pytest.raises(ValueError, match="more than one group"):
+        optimizer.add_param_group({"params": params[0]})
+
+
+def test_state_follows_names_where_the_parameters_have_them():
+    a, b = nn.Parameter([1.0]), nn.Parameter([1.0])
+    first = nn.optim.SGD([("a", a), ("b", b)], momentum=0.9)
+    a.grad, b.grad = [1.0], [2.0]
+    first.step()
+    second = nn.optim.SGD([("b", b), ("a", a)])
+    second.load_state_dict(first.state_dict())
+    assert [second.state[p]["momentum_buffer"].item() for p in (a, b)] == [1, 2]
+    with pytest.raises(ValueError, match="differ .* in b, c"):
+        nn.optim.SGD([("a", a), ("c", b)]).load_state_dict(first.state_dict())
+
+
+def descend_rosenbrock(optimizer, params, steps):
+    def closure():
+        optimizer.zero_grad()
+        x, y = params
+        loss = (100 * (y - x * x) ** 2 + (1 - x) ** 2).sum()
+        loss.backward()
+        return loss
+
+    return [optimizer.step(closure).item() for _ in range(steps)]
+
+
+ROSENBROCK_START = [[-1.2, 0.5, 2.0], [1.0, -1.0, 0.3]]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"lr": 0.1, "max_iter": 5},
+        {"lr": 0.3, "max_iter": 4, "history_size": 3},
+        {"line_search_fn": "strong_wolfe", "max_iter": 5, "max_eval": 50},
+        {"line_search_fn": "strong_wolfe", "max_iter": 4, "max_eval": 50, "lr": 0.001},
+        {"line_search_fn": "strong_wolfe", "max_iter": 4, "max_eval": 50, "lr": 30},
+    ],
+)
+def test_lbfgs_matches_pytorch(settings):
+    torch = pytest.importorskip("torch")
+    ours = [tk.Tensor(x, requires_grad=True) for x in ROSENBROCK_START]
+    theirs = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in ROSENBROCK_START]
+    np.testing.assert_allclose(
+        descend_rosenbrock(nn.optim.LBFGS(ours, **settings), ours, 5),
+        descend_rosenbrock(torch.optim.LBFGS(theirs, **settings), theirs, 5),
+        rtol=1e-6,
+    )
+
+
+def test_lbfgs_finds_the_minimum_and_goes_on_from_its_state():
+    params = [tk.Tensor(x, requires_grad=True) for x in ROSENBROCK_START]
+    optimizer = nn.optim.LBFGS(params, line_search_fn="strong_wolfe")
+    descend_rosenbrock(optimizer, params, 1)
+    other = nn.optim.LBFGS(twins := copy.deepcopy(params))
+    other.load_state_dict(optimizer.state_dict())
+    assert descend_rosenbrock(optimizer, params, 9) == descend_rosenbrock(other, twins, 9)
+    np.testing.assert_allclose([p.numpy() for p in params], 1, atol=1e-4)

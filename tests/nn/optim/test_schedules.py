@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -21,6 +22,7 @@ SCHEDULES = {
     "linear cycle": lambda s, o: [
         s.OneCycleLR(o, 0.5, epochs=3, steps_per_epoch=7, anneal_strategy="linear")
     ],
+    "three phases": lambda s, o: [s.OneCycleLR(o, 0.5, 20, three_phase=True)],
     "warm-up then cosine": lambda s, o: [
         s.SequentialLR(o, [s.LinearLR(o, 0.1, total_iters=5), s.CosineAnnealingLR(o, 15)], [5])
     ],
@@ -61,15 +63,52 @@ def test_twenty_steps_match_pytorch(name):
     )
 
 
+@pytest.mark.parametrize(
+    "order",
+    [
+        "make optimizer schedule",
+        "make schedule optimizer",
+        "optimizer make schedule",
+        "make schedule",
+    ],
+)
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_a_schedule_continues_from_its_state_as_json(name):
+def test_a_schedule_continues_from_its_state_as_json(name, order):
     first, second = our_adam(), our_adam()
-    schedules, twins = (SCHEDULES[name](lr_scheduler, side) for side in (first, second))
+    schedules = SCHEDULES[name](lr_scheduler, first)
     run(first, schedules, METRIC[:7])
-    second.load_state_dict(first.state_dict())
-    for schedule, twin in zip(schedules, twins, strict=True):
-        twin.load_state_dict(json.loads(json.dumps(schedule.state_dict())))
+    for action in order.split():
+        if action == "make":
+            twins = SCHEDULES[name](lr_scheduler, second)
+        elif action == "optimizer":
+            second.load_state_dict(first.state_dict())
+        else:
+            for schedule, twin in zip(schedules, twins, strict=True):
+                twin.load_state_dict(json.loads(json.dumps(schedule.state_dict())))
     assert run(second, twins, METRIC[7:]) == run(first, schedules, METRIC[7:])
+
+
+class MadeAt:
+    """The schedules, each with a `last_epoch`."""
+
+    def __init__(self, last_epoch):
+        self.last_epoch = last_epoch
+
+    def __getattr__(self, name):
+        return functools.partial(getattr(lr_scheduler, name), last_epoch=self.last_epoch)
+
+
+@pytest.mark.parametrize("saved_after", [None, 3, 4, 9])
+@pytest.mark.parametrize("name", [name for name in SCHEDULES if "plateau" not in name])
+def test_a_schedule_made_with_last_epoch_goes_on_at_the_right_rate(name, saved_after):
+    whole, saved, resumed = our_adam(), our_adam(), our_adam()
+    expected = run(whole, SCHEDULES[name](lr_scheduler, whole), METRIC)[4:]
+    if saved_after:
+        run(saved, SCHEDULES[name](lr_scheduler, saved), METRIC[:saved_after])
+        resumed.load_state_dict(saved.state_dict())
+    for _ in range(2):  # as when a notebook's cell is run again
+        schedules = SCHEDULES[name](MadeAt(3), resumed)
+    assert run(resumed, schedules, METRIC[4:]) == expected
 
 
 def test_a_group_added_later_joins_the_schedule():

@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -49,11 +51,14 @@ def test_loading_weights_alone_leaves_the_random_stream(path):
     assert tk.get_rng_state().item() == 5
 
 
-def test_format_1_opens():
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_opens(version):
     model = nn.Linear(2, 1)
     optimizer = nn.optim.SGD(model.parameters())
     scheduler = nn.optim.lr_scheduler.StepLR(optimizer, 9)
-    saved = nn.load(Path(__file__).with_name("format_1.safetensors"), model, optimizer, scheduler)
+    saved = nn.load(
+        Path(__file__).with_name(f"format_{version}.safetensors"), model, optimizer, scheduler
+    )
     assert (model.weight.tolist(), model.bias.tolist()) == ([[0.5, 0.0]], [-0.5])
     assert optimizer.state[model.weight]["momentum_buffer"].tolist() == [[1.0, 2.0]]
     assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]) == (0.25, 0.9)
@@ -111,7 +116,7 @@ def test_a_file_cut_anywhere_is_refused(path):
 
 @pytest.mark.parametrize(
     ("header", "message"),
-    [(json.dumps({"format": 2}), "has format 2"), ("{", "damaged"), ("[]", "damaged")],
+    [(json.dumps({"format": 3}), "has format 3"), ("{", "damaged"), ("[]", "damaged")],
 )
 def test_an_unknown_header_is_refused(path, header, message):
     safetensors.numpy.save_file({"a": np.ones(1)}, path, {"tinygrad_ko": header})
@@ -151,3 +156,117 @@ def test_weights_move_to_pytorch_and_back(path, dtype):
     torch.save(theirs.state_dict(), path)
     with pytest.raises(ValueError, match="pickles are never opened"):
         nn.load(path, ours)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_schedule_loaded_without_its_optimizer_sets_the_saved_rate(version):
+    model = nn.Linear(2, 1)
+    scheduler = nn.optim.lr_scheduler.StepLR(nn.optim.SGD(model.parameters(), lr=3), 9)
+    nn.load(Path(__file__).with_name(f"format_{version}.safetensors"), model, None, scheduler)
+    assert scheduler.optimizer.param_groups[0]["lr"] == 0.25
+
+
+def test_damage_anywhere_is_noticed_and_nothing_is_loaded(path):
+    train(*(parts := trio(0)))
+    nn.save(path, *parts, arrays={"mean": np.ones(3)}, metadata={"epoch": 12})
+    content, model = path.read_bytes(), trio(1)[0]
+    before = weights(model)
+    damaged = [content[:-200] + bytes(200), content.replace(b"F32", b"I32", 1)]
+    for place in range(0, len(content), 13):
+        damaged.append(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+    for variant in damaged:
+        path.write_bytes(variant)
+        with pytest.raises(ValueError, match="damaged|truncated|has format 3|as [A-Z]"):
+            nn.load(path, model)
+    np.testing.assert_array_equal(weights(model), before)
+
+
+def pair(order, grouped=False):
+    model = nn.Module()
+    for name in order:
+        setattr(model, name, nn.Parameter([1.0]))
+    params = [{"params": p} for p in model.parameters()] if grouped else model.parameters()
+    return model, nn.optim.SGD(params, momentum=0.9)
+
+
+def test_optimizer_state_follows_the_parameters_names(path):
+    model, optimizer = pair("ab")
+    model.a.grad, model.b.grad = [1.0], [2.0]
+    optimizer.step()
+    nn.save(path, model, optimizer)
+    model, optimizer = pair("ba")
+    nn.load(path, model, optimizer)
+    assert [optimizer.state[p]["momentum_buffer"].item() for p in (model.a, model.b)] == [1, 2]
+    nn.save(path, *pair("ab", grouped=True))
+    with pytest.raises(ValueError, match="optimizer: its parameter groups differ .* in a, b"):
+        nn.load(path, *pair("ba", grouped=True))
+
+
+def test_a_state_dict_is_saved_in_either_order_and_comes_back(path):
+    expected = weights(saved := network())
+    for arguments in [(path, saved.state_dict()), (saved.state_dict(), str(path)), (path, saved)]:
+        nn.save(*arguments)
+        models = [network(seed=seed) for seed in (1, 2, 3)]
+        assert list(nn.load(path)) == list(saved.state_dict())
+        models[0].load_state_dict(nn.load(path))
+        nn.load(path, models[1])
+        nn.load(path, models[2].state_dict())
+        assert all((weights(model) == expected).all() for model in models)
+
+
+def test_nested_dicts_come_back_with_their_types(path):
+    train(*(first := trio(0)))
+    extras = {"epoch": 3, "a.b": np.ones(2), "a": {"b": np.zeros(1)}, 7: (None, ["x", 1.5])}
+    nn.save({"parts": [part.state_dict() for part in first], **extras}, path)
+    saved, second = nn.load(path), trio(1)
+    for part, state in zip(second, saved.pop("parts"), strict=True):
+        part.load_state_dict(state)
+    np.testing.assert_equal(saved, extras)
+    assert type(saved["a.b"]) is np.ndarray and type(saved[7]) is tuple
+    tk.manual_seed(0)
+    expected = train(*first)
+    tk.manual_seed(0)
+    np.testing.assert_array_equal(train(*second), expected)
+
+
+def test_shards_load_from_their_index_or_folder(tmp_path):
+    saved, index = network(), tmp_path / "model.safetensors.index.json"
+    shards = {name: f"part-{name[0]}.safetensors" for name in saved.state_dict()}
+    for shard in set(shards.values()):
+        part = {k: v.numpy() for k, v in saved.state_dict().items() if shards[k] == shard}
+        safetensors.numpy.save_file(part, tmp_path / shard)
+    index.write_text(json.dumps({"weight_map": shards}))
+    for place in (index, tmp_path):
+        nn.load(place, model := network(seed=1))
+        np.testing.assert_array_equal(weights(model), weights(saved))
+    for shard, message in [("../x", "beside their index"), ("part-0.safetensors", "lacks it")]:
+        index.write_text(json.dumps({"weight_map": {**shards, "more": shard}}))
+        with pytest.raises(ValueError, match=message):
+            nn.load(index, model)
+
+
+def test_bfloat16_and_empty_arrays_are_stored_as_they_are(path):
+    import ml_dtypes
+
+    arrays = {"narrow": np.array([1.5, 3e38], ml_dtypes.bfloat16), "empty": np.ones((0, 3))}
+    nn.save(path, nn.Module(), arrays=arrays)
+    for name, array in nn.read_checkpoint(path).arrays.items():
+        np.testing.assert_array_equal(array, arrays[name], strict=True)
+
+
+PEAK_OF_SAVING_AND_LOADING = """
+import sys, numpy as np, nn, safetensors
+def peak():
+    return next(int(x.split()[1]) for x in open("/proc/self/status") if "VmHWM" in x) / 1024
+model = nn.ParameterList(nn.Parameter(np.ones(2**20, "f4")) for _ in range(25))
+before = peak()
+nn.save(sys.argv[1], model)
+kept = nn.load(sys.argv[1], model)
+print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_saving_and_loading_need_no_second_copy_of_the_model(path):
+    command = [sys.executable, "-c", PEAK_OF_SAVING_AND_LOADING, path]
+    assert float(subprocess.check_output(command, cwd=Path(__file__).parents[3])) < 30  # of 100 MB
