@@ -39,7 +39,8 @@ class LRScheduler:
             if other.last_epoch == epoch and other.settings() != self.settings()
         ]
         self.optimizer.replayed_schedules = chain = [*chain, self]
-        self._set(group.get("initial_lr", group["lr"]) for group in self.optimizer.param_groups)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group.get("initial_lr", group["lr"])
         for schedule in chain:
             schedule.last_epoch = -1
         for _ in range(epoch + 1):
@@ -76,17 +77,12 @@ class LRScheduler:
     def settings(self) -> dict[str, Any]:
         """What the schedule was made with, as far as that is data."""
         found = {k: v for k, v in vars(self).items() if k not in (*_LINKS, *_PROGRESS)}
-        return {
-            "kind": type(self).__name__,
-            **found,
-            "parts": [p.settings() for p in self._parts()],
-        }
+        return {"kind": type(self).__name__, **found}
 
     def state_dict(self) -> dict[str, Any]:
         """Position, settings and the present rates."""
         state = {k: v for k, v in vars(self).items() if k not in _LINKS}
-        parts = [part.state_dict() for part in self._parts()]
-        return {**copy.deepcopy(state), "_last_lr": self.get_last_lr(), "parts": parts}
+        return copy.deepcopy({**state, "_last_lr": self.get_last_lr()})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go back to a `state_dict`, and give the optimizer its rates."""
@@ -94,21 +90,14 @@ class LRScheduler:
             raise ValueError(f"The schedule's state does not fit: {'; '.join(differences)}.")
         state = copy.deepcopy(dict(state_dict))
         self._set(state.pop("_last_lr", self.get_last_lr()))
-        for part, saved in zip(self._parts(), state.pop("parts", ()), strict=True):
-            part.load_state_dict(saved)
         vars(self).update(state)
 
     def differences(self, state_dict: Mapping[str, Any]) -> list[str]:
         """What keeps `state_dict` from being loaded, in words."""
-        rates, parts = self.get_last_lr(), len(state_dict.get("parts", ()))
+        rates = self.get_last_lr()
         if (groups := len(state_dict.get("_last_lr", rates))) != len(rates):
             return [f"it is for {groups} parameter groups, not {len(rates)}"]
-        if parts != len(self._parts()):
-            return [f"it has {parts} parts, not {len(self._parts())}"]
         return []
-
-    def _parts(self) -> Sequence[LRScheduler]:
-        return ()
 
 
 def _positive(name: str, value: float) -> None:
@@ -372,8 +361,21 @@ class SequentialLR(LRScheduler):
             current.last_epoch = -1
         current._advance()
 
-    def _parts(self) -> Sequence[LRScheduler]:
-        return self.schedulers
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings(), "parts": [part.settings() for part in self.schedulers]}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "parts": [part.state_dict() for part in self.schedulers]}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for part, state in zip(self.schedulers, vars(self).pop("parts"), strict=True):
+            part.load_state_dict(state)
+
+    def differences(self, state_dict: Mapping[str, Any]) -> list[str]:
+        if (parts := len(state_dict.get("parts", ()))) != len(self.schedulers):
+            return [f"it has {parts} parts, not {len(self.schedulers)}"]
+        return super().differences(state_dict)
 
 
 class ReduceLROnPlateau(LRScheduler):
