@@ -48,6 +48,7 @@ from tinygrad_ko.core.undo import dry_run as dry_run
 from tinygrad_ko.ops import *
 from tinygrad_ko.ops.define import composite as composite
 from tinygrad_ko.ops.inplace import snapshot as snapshot
+from tinygrad_ko.torch_ops import from_dlpack as from_dlpack
 
 register_library(__file__)
 _keep_freed_memory()
@@ -68,6 +69,7 @@ _PYTORCH_NAMES = {
 
 if TYPE_CHECKING:
     from tinygrad_ko import testing as testing
+    from tinygrad_ko import torch as torch
     from tinygrad_ko.checking import *
     from tinygrad_ko.diagrams import *
 
@@ -75,8 +77,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name == "testing":
-            return importlib.import_module(f"{__name__}.testing")
+        if name in ("testing", "torch"):
+            return importlib.import_module(f"{__name__}.{name}")
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version(__name__)
         for module, names in _LOADED_ON_USE.items():
@@ -86,4 +88,4 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")
 
     def __dir__():
-        return [*globals(), "testing", *" ".join(_LOADED_ON_USE.values()).split()]
+        return [*globals(), "testing", "torch", *" ".join(_LOADED_ON_USE.values()).split()]

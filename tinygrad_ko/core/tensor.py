@@ -85,10 +85,6 @@ class Tensor(Operators):
         return self._array.ndim
 
     @property
-    def size(self) -> int:
-        return self._array.size
-
-    @property
     def dtype(self) -> np.dtype[Any]:
         return self._array.dtype
 
@@ -353,6 +349,8 @@ def as_operand(value: Any) -> Value:
     """A Tensor, an ndarray or a number. A nested list that holds Tensors is stacked."""
     if type(value) in RAW_TYPES or isinstance(value, Tensor):
         return value
+    if isinstance(value, int):  # such as `x.size`, which must not widen float32 as an int64 would
+        return int(value)
     if isinstance(value, list | tuple) and _holds_tensor(value):
         return Tensor._stacked([as_operand(item) for item in value])
     array = np.asarray(unmasked(value))

@@ -44,7 +44,8 @@ def accepting_dim(name: str, function: Callable[..., Any]) -> Callable[..., Any]
             return function(*args, **kwargs)
         if name in _DIFFERENCES:
             raise TypeError(
-                f"Write axis= and keepdims= for {name}. Unlike PyTorch's, it {_DIFFERENCES[name]}."
+                f"Write axis= and keepdims= for tk.{name}. Unlike PyTorch's, it "
+                f"{_DIFFERENCES[name]}. `from tinygrad_ko import torch` gives torch.{name}."
             )
         pairs = (("dim", "axis"), ("keepdim", "keepdims"))
         renamed = {ours: kwargs.pop(theirs) for theirs, ours in pairs if theirs in kwargs}
@@ -93,18 +94,6 @@ def masked_fill(a: Value, mask: Value, value: Value) -> Value:
     """`a` with `value` wherever `mask` holds."""
     a = as_array(a)
     return where(mask, astype(value, a.dtype, copy=False), a)
-
-
-def gather_along(a: Value, dim: int, index: Value) -> Value:
-    """`take_along_axis`, but a shorter axis of `index` picks the first lines and never repeats."""
-    a, index = as_array(a), as_array(index)
-    dim = normalize_axis_index(dim, a.ndim)
-    for axis, (length, wanted) in enumerate(zip(a.shape, index.shape, strict=False)):
-        if axis != dim and wanted > length:
-            raise ValueError(f"An index of shape {index.shape} is too large for shape {a.shape}.")
-        if axis != dim and wanted < length:
-            a = cut(a, axis, 0, wanted)
-    return take_along_axis(a, index, dim)
 
 
 class TopkResult(NamedTuple):
