@@ -57,7 +57,7 @@ def awkward_inputs():
     [
         tk.softmax,
         tk.median,
-        lambda x: tk.relu(x).max(0),
+        lambda x: tk.relu(x).max(axis=0),
         lambda x: tk.floor(x) * x,
         lambda x: tk.sin(1e5 * x),
         lambda x: (tk.sin(x) + 1e8) - 1e8,

@@ -29,7 +29,7 @@ PROGRAMS = [
     "np.einsum('ii->i', x)[:] = v",
     "x **= 2; x /= v; x @= x.T",
     "x.fill(2); x[0] = v",
-    "x[1] = v; x.sort(0)",
+    "x[1] = v; x.sort(axis=0)",
     "np.multiply(x, v, out=x)",
     "np.exp(v, out=x[0])",
     "np.add(v, 1, out=x, where=np.eye(3, dtype=bool))",

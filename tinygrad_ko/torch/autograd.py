@@ -1,4 +1,4 @@
-"""`torch.autograd`: gradients as values."""
+"""`torch.autograd`: gradients as values, and functions with a gradient rule of their own."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from tinygrad_ko.autodiff.reverse import gradients, seed_for
 from tinygrad_ko.core.modes import enable_grad
 from tinygrad_ko.core.node import between
 from tinygrad_ko.core.tensor import Tensor
+from tinygrad_ko.torch import function as function
+from tinygrad_ko.torch.function import Function as Function
 
 Tensors = Tensor | Sequence[Tensor]
 

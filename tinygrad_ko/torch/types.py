@@ -26,22 +26,24 @@ class Size(tuple[int, ...]):
 class _TensorType(type):
     """A class that stands for Tensor, in `isinstance` too, but is called as PyTorch's is."""
 
+    dtype: np.dtype[Any]
+
     def __instancecheck__(cls, value: object) -> bool:
         name = TENSOR_TYPES.get(cls.__name__)
         return isinstance(value, tensor.Tensor) and name in (None, value.dtype.name)
 
     def __call__(cls, *args: Any) -> tensor.Tensor:
-        dtype = TENSOR_TYPES.get(cls.__name__, DEFAULT_FLOAT)
         if all(isinstance(length, int | np.integer) for length in args):
-            return torch_ops.zeros(args or 0, dtype=dtype)
+            return torch_ops.zeros(args or 0, dtype=cls.dtype)
         (data,) = args
-        return torch_ops.as_tensor(data, dtype)
+        return torch_ops.as_tensor(data, cls.dtype)
 
 
 def _typed(name: str) -> Any:
     doc = f"`{name}(data)` holds the data, and `{name}(2, 3)` zeros of that shape."
-    dtype = {"dtype": np.dtype(TENSOR_TYPES[name])} if name in TENSOR_TYPES else {}
-    return _TensorType(name, (tensor.Tensor,), {"__doc__": doc, "__module__": __name__, **dtype})
+    dtype = np.dtype(TENSOR_TYPES.get(name, DEFAULT_FLOAT))
+    members = {"__doc__": doc, "__module__": __name__, "dtype": dtype}
+    return _TensorType(name, (tensor.Tensor,), members)
 
 
 if TYPE_CHECKING:
