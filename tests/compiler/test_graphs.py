@@ -67,6 +67,33 @@ def guarded(shape, dtype, at_end):
     return pages[start : start + size].view(dtype).reshape(shape)
 
 
+def run_guarded(program, inputs, at_end):
+    plan, buffers = Plan(program, function.host(), threads=2), {}
+
+    class Guarded(Executable):
+        def _pointer(self, pointer, step):
+            buffer, start = pointer.buffer.home()
+            if buffer.external is not None or buffer is plan.lowered.alarm:
+                return super()._pointer(pointer, step)
+            array = buffers.setdefault(buffer, guarded((buffer.size,), buffer.dtype, at_end))
+            array[:] = 0 if buffer.constant is None else buffer.constant
+            size = array.itemsize
+            return [
+                self.externals + 1,
+                array.ctypes.data + (start + pointer.offset) * size,
+                step * size,
+                0,
+            ]
+
+    variables = program.inputs + program.outputs
+    arrays = [guarded(var.shape, var.dtype, at_end) for var in variables]
+    for array, value in zip(arrays, inputs, strict=False):
+        array[...] = value
+    workspace = Workspace(Guarded(plan))
+    assert not workspace.run((workspace.header, *arrays))
+    return arrays[len(inputs) :]
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("target", ["host", "avx2"])
 @pytest.mark.parametrize("examples", [10, pytest.param(100, marks=pytest.mark.slow)])
@@ -79,31 +106,9 @@ def test_kernels_stay_inside_their_buffers(monkeypatch, target, examples):
     @example(478, False)  # a sum that is cut for the threads
     def run(seed, at_end):
         graph, capture = captured(seed)
-        plan, buffers = Plan(capture.program, function.host(), threads=2), {}
-
-        class Guarded(Executable):
-            def _pointer(self, pointer, step):
-                buffer, start = pointer.buffer.home()
-                if buffer.external is not None or buffer is plan.lowered.alarm:
-                    return super()._pointer(pointer, step)
-                array = buffers.setdefault(buffer, guarded((buffer.size,), buffer.dtype, at_end))
-                array[:] = 0 if buffer.constant is None else buffer.constant
-                size = array.itemsize
-                return [
-                    self.externals + 1,
-                    array.ctypes.data + (start + pointer.offset) * size,
-                    step * size,
-                    0,
-                ]
-
-        variables = capture.program.inputs + capture.program.outputs
-        arrays = [guarded(var.shape, var.dtype, at_end) for var in variables]
-        for array, value in zip(arrays, graph.inputs, strict=False):
-            array[...] = value
-        workspace = Workspace(Guarded(plan))
-        assert not workspace.run((workspace.header, *arrays))
+        outputs = run_guarded(capture.program, graph.inputs, at_end)
         expected = tk.jit(graph.function(), threads=2)(graph.inputs)  # bits depend on the count
-        for got, wanted in zip(arrays[len(graph.inputs) :], expected, strict=True):
+        for got, wanted in zip(outputs, expected, strict=True):
             np.testing.assert_array_equal(got, wanted)
 
     run()

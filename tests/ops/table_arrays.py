@@ -133,6 +133,17 @@ def widths(x):
     return st.integers(0, 2) | pair | st.tuples(*[pair] * x.ndim)
 
 
+def attending(*value):
+    mask = arrays((2, 3)) | one_of(np.array([True, False, True]))
+    return calls(arrays((2, 2, 2)), arrays((3, 2)), *value, mask, causal=st.booleans())
+
+
+def weights(q, k, mask, causal):
+    scores = q @ k.mT / 2**0.5 + (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
+    scores = np.where(np.tri(2, 3) + (not causal), scores, -np.inf)
+    return special.softmax(scores.astype(q.dtype), -1)
+
+
 SPREAD = array(1, 2, min_side=2)
 PAD_MODES = one_of("edge", "reflect", "symmetric", "wrap", "mean", "maximum", "minimum")
 UNEVEN = arrays((3, 3)).map(lambda x: x / 9 + np.eye(3))
@@ -168,6 +179,13 @@ ROWS = [
         integers=False,
     ),
     Row("softmax", calls(LINES, axis=any_axes), special.softmax),
+    Row(
+        "attention",
+        attending(arrays((1, 3, 2))),
+        lambda q, k, v, *rest, **how: weights(q, k, *rest, **how) @ v,
+        integers=False,
+    ),
+    Row("attention_weights", attending(), weights, integers=False),
     Row("log_softmax", calls(LINES, axis=any_axes), special.log_softmax),
     Row("logsumexp", reducing(LINES), special.logsumexp),
     Row(

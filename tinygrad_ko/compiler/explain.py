@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tinygrad_ko.compiler.cpu.transposition import is_transposition
 from tinygrad_ko.compiler.kernels import Contraction, Launch
+from tinygrad_ko.compiler.routines import Jobs
 from tinygrad_ko.compiler.runtime.executable import Plan
 
 
@@ -27,6 +28,8 @@ def describe(launch: Launch, plan: Plan) -> str:
     kernel = launch.kernel
     if kernel is None:
         work = "through NumPy"
+    elif isinstance(kernel, Jobs):
+        work = f"{kernel.length} × {kernel.routine}"
     elif isinstance(kernel, Contraction):
         groups = (kernel.outer + kernel.rows, (kernel.column,), kernel.inner)
         rows, columns, inner = (_lengths([axis.length for axis in group]) for group in groups)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tinygrad_ko.compiler.ir import Buffer, DType, Statement
+from tinygrad_ko.compiler.routines import Jobs
 from tinygrad_ko.core.types import Shape
 
 
@@ -104,7 +105,7 @@ class Pointer(NamedTuple):
 class Launch:
     """A kernel with its arguments; or, without a kernel, a statement that NumPy runs."""
 
-    kernel: Loop | Contraction | None
+    kernel: Loop | Contraction | Jobs | None
     pointers: list[Pointer]
     statements: list[Statement]
     #: The split axis has `length` elements, in `units` pieces that cannot be cut further.

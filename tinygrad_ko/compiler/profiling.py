@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_ko.compiler.capture.trace import Source
 from tinygrad_ko.compiler.capture.trials import Capture
 from tinygrad_ko.compiler.explain import describe
-from tinygrad_ko.compiler.kernels import Contraction, Launch
+from tinygrad_ko.compiler.kernels import Launch
 from tinygrad_ko.compiler.runtime.executable import Executable
 from tinygrad_ko.compiler.runtime.workspace import Workspace
 from tinygrad_ko.compiler.schedule.memory import aligned_empty
@@ -92,6 +92,6 @@ def profile(executable: Executable, capture: Capture, seconds: float = 0.3) -> P
         description = describe(launch, plan)
         _, runs, spent, work = totals.get(description, ("", 0, 0.0, 0))
         spent += float(ticks[:, columns[launch]].sum() * per_tick)
-        work += launch.kernel.multiply_adds if isinstance(launch.kernel, Contraction) else 0
+        work += getattr(launch.kernel, "multiply_adds", 0)
         totals[description] = KernelTime(description, runs + 1, spent, work)
     return Profile(elapsed / calls, sorted(totals.values(), key=lambda kernel: -kernel.seconds))

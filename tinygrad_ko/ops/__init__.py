@@ -7,6 +7,7 @@ from tinygrad_ko.ops import creation as creation
 from tinygrad_ko.ops import linalg as linalg
 from tinygrad_ko.ops import random as random
 from tinygrad_ko.ops.arranging import *
+from tinygrad_ko.ops.attention import *
 from tinygrad_ko.ops.calculus import *
 from tinygrad_ko.ops.contraction import *
 from tinygrad_ko.ops.creation import *

@@ -136,13 +136,19 @@ def _mix(key: Value, position: Value) -> Value:
     return bits ^ (bits >> 31)
 
 
+def scrambled(position: Value, low: Value, high: Value) -> Value:
+    """32 random bits from three uint32s. The compiler calls it on its vectors too."""
+    bits = position * 0x9E3779B9 + low
+    bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) ^ high
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return (bits ^ (bits >> 16)) * 0x27D4EB2F
+
+
 @composite(family=Family.ELEMENTWISE, name="random_bits")
 def _mix_narrow(key: Value, position: Value) -> Value:
     """32 random bits for each uint32 `position`, several times faster than `_mix`."""
-    bits = add(multiply(position, np.uint32(0x9E3779B9)), astype(key, np.uint32))
-    bits = multiply(bits ^ (bits >> 16), np.uint32(0x85EBCA6B)) ^ astype(key >> 32, np.uint32)
-    bits = multiply(bits ^ (bits >> 13), np.uint32(0xC2B2AE35))
-    return multiply(bits ^ (bits >> 16), np.uint32(0x27D4EB2F))
+    with np.errstate(over="ignore"):
+        return scrambled(position, astype(key, np.uint32), astype(key >> 32, np.uint32))
 
 
 def _next_key() -> Value:
@@ -155,7 +161,8 @@ def _next_key() -> Value:
     return key
 
 
-def _bits(shape: Shape, wide: bool) -> Value:
+def random_bits(shape: Shape, wide: bool) -> Value:
+    """A draw of uint64s if `wide`, and else of uint32s."""
     if any(length < 0 for length in shape):
         raise ValueError(f"A random draw cannot have the negative lengths of {shape}.")
     positions = np.arange(math.prod(shape), dtype=np.uint64 if wide else np.uint32).reshape(shape)
@@ -189,7 +196,7 @@ def random(size: Any = None, dtype: Any = None) -> Tensor:
         raise TypeError(f"This draw gives floats, not {dtype}. For integers, use tk.randint.")
     wide = dtype.itemsize > 4
     digits = min(np.finfo(dtype).nmant + 1, 53)
-    bits = _bits(_shape(size), wide) >> ((64 if wide else 32) - digits)
+    bits = random_bits(_shape(size), wide) >> ((64 if wide else 32) - digits)
     result: Tensor = astype(bits, dtype) * 2.0**-digits
     return result
 
@@ -244,7 +251,7 @@ def randint(low: int, high: Any = None, size: Any = None, dtype: DTypeLike = int
     limits = np.iinfo(dtype)
     if not limits.min <= low < high <= limits.max + 1 or high - low > 2**63:
         raise ValueError(f"Cannot draw {limits.dtype} from [{low}, {high}).")
-    offsets = _bits(_shape(size), wide=True) % np.uint64(high - low)
+    offsets = random_bits(_shape(size), wide=True) % np.uint64(high - low)
     return as_tensor(astype(offsets + np.uint64(low % 2**64), dtype))
 
 

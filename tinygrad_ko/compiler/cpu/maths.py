@@ -79,6 +79,17 @@ def exp(x: Vector) -> Vector:
     return vanishes.select(0, p.multiply_add(first, first) * _power_of_two(n - half, x))
 
 
+def softmax_weight(x: Vector) -> Vector:
+    """exp(x) for x <= 0, in half the steps of `exp`. Its error is small beside 1, not beside it."""
+    if not _is_single(x):
+        return exp(x)
+    shifted = x.multiply_add(1 / float(_LN2), 1.5 * 2**23 + 127)  # the exponent, with its bias
+    fraction = x.multiply_add(1 / float(_LN2), x.like(1.5 * 2**23 + 127) - shifted)
+    series = [float(_LN2) ** k / math.factorial(k) for k in range(7)]
+    scale = (_bits(shifted) << 23).converted("bitcast", x.dtype)
+    return (x < -70).select(0, _polynomial(fraction, series) * scale)  # subnormals would be slow
+
+
 def _small_expm1(x: Vector) -> Vector:
     n, p = _reduced_expm1(x)
     scale = _power_of_two(n, x)

@@ -15,7 +15,7 @@ def is_transposition(loop: Loop) -> bool:
     return target[-1] == 1 and source[-1] not in (0, 1) and 1 in source
 
 
-def _turned(rows: list[Vector]) -> list[Vector]:
+def turned(rows: list[Vector]) -> list[Vector]:
     """Swap the off-diagonal blocks of each size in turn: short swaps stay within 128 bits."""
     lanes, block = len(rows), 1
     while block < lanes:
@@ -41,7 +41,7 @@ def emit_transposition(loop: Loop, target: Target) -> Code:
             starts = [writer.moved(pointers[0], dtype, i * source[-1]) for i in range(height)]
             rows = [writer.load(start, dtype, lanes, width) for start in starts]
             rows += [Vector(writer, "poison", dtype, lanes)] * (lanes - height)
-            for i, column in enumerate(_turned(rows)[:width]):
+            for i, column in enumerate(turned(rows)[:width]):
                 writer.store(
                     column, writer.moved(pointers[1], dtype, i * destination[read_along]), height
                 )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_ko.compiler.ir import BOOL, DType
+from tinygrad_ko.compiler.ir import BOOL, INDEX, DType
 
 _BYTE = np.dtype(np.uint8)
 
@@ -18,6 +18,10 @@ def element_type(dtype: DType) -> str:
     if dtype.kind == "f":
         return "float" if dtype.itemsize == 4 else "double"
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
+
+
+def _type(dtype: DType, lanes: int) -> str:
+    return f"<{lanes} x {element_type(dtype)}>" if lanes else element_type(dtype)
 
 
 def _in_memory(dtype: DType) -> DType:
@@ -31,7 +35,10 @@ def _number(value: Any, dtype: DType) -> str:
 
 
 class Vector:
-    """An SSA value. Python's operators on it write the instructions that NumPy's would mean."""
+    """An SSA value. Python's operators on it write the instructions that NumPy's would mean.
+
+    With 0 `lanes` it is a scalar, such as a loop's index.
+    """
 
     __slots__ = ("dtype", "lanes", "name", "writer")
 
@@ -40,7 +47,7 @@ class Vector:
 
     @property
     def type(self) -> str:
-        return f"<{self.lanes} x {element_type(self.dtype)}>"
+        return _type(self.dtype, self.lanes)
 
     @property
     def suffix(self) -> str:
@@ -48,7 +55,7 @@ class Vector:
         element = (
             f"f{8 * self.dtype.itemsize}" if self.dtype.kind == "f" else element_type(self.dtype)
         )
-        return f"v{self.lanes}{element}"
+        return f"v{self.lanes}{element}" if self.lanes else element
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -135,11 +142,15 @@ class Vector:
         return self.intrinsic("fmuladd", factor, term)
 
     def converted(self, opcode: str, dtype: DType) -> Vector:
-        return self.result(f"{opcode} {self} to <{self.lanes} x {element_type(dtype)}>", dtype)
+        return self.result(f"{opcode} {self} to {_type(dtype, self.lanes)}", dtype)
 
     def shuffled(self, order: Sequence[int], other: Vector | None = None) -> Vector:
         mask = f"<{len(order)} x i32> <{', '.join([f'i32 {i}' for i in order])}>"
         return self.result(f"shufflevector {self}, {other or self}, {mask}", lanes=len(order))
+
+    def spread(self, lanes: int) -> Vector:
+        """A vector with this scalar in all lanes."""
+        return self.writer.from_lanes([str(self)], self.dtype, 1).shuffled([0] * lanes)
 
     def lane(self, index: int) -> str:
         """One element, as a typed operand."""
@@ -150,6 +161,9 @@ class Vector:
     def any(self) -> str:
         bits = self.writer.value(f"bitcast {self} to i{self.lanes}")
         return self.writer.value(f"icmp ne i{self.lanes} {bits}, 0")
+
+    def in_any_lane(self) -> Vector:
+        return Vector(self.writer, self.any(), BOOL, 0)
 
 
 class Code(NamedTuple):
@@ -185,7 +199,13 @@ class Writer:
         return f"call {result} @{function}({', '.join(operands)})"
 
     def splat(self, value: Any, dtype: DType, lanes: int) -> Vector:
-        return Vector(self, f"splat ({element_type(dtype)} {_number(value, dtype)})", dtype, lanes)
+        number = _number(value, dtype)
+        name = f"splat ({element_type(dtype)} {number})" if lanes else number
+        return Vector(self, name, dtype, lanes)
+
+    def index(self, value: Vector | int) -> Vector:
+        """`value` as a scalar integer."""
+        return value if isinstance(value, Vector) else self.splat(value, INDEX, 0)
 
     def vector(self, values: Sequence[Any], dtype: DType) -> Vector:
         items = [f"{element_type(dtype)} {_number(value, dtype)}" for value in values]
@@ -235,6 +255,54 @@ class Writer:
         self._start(f"{head}.end")
         return following
 
+    def repeat(
+        self,
+        goes_on: Callable[..., Vector],
+        body: Callable[..., Sequence[Vector]],
+        carried: Sequence[Vector],
+    ) -> list[Vector]:
+        """`while goes_on(*carried): carried = body(*carried)`."""
+        before, head = self.block, f"while{next(self._names)}"
+        self.lines.append(f"br label %{head}")
+        self._start(head)
+        first_phi = len(self.lines)
+        current = [x.result(f"phi {x.type} [{x.name}, %{before}]") for x in carried]
+        self.lines.append(f"br {goes_on(*current)}, label %{head}.body, label %{head}.end")
+        self._start(f"{head}.body")
+        for line, following in enumerate(body(*current), first_phi):
+            self.lines[line] += f", [{following.name}, %{self.block}]"
+        self.lines.append(f"br label %{head}")
+        self._start(f"{head}.end")
+        return current
+
+    def span(
+        self,
+        bounds: tuple[Vector | int, Vector | int, Vector | int],
+        body: Callable[..., Sequence[Vector] | None],
+        carried: Sequence[Vector] = (),
+    ) -> list[Vector]:
+        """`carried = body(index, *carried)` over a range that may be known only at run time."""
+        start, stop, step = bounds
+        if isinstance(start, int) and isinstance(stop, int) and start >= stop:
+            return list(carried)
+
+        def advance(index: Vector, *carried: Vector) -> list[Vector]:
+            following = body(index, *carried) or ()
+            return [index.binary("add nsw", step), *following]
+
+        return self.repeat(lambda index, *_: index < stop, advance, [self.index(start), *carried])[
+            1:
+        ]
+
+    def when(self, condition: Vector, body: Callable[[], object]) -> None:
+        """Run `body` if the scalar `condition` holds."""
+        block = f"when{next(self._names)}"
+        self.lines.append(f"br {condition}, label %{block}, label %{block}.end")
+        self._start(block)
+        body()
+        self.lines.append(f"br label %{block}.end")
+        self._start(f"{block}.end")
+
     def rarely(
         self, condition: str, body: Callable[[], Vector | None], usual: Vector | None = None
     ) -> Any:
@@ -263,6 +331,12 @@ class Writer:
         return self.value(
             f"getelementptr {element_type(_in_memory(dtype))}, ptr {pointer}, i64 {offset}"
         )
+
+    def load_scalar(self, pointer: str, dtype: DType) -> Vector:
+        return Vector(self, self.value(f"load {element_type(dtype)}, ptr {pointer}"), dtype, 0)
+
+    def store_scalar(self, value: Vector, pointer: str) -> None:
+        self.lines.append(f"store {value}, ptr {pointer}")
 
     def load(
         self, pointer: str, dtype: DType, lanes: int, count: int = 0, stride: int = 1

@@ -18,6 +18,7 @@ from tinygrad_ko.compiler.ir import (
     dense_strides,
     merged,
 )
+from tinygrad_ko.compiler.routines import Attention, Jobs
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.core.types import Array, Shape
 
@@ -49,6 +50,19 @@ class Builder:
 
     def add(self, kind: str, op: str, target: View, *sources: View, detail: Any = None) -> None:
         self.statements.append(Statement(kind, op, target, sources, self.call, detail))
+
+    def add_jobs(
+        self,
+        routine: Attention,
+        count: int,
+        views: Sequence[View],
+        steps: Sequence[int],
+        reads: int,
+    ) -> None:
+        """`count` runs of `routine`, which `reads` that many of `views` and fills the others."""
+        jobs = Jobs(routine, count, tuple(zip([x.dtype for x in views], steps, strict=True)))
+        self.add("jobs", type(routine).__name__, views[reads], *views[:reads], detail=jobs)
+        self.statements[-1].other_targets = tuple(views[reads + 1 :])
 
     def constant(self, value: Any, dtype: DType | None = None) -> View:
         with np.errstate(over="ignore"):

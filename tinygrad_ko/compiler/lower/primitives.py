@@ -12,6 +12,7 @@ import numpy as np
 from tinygrad_ko.compiler.cpu.elementwise import supports
 from tinygrad_ko.compiler.ir import BOOL, INDEX, Buffer, DType, Statement, View
 from tinygrad_ko.compiler.lower.assemble import Assembler
+from tinygrad_ko.compiler.lower.attention import AttentionLowering
 from tinygrad_ko.compiler.lower.build import Builder
 from tinygrad_ko.compiler.lower.contraction import lower_contraction
 from tinygrad_ko.compiler.lower.contraction_costs import Problem
@@ -19,6 +20,7 @@ from tinygrad_ko.compiler.lower.simplify import simplify
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.core.op import Family, registry
 from tinygrad_ko.core.types import Shape
+from tinygrad_ko.ops.attention import attention_gradients
 from tinygrad_ko.ops.contraction import contract, parse
 from tinygrad_ko.ops.elementwise import identity
 from tinygrad_ko.program.ir import Equation, Program, Var, needed_for
@@ -111,8 +113,14 @@ class _Lowering(Builder):
 
     def lower_all(self, equation: Equation) -> list[View]:
         """A view for each result."""
+        operands = self.operands(equation)
+        if equation.op is attention_gradients and all(
+            x.size and _is_native(x.dtype) for x in operands
+        ):
+            attention = AttentionLowering(self, operands[2:], **equation.params)
+            return attention.gradients(*operands[:2])
         if equation.op not in registry or equation.op.has_several_results:
-            return self._through_numpy(equation, self.operands(equation))
+            return self._through_numpy(equation, operands)
         return [self.lower(equation)]
 
     def lower(self, equation: Equation) -> View:
@@ -245,6 +253,9 @@ class _Lowering(Builder):
         uses = [self.products[self.origins.get(x, x)] for x in equation.operands]
         problem = Problem(self.cast(a, dtype), self.cast(b, dtype), *parse(spec), *uses)
         return lower_contraction(self, problem, zero_wins)
+
+    def _lower_attention(self, equation: Equation, *operands: View, **settings: Any) -> View:
+        return AttentionLowering(self, operands, **settings).output()
 
     # Shapes
 

@@ -13,14 +13,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tinygrad_ko.compiler.cpu.elementwise import cycles_of
-from tinygrad_ko.compiler.ir import Buffer, Statement, View
+from tinygrad_ko.compiler.ir import BOOL, Buffer, Statement, View
 from tinygrad_ko.compiler.kernels import Axis, Contraction, Instruction, Launch, Loop, Pointer
 from tinygrad_ko.compiler.lower.build import is_transposed
+from tinygrad_ko.compiler.routines import Jobs
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.core.types import Shape
 
 # Larger loops spill their pointers, overwhelm the prefetchers and compile slowly.
 _MOST_STATEMENTS, _MOST_BUFFERS, _MOST_COPIES = 96, 24, 9
+_MOST_JOB_UNITS = 256
 
 
 @dataclass(eq=False)
@@ -68,7 +70,7 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
     for position in reversed(range(len(statements))):
         statement = statements[position]
         buffer = statement.target.buffer
-        is_loop = statement.kind not in ("contract", "numpy")
+        is_loop = statement.kind not in ("contract", "jobs", "numpy")
         is_open = is_loop and (statement.op != "copy" or _is_plain_copy(statement))
         group = None
         is_sole_writer = writers[buffer] == 1 and statement.target.is_whole()
@@ -94,6 +96,8 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
             pointers = [Pointer(x.buffer, 0, True, 0, False) for x in root.targets]
             pointers += [Pointer(x.buffer, 0, False, 0, False) for x in root.sources]
             launches.append(Launch(None, pointers, [root]))
+        elif root.kind == "jobs":
+            launches.append(_jobs_launch(root))
         elif root.kind == "contract":
             launches.append(_contraction_launch(root, alarm, target))
         else:
@@ -219,6 +223,19 @@ class _LoopMaker:
         per_vector = sum(cycles_of(step.op, lanes) for step in loop.body) + 2 * len(self.views)
         per_row = math.ceil(loop.shape[-1] / lanes) * per_vector + 8 * bool(loop.carried)
         return math.prod(loop.shape[:-1]) * per_row
+
+
+def _jobs_launch(statement: Statement) -> Launch:
+    kernel: Jobs = statement.detail
+    granule = math.ceil(kernel.length / _MOST_JOB_UNITS)
+    units, room = math.ceil(kernel.length / granule), kernel.routine.scratch_bytes
+    pointers = [
+        Pointer(view.buffer, view.offset, view in statement.targets, step * granule, False)
+        for view, (_, step) in zip(statement.sources + statement.targets, kernel.steps, strict=True)
+    ]
+    pointers.append(Pointer(Buffer(BOOL, units * room), 0, True, room, True))
+    cycles = kernel.length * kernel.routine.cycles
+    return Launch(kernel, pointers, [statement], kernel.length, units, granule, cycles)
 
 
 def _contraction_launch(statement: Statement, alarm: Buffer, target: Target) -> Launch:

@@ -1,0 +1,21 @@
+"""Code for `Jobs`: a routine in a loop."""
+
+from __future__ import annotations
+
+from tinygrad_ko.compiler.cpu.attention import write_attention
+from tinygrad_ko.compiler.cpu.writer import Code, Vector, Writer
+from tinygrad_ko.compiler.routines import Jobs
+from tinygrad_ko.compiler.target import Target
+
+
+def emit_jobs(kernel: Jobs, target: Target) -> Code:
+    writer = Writer(len(kernel.steps) + 1)
+    *arguments, scratch = writer.pointers
+
+    def job(index: str | None, _: list[Vector]) -> None:
+        steps = zip(arguments, kernel.steps, strict=True)
+        pointers = [writer.moved(pointer, *step, index) for pointer, step in steps]
+        write_attention(kernel.routine, writer, [*pointers, scratch], target)
+
+    writer.loop(kernel.length, job)
+    return writer.finish()
