@@ -17,6 +17,7 @@ import numpy as np
 
 from tinygrad_ko.checking.blame import Suspect, is_finite, source_of_element
 from tinygrad_ko.checking.report import Details, laid_out
+from tinygrad_ko.core.cuts import Reading
 from tinygrad_ko.core.modes import observing, using
 from tinygrad_ko.core.node import Node, ResultNode
 from tinygrad_ko.core.observer import Observer
@@ -127,7 +128,7 @@ class _Detector(Observer):
                     self._unused[self._suspects[id(array)]] = None
 
     def read(self, tensor: Tensor, how: str) -> None:
-        if not how.startswith(("printing", "formatting")):  # that is how one looks for a NaN
+        if how not in (Reading.PRINT, Reading.FORMAT):  # that is how one looks for a NaN
             self._judge(self._suspects.get(id(tensor._array)))
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:

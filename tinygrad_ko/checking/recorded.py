@@ -12,6 +12,7 @@ import numpy as np
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.reverse import sweep
 from tinygrad_ko.checking.replay import generators_of, named_leaves
+from tinygrad_ko.core.cuts import Reading
 from tinygrad_ko.core.modes import is_grad_enabled, observing, using
 from tinygrad_ko.core.node import Node, between, new_leaf, next_serial
 from tinygrad_ko.core.observer import Observer
@@ -24,7 +25,6 @@ from tinygrad_ko.ops.elementwise import cast, stop_gradient, untracked_view
 from tinygrad_ko.ops.shapes import concatenate
 
 _AS_IS = nullcontext()
-_HARMLESS_READS = ("printing", "formatting", "`if`", "int()")
 
 
 class Cut(NamedTuple):
@@ -66,7 +66,7 @@ class _Watcher(Observer):
             self._note_cut(tracked, "no_grad()")
 
     def read(self, tensor: Tensor, how: str) -> None:
-        if tensor.requires_grad and not how.startswith(_HARMLESS_READS):
+        if tensor.requires_grad and not isinstance(how, Reading):
             self.meet(tensor)
             self._note_cut([tensor], f"a trip through NumPy or Python ({how})")
 

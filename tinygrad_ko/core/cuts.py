@@ -6,12 +6,22 @@ import dis
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from enum import StrEnum
 from types import FrameType
 
 from tinygrad_ko.core.modes import current_mode
 from tinygrad_ko.core.node import Node
 
 _allowed = ContextVar("cuts_allowed", default=False)
+
+
+class Reading(StrEnum):
+    """The ways to read a Tensor that observers tell apart. None of them can carry a gradient."""
+
+    PRINT = "printing it"
+    FORMAT = "formatting it"
+    BOOL = "`if`, `while` or bool()"
+    INT = "int()"
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.core.cuts import is_formatting, is_live
+from tinygrad_ko.core.cuts import Reading, is_formatting, is_live
 from tinygrad_ko.core.modes import current_mode, no_grad
 from tinygrad_ko.core.node import Node, new_leaf
 from tinygrad_ko.core.origin import is_library
@@ -260,7 +260,7 @@ class Tensor(Operators):
         return math.ceil(self._read("math.ceil()").item())  # type: ignore[no-any-return]
 
     def __int__(self) -> int:
-        return int(self._read("int()").item())
+        return int(self._read(Reading.INT).item())
 
     __trunc__ = __int__
 
@@ -268,7 +268,7 @@ class Tensor(Operators):
         return self._read("using it as a Python index").__index__()
 
     def __bool__(self) -> bool:
-        return bool(self._read("`if`, `while` or bool()"))
+        return bool(self._read(Reading.BOOL))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self._is_live():
@@ -279,11 +279,11 @@ class Tensor(Operators):
         return np.array(self._snapshot("converting it to an ndarray"), dtype=dtype, copy=copy)
 
     def __format__(self, spec: str) -> str:
-        return format(self._read("formatting it"), spec) if spec else str(self)
+        return format(self._read(Reading.FORMAT), spec) if spec else str(self)
 
     def __repr__(self) -> str:
         prefix = f"{type(self).__name__}("
-        parts = [np.array2string(self._read("printing it"), separator=", ", prefix=prefix)]
+        parts = [np.array2string(self._read(Reading.PRINT), separator=", ", prefix=prefix)]
         if self.dtype not in (np.float64, np.int64, np.bool_):
             parts.append(f"dtype={self.dtype}")
         if self.requires_grad:
