@@ -48,6 +48,7 @@ from tinygrad_ko.core.undo import dry_run as dry_run
 from tinygrad_ko.ops import *
 from tinygrad_ko.ops.define import composite as composite
 from tinygrad_ko.ops.inplace import snapshot as snapshot
+from tinygrad_ko.ops.spellings import check_device as check_device
 from tinygrad_ko.torch_ops import from_dlpack as from_dlpack
 
 register_library(__file__)

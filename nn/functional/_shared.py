@@ -105,3 +105,10 @@ def named(function: Callable[..., Value], name: str) -> Callable[..., Value]:
     """`function`, made by a factory, under the name that users know it by."""
     function.__name__ = function.__qualname__ = name
     return function
+
+
+def refuse_options(owner: str, **options: object) -> None:
+    """Refuse those of PyTorch's `options` that are switched on: only their defaults work here."""
+    for name, value in options.items():
+        if value:
+            raise NotImplementedError(f"{owner} does not support {name}={value!r}. Leave it out.")

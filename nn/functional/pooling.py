@@ -13,12 +13,13 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._geometry import Margins, Size, batched, check_fit, padded, per_axis, spans
-from nn.functional._shared import floating, laid_out_like, named, widened
+from nn.functional._shared import floating, laid_out_like, named, refuse_options, widened
 from tinygrad_ko import Shape, Value
 
 __all__ = [
-    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d",
-    "avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d",
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
+    "adaptive_max_pool2d", "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d",
+    "max_pool1d", "max_pool2d", "max_pool3d",
 ]  # fmt: skip
 
 _MOST_SLICES = 16
@@ -114,6 +115,17 @@ def _layout(
     return {"size": size, "stride": stride, "dilation": dilation}, tuple(margins)
 
 
+def _positions_of_maxima(x: Value, margins: Margins, window: dict[str, Shape]) -> Value:
+    def candidates(image: Value, fill: float) -> Value:
+        windows = tk.windows(padded(image, margins, fill), **window)
+        return windows.reshape((*windows.shape[: x.ndim], math.prod(window["size"])))
+
+    places = candidates(np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:]), 0)
+    lifted = tk.maximum(x, np.finfo(x.dtype).min)  # so that the padding never wins
+    chosen = tk.argmax(candidates(lifted, -math.inf), -1, keepdims=True)
+    return tk.take_along_axis(places, chosen, -1)[..., 0]
+
+
 def _max_pooling(rank: int) -> Callable[..., Value]:
     name = f"max_pool{rank}d"
 
@@ -124,12 +136,21 @@ def _max_pooling(rank: int) -> Callable[..., Value]:
         padding: Size = 0,
         dilation: Size = 1,
         ceil_mode: bool = False,
+        return_indices: bool = False,
     ) -> Value:
-        """The largest element of each window of (N, C, *spatial). Windows tile by default."""
+        """The largest element of each window of (N, C, *spatial). Windows tile by default.
+
+        With `return_indices`, also where each lies in its flattened channel of the input.
+
+        >>> F.max_pool2d(tk.arange(8.0).reshape(1, 1, 2, 4), 2)
+        Tensor([[[[5., 7.]]]])
+        """
         x = batched(name, floating(input), rank)
         window, margins = _layout(name, x.shape, kernel_size, stride, padding, dilation, ceil_mode)
         out = _max_pool(padded(x, margins, -math.inf), margins=margins, **window)
-        return out if np.ndim(input) == x.ndim else out[0]
+        results = [out, _positions_of_maxima(x, margins, window)] if return_indices else [out]
+        results = results if np.ndim(input) == x.ndim else [part[0] for part in results]
+        return tuple(results) if return_indices else results[0]
 
     return named(pool, name)
 
@@ -178,8 +199,9 @@ def _adaptive_pooling(op: tk.Op, rank: int) -> Callable[..., Value]:
             parts.append(tiled(x[(*[slice(None)] * axis, slice(start, stop))], size))
         return tk.concatenate(parts, axis)
 
-    def pool(input: Value, output_size: Any) -> Value:
+    def pool(input: Value, output_size: Any, return_indices: bool = False) -> Value:
         """Pool (N, C, *spatial) to (N, C, *output_size), where None keeps an axis's length."""
+        refuse_options(name, return_indices=return_indices)
         out = x = batched(name, floating(input), rank)
         if isinstance(output_size, tuple | list) and len(output_size) == rank:
             wishes = zip(output_size, x.shape[2:], strict=True)
@@ -196,7 +218,12 @@ def _adaptive_pooling(op: tk.Op, rank: int) -> Callable[..., Value]:
     return named(pool, name)
 
 
-max_pool1d, max_pool2d = map(_max_pooling, (1, 2))
-avg_pool1d, avg_pool2d = map(_average_pooling, (1, 2))
-adaptive_max_pool1d, adaptive_max_pool2d = (_adaptive_pooling(_max_pool, rank) for rank in (1, 2))
-adaptive_avg_pool1d, adaptive_avg_pool2d = (_adaptive_pooling(_avg_pool, rank) for rank in (1, 2))
+_RANKS = (1, 2, 3)
+max_pool1d, max_pool2d, max_pool3d = map(_max_pooling, _RANKS)
+avg_pool1d, avg_pool2d, avg_pool3d = map(_average_pooling, _RANKS)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (
+    _adaptive_pooling(_max_pool, rank) for rank in _RANKS
+)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (
+    _adaptive_pooling(_avg_pool, rank) for rank in _RANKS
+)
