@@ -7,9 +7,10 @@ the input. So three functions serve all: `_correlate`, `_spread` and `_weight_gr
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,9 +21,8 @@ from nn.functional._shared import (
     blocks,
     floating,
     joined,
-    laid_out_like,
     named,
-    unrolled,
+    shaped,
     with_shape,
 )
 from tinygrad_ko import Shape, Value
@@ -33,13 +33,21 @@ __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"]
 def _labels(rank: int, groups: int) -> tuple[str, str, str]:
     """Of the windows, the weights and the result: group g, channels c and o, places and offsets."""
     group, places, offsets = "g" * (groups > 1), "xyz"[:rank], "ijk"[:rank]
-    return f"n{group}{places}{offsets}c", f"{group}oc{offsets}", f"n{group}o{places}"
+    return f"n{group}{places}{offsets}c", f"{group}oc{offsets}", f"n{places}{group}o"
 
 
 def _grouped(x: Value, axis: int, groups: int) -> Value:
     if groups == 1:
         return x
     return x.reshape((*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
+
+
+def _channels_first(x: Value) -> Value:
+    return x.transpose((0, x.ndim - 1, *range(1, x.ndim - 1)))
+
+
+def _channels_last(x: Value) -> Value:
+    return x.transpose((0, *range(2, x.ndim), 1))
 
 
 def _patches(
@@ -50,22 +58,11 @@ def _patches(
     windows = tk.windows(x, size=kernel, stride=stride, dilation=dilation)
     channel, rank = 1 + (groups > 1), len(kernel)
     patches = windows.transpose((*range(channel), *range(channel + 1, windows.ndim), channel))
-    if type(x) is np.ndarray and (x.shape[channel] < 4 or x.strides[channel] != x.itemsize):
+    if type(x) is np.ndarray and groups == 1 and (x.shape[1] < 4 or x.strides[1] != x.itemsize):
         # NumPy has to copy the windows, and does so fastest in long runs: here, along the rows.
-        order = (*range(1, channel), *range(channel + rank, patches.ndim), 0)
-        order += tuple(range(channel, channel + rank))
+        order = (*range(1 + rank, patches.ndim), *range(1 + rank))
         patches = patches.transpose(order).copy().transpose(np.argsort(order))
     return patches
-
-
-def _is_depthwise(shape: Shape, groups: int) -> bool:
-    """With one filter for each channel there is no matrix to multiply, only a few shifted terms."""
-    return shape[:2] == (groups, 1) and groups > 1 and math.prod(shape[2:]) <= 49
-
-
-def _shifts(x: Value, kernel: Shape, margins: Margins, groups: int, **steps: Shape) -> list[Value]:
-    x = padded(x, margins)
-    return [x[key] for key in tk.window_keys(x.shape, kernel, **steps)]
 
 
 def _correlate(x: Value, weight: Value, zero_wins: bool = False, **geometry: Any) -> Value:
@@ -74,18 +71,11 @@ def _correlate(x: Value, weight: Value, zero_wins: bool = False, **geometry: Any
     filters = _grouped(weight, 0, groups)
 
     def of_examples(part: Value) -> Value:
-        if _is_depthwise(weight.shape, groups):
-            times = tk.chain if zero_wins else tk.multiply
-            taps = weight.reshape((groups, math.prod(kernel), *[1] * len(kernel)))
-            shifts = enumerate(_shifts(part, kernel, **geometry))
-            return functools.reduce(
-                add_into, (times(s, unrolled(taps[:, i], s)) for i, s in shifts)
-            )
         patches = _patches(part, kernel, **geometry)
         out = tk.contract(patches, filters, spec=spec, zero_wins=zero_wins)
-        return out if groups == 1 else out.reshape((len(out), len(weight), *out.shape[3:]))
+        return _channels_first(shaped(out, (*out.shape[: x.ndim - 1], len(weight))))
 
-    return joined(of_examples, _blocks(x, weight, weight.shape, groups), x)
+    return joined(of_examples, blocks(x, weight, growth=math.prod(kernel)), x)
 
 
 def _weight_gradient(grad: Value, x: Value, shape: Shape, **geometry: Any) -> Value:
@@ -94,14 +84,10 @@ def _weight_gradient(grad: Value, x: Value, shape: Shape, **geometry: Any) -> Va
     spec = f"{out},{patch}->{filters.replace('c', '')}c"  # in the order of the patches
 
     def of_examples(grad: Value, x: Value) -> Value:
-        if _is_depthwise(shape, groups):
-            axes, shifts = (0, *range(2, x.ndim)), _shifts(x, kernel, **geometry)
-            grad = laid_out_like(grad, shifts[0])
-            return tk.stack([tk.sum(tk.chain(grad, shift), axes) for shift in shifts], 1)
-        patches = _patches(x, kernel, **geometry)
-        return tk.contract(_grouped(grad, 1, groups), patches, spec=spec, zero_wins=True)
+        grad = _grouped(_channels_last(grad), grad.ndim - 1, groups)
+        return tk.contract(grad, _patches(x, kernel, **geometry), spec=spec, zero_wins=True)
 
-    runs = _blocks(x, grad, shape, groups)
+    runs = blocks(x, grad, growth=math.prod(kernel))
     terms = (
         of_examples(grad, x) if run is None else of_examples(grad[run], x[run]) for run in runs
     )
@@ -109,12 +95,28 @@ def _weight_gradient(grad: Value, x: Value, shape: Shape, **geometry: Any) -> Va
     return _channels_first(summed)
 
 
-def _blocks(x: Value, other: Value, shape: Shape, groups: int) -> list[slice | None]:
-    return blocks(x, other, growth=4 if _is_depthwise(shape, groups) else math.prod(shape[2:]))
+class _Phases(NamedTuple):
+    """Neighbouring positions within the stride of one axis, which meet equally many weights."""
+
+    places: slice  # within each stride of the input
+    weights: slice
+    taps: int
+    steps: int  # how many strides of the input have these places
+    outputs: slice  # those that they reach, which may lie beyond either end
 
 
-def _channels_first(x: Value) -> Value:
-    return x.transpose((0, x.ndim - 1, *range(1, x.ndim - 1)))
+def _phases(length: int, size: int, stride: int, before: int, dilation: int) -> list[_Phases]:
+    """Position `step * stride + phase` of the padded input meets weight `phase + tap * stride`."""
+    edges = sorted({0, size % stride, before % stride, (before + length) % stride, stride})
+    found = []
+    for low, high in itertools.pairwise(edges):
+        taps, first, end = (-((low - n) // stride) for n in (size, before, before + length))
+        place = (low - before) % stride
+        if taps and end > first:
+            places, weights = slice(place, place + high - low), slice(low, high + (taps - 1) * stride)
+            outputs = slice(first - (taps - 1) * dilation, end)
+            found.append(_Phases(places, weights, taps, end - first, outputs))
+    return found
 
 
 def _spread(
@@ -126,43 +128,61 @@ def _spread(
     dilation: Shape,
     groups: int,
 ) -> Value:
-    """The gradient for an input of spatial `lengths`: a convolution with the flipped weights.
+    """The gradient for an input of spatial `lengths`: convolutions with the flipped weights.
 
     With a stride s, each of the s phases of an axis meets only every s-th weight. The phases are
-    computed as channels and then interleaved, so that no work goes into inserted zeros.
+    computed apart and then interleaved, so that no work goes into inserted zeros.
     """
     rank, ones = len(stride), (1,) * len(stride)
-    channels, span = weight.shape[1], spans(weight.shape[2:], dilation)
     if stride != ones:
-        key = (..., *(slice(0, n, d) for n, d in zip(span, dilation, strict=True)))
-        span, dilation = tuple(-(-n // s) for n, s in zip(span, stride, strict=True)), ones
-        whole = tuple(n * s for n, s in zip(span, stride, strict=True))
-        if whole != weight.shape[2:]:
-            weight = tk.embed(weight, keys=(key,), shape=weight.shape[:2] + whole)
-    taps = tuple(n // s for n, s in zip(weight.shape[2:], stride, strict=True))
-    by_phase = (n for pair in zip(taps, stride, strict=True) for n in pair)
-    filters = weight.reshape((groups, len(weight) // groups, channels, *by_phase))
-    filters = filters.transpose((0, *range(4, filters.ndim, 2), 2, 1, *range(3, filters.ndim, 2)))
-    filters = filters.reshape((groups * math.prod(stride) * channels, len(weight) // groups, *taps))
-    filters = filters[(..., *[slice(None, None, -1)] * rank)]
-
-    around, crop = [], []
-    for n, s, (before, _), reach, given in zip(
-        lengths, stride, margins, span, grad.shape[2:], strict=True
-    ):
-        around.append((reach - 1 - before // s, -(-(before + n) // s) - given))
-        crop.append((-(before % s), -(-(before + n) % s)))
-    out = _correlate(
-        grad, filters, True, stride=ones, margins=tuple(around), dilation=dilation, groups=groups
+        if dilation != ones:
+            shape = weight.shape[:2] + spans(weight.shape[2:], dilation)
+            key = (..., *(slice(None, None, step) for step in dilation))
+            weight, dilation = tk.embed(weight, keys=(key,), shape=shape), ones
+        last = _channels_last(weight)  # rearranged once, instead of gathered for each phase
+        weight = _channels_first(last.reshape(-1).reshape(last.shape))
+    befores = [before for before, _ in margins]
+    axes = list(map(_phases, lengths, weight.shape[2:], stride, befores, dilation))
+    around = tuple(
+        (max([0, *(-x.outputs.start for x in axis)]), max([0, *(x.outputs.stop - n for x in axis)]))
+        for axis, n in zip(axes, grad.shape[2:], strict=True)
     )
-    if stride == ones:
-        return out
-    count, places = len(out), out.shape[2:]
-    out = out.reshape((count, groups, *stride, channels, *places))
-    pairs = (axis for i in range(rank) for axis in (3 + rank + i, 2 + i))
-    interleaved = (n * s for n, s in zip(places, stride, strict=True))
-    out = out.transpose((0, *pairs, 1, 2 + rank)).reshape((count, *interleaved, groups * channels))
-    return padded(_channels_first(out), tuple(crop))
+    group, places, offsets, phases = "g" * (groups > 1), "xyz"[:rank], "ijk"[:rank], "pqr"[:rank]
+    interleaved = "".join(map(str.__add__, places, phases))
+    spec = f"n{group}{places}{offsets}o,{group}oc{phases}{offsets}->n{interleaved}{group}c"
+    steps = [-(-n // s) for n, s in zip(lengths, stride, strict=True)]
+    channels = (groups,) * (groups > 1) + weight.shape[1:2]
+    shape = (*itertools.chain(*zip(steps, stride, strict=True)), *channels)
+
+    def of_phases(grad: Value, *phases: _Phases) -> Value:
+        taps = tuple(x.taps for x in phases)
+        filters = _grouped(weight, 0, groups)[(..., *(x.weights for x in phases))]
+        filters = tk.windows(filters, size=taps, stride=ones, dilation=stride)
+        reached = [
+            slice(x.outputs.start + before, x.outputs.stop + before)
+            for x, (before, _) in zip(phases, around, strict=True)
+        ]
+        patches = _patches(grad[(..., *reached)], taps, ones, (), dilation, groups)
+        flipped = filters[(..., *[slice(None, None, -1)] * rank)]
+        return tk.contract(patches, flipped, spec=spec, zero_wins=True)
+
+    def of_examples(grad: Value) -> Value:
+        grad, pieces, keys = padded(grad, around), [], []
+        for phases in itertools.product(*axes):
+            pieces.append(of_phases(grad, *phases))
+            keys.append((slice(None), *(key for x in phases for key in (slice(x.steps), x.places))))
+        whole = (len(grad), *shape)
+        if not pieces:  # every window lies in the padding
+            out = np.zeros(whole, np.result_type(grad.dtype, weight.dtype))
+        elif pieces[0].shape == whole:
+            out = pieces[0]
+        else:
+            out = tk.embed(*pieces, keys=tuple(keys), shape=whole)
+        covered = [n * s for n, s in zip(steps, stride, strict=True)]
+        out = _channels_first(out.reshape((len(grad), *covered, math.prod(channels))))
+        return padded(out, tuple((0, n - m) for n, m in zip(lengths, covered, strict=True)))
+
+    return joined(of_examples, blocks(grad, weight, growth=math.prod(weight.shape[2:])), grad)
 
 
 def _with_bias(out: Value, bias: Sequence[Value]) -> Value:

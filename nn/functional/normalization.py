@@ -14,6 +14,9 @@ from tinygrad_ko import Shape, Value
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
 
+#: Images smaller than this are not worth statistics of their own.
+_FEWEST_PIXELS = 16
+
 
 def _mean(x: Value, axes: Shape) -> Value:
     return tk.sum(x, axes, keepdims=True) * (
@@ -21,8 +24,8 @@ def _mean(x: Value, axes: Shape) -> Value:
     )
 
 
-def _centred(x: Value, axes: Shape) -> tuple[Value, Value]:
-    """`x` less its mean, and the mean.
+def _centred(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
+    """`x` less its mean, and the mean in two parts: the first element, and the rest.
 
     Subtracting one of the elements first is exact where they lie close together, so the rounding
     of a large mean does not pass for their spread.
@@ -30,7 +33,7 @@ def _centred(x: Value, axes: Shape) -> tuple[Value, Value]:
     first = x[tuple([slice(1 if axis in axes else None) for axis in range(x.ndim)])]
     shifted = x - first
     offset = _mean(shifted, axes)
-    return add_into(shifted, -offset), first + offset
+    return add_into(shifted, -offset), first, offset
 
 
 def _standardized(x: Value, axes: Shape, eps: float, centred: bool) -> tuple[Value, Value]:
@@ -83,10 +86,63 @@ def _normalization(name: str, centred: bool = True) -> tk.Op:
     return op
 
 
-_layer_norm, _batch_norm, _group_norm = map(
-    _normalization, ("layer_norm", "batch_norm", "group_norm")
-)
+_layer_norm, _group_norm = map(_normalization, ("layer_norm", "group_norm"))
 _rms_norm = _normalization("rms_norm", centred=False)
+
+
+def _channel_moments(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
+    """The mean over `axes`, what its rounding lost, and the variance.
+
+    Those of each image come first and are then pooled, so the batch is read from memory once.
+    """
+    if math.prod(x.shape[2:]) < _FEWEST_PIXELS:
+        deviations, first, offset = _centred(x, axes)
+        variance = _mean(deviations * deviations, axes)
+    else:
+        within, firsts, offsets = _centred(x, axes[1:])
+        first = firsts[:1]
+        means = firsts - first + offsets
+        offset = _mean(means, (0,))
+        between = means - offset
+        variance = _mean(_mean(within * within, axes[1:]) + between * between, (0,))
+    mean = first + offset
+    return mean, first - mean + offset, variance
+
+
+def _batch_norm_rule(
+    needed: Sequence[bool],
+    grad: Value,
+    out: Value,
+    x: Value,
+    *affine: Value,
+    axes: Shape,
+    eps: float,
+) -> list[Value]:
+    """All that is the same throughout a channel is gathered into factors, and applied once."""
+    x = widened(x)
+    mean, lost, variance = _channel_moments(x, axes)
+    factor, deviations = 1 / tk.sqrt(variance + eps), x - mean
+    grad = laid_out_like(widened(grad), deviations)
+    total = tk.sum(grad, axes, keepdims=True)
+    moment = tk.sum(tk.chain(grad, deviations), axes, keepdims=True) - tk.chain(total, lost)
+    along = tk.chain(moment, factor)
+    grads = [None, along.reshape(along.shape[1:]), total.reshape(total.shape[1:])]
+    if needed[0]:
+        share = x.shape[1] / max(x.size, 1)
+        slope = tk.chain(along, factor * share)
+        fitted = add_into(tk.chain(slope, deviations), total * share - tk.chain(slope, lost))
+        grads[0] = tk.chain(grad - fitted, factor * affine[0] if affine else factor)
+    return [value if need else None for value, need in zip(grads, needed, strict=False)]
+
+
+@tk.composite(joint_rule=_batch_norm_rule)
+def _batch_norm(x: Value, *affine: Value, axes: Shape, eps: float) -> Value:
+    dtype, x = np.result_type(*[each.dtype for each in (x, *affine)]), widened(x)
+    mean, lost, variance = _channel_moments(x, axes)
+    factor = 1 / tk.sqrt(variance + eps)
+    scale = factor * affine[0] if affine else factor
+    shift = (affine[1] if len(affine) == 2 else 0) - lost * scale
+    return tk.astype(add_into((x - mean) * scale, shift), dtype, copy=False)
 
 
 def _affine(name: str, weight: Value, bias: Value, given: Shape, wanted: Shape) -> list[Value]:
@@ -195,9 +251,8 @@ def batch_norm(
 def _track(x: Value, axes: Shape, count: int, momentum: Value, *running: Value) -> None:
     if len(running) != 2 or not all(isinstance(value, tk.Tensor) for value in running):
         raise TypeError("batch_norm updates running_mean and running_var: pass both, as Tensors.")
-    deviation, mean = _centred(widened(x), axes)
-    variance = _mean(deviation * deviation, axes) * (count / (count - 1))
-    for kept, seen in zip(running, (mean, variance), strict=True):
+    mean, _, variance = _channel_moments(widened(x), axes)
+    for kept, seen in zip(running, (mean, variance * (count / (count - 1))), strict=True):
         kept.data = kept * (1 - momentum) + seen.reshape(kept.shape) * momentum
 
 
