@@ -113,7 +113,10 @@ def _phases(length: int, size: int, stride: int, before: int, dilation: int) -> 
         taps, first, end = (-((low - n) // stride) for n in (size, before, before + length))
         place = (low - before) % stride
         if taps and end > first:
-            places, weights = slice(place, place + high - low), slice(low, high + (taps - 1) * stride)
+            places, weights = (
+                slice(place, place + high - low),
+                slice(low, high + (taps - 1) * stride),
+            )
             outputs = slice(first - (taps - 1) * dilation, end)
             found.append(_Phases(places, weights, taps, end - first, outputs))
     return found

@@ -194,6 +194,7 @@ class Statement:
     call: int  # the position in `Program.equations` that it was made for
     detail: Any = None
     other_targets: tuple[View, ...] = ()  # of an op with several results
+    waits: bool = False  # for its first reader, so that its result need not leave the cache
 
     @property
     def targets(self) -> tuple[View, ...]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tinygrad_ko.compiler.ir import Buffer, DType, Statement
 from tinygrad_ko.compiler.routines import Jobs
@@ -57,7 +57,8 @@ class Contraction(NamedTuple):
     """`out[outer, rows, column] = sum over inner of a * b`, in register tiles.
 
     With a `panel`, that many columns of `b` are dense, and are loaded as vectors. Without one,
-    both operands are dense along the last inner axis, and the vectors run along that.
+    both operands are dense along the last inner axis, and the vectors run along that. In a
+    depthwise convolution, `a` moves with the column too.
     """
 
     dtype: DType
@@ -68,7 +69,7 @@ class Contraction(NamedTuple):
     panel: int
     panel_stride: int
     adds: bool  # to what the result holds already
-    splits_columns: bool  # among tasks; else the outermost axis is split
+    split: Literal["outer", "rows", "columns"]  # whose first axis is cut into tasks
     reports_nan: bool  # since eager mode may owe a zero there
 
     @property
@@ -82,9 +83,9 @@ class Contraction(NamedTuple):
         )
 
     def cut(self, length: int) -> Contraction:
-        if self.outer:
+        if self.split == "outer":
             return self._replace(outer=(self.outer[0]._replace(length=length), *self.outer[1:]))
-        if not self.splits_columns:
+        if self.split == "rows":
             return self._replace(rows=(self.rows[0]._replace(length=length), *self.rows[1:]))
         return self._replace(column=self.column._replace(length=length))
 

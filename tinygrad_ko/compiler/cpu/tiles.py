@@ -151,7 +151,7 @@ class _TileEmitter:
             kernel.panel,
             at,
             panel,
-            step=Axis(0, 0, kernel.panel_stride, kernel.panel),
+            step=Axis(0, kernel.column.a * kernel.panel, kernel.panel_stride, kernel.panel),
         )
 
     def _outer_tile(self, at: Pointers, rows: Rows, counts: list[int]) -> None:
@@ -165,8 +165,13 @@ class _TileEmitter:
                 )
             pending, updated = iter(sums), []
             for offset, _ in rows:
-                element = self._load(at.a, offset, stride=0)
-                updated += [element.multiply_add(column, next(pending)) for column in columns]
+                if self.kernel.column.a:
+                    lefts = [
+                        self._load(at.a, offset + i * self.lanes, n) for i, n in enumerate(counts)
+                    ]
+                else:
+                    lefts = [self._load(at.a, offset, stride=0)] * len(counts)
+                updated += map(Vector.multiply_add, lefts, columns, pending)
             return updated
 
         zeros = [self.writer.splat(0, self.dtype, self.lanes)] * (len(rows) * len(counts))

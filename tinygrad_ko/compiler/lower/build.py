@@ -27,7 +27,7 @@ _WORTH_TRANSPOSING = 256
 #: Longer sums than this, along the lanes of a vector or across vectors, are split into partial
 #: sums, which keeps them accurate and lets threads share them.
 _LONG_ALONG_LANES, _LONG_ACROSS_VECTORS = 1024, 128
-_VECTORS_PER_PARTIAL_SUM = 8
+_VECTORS_PER_PARTIAL_SUM, _FEWEST_TERMS = 8, 16
 
 
 def split_evenly(length: int, wanted: int) -> int:
@@ -159,6 +159,13 @@ class Builder:
         shape = tuple([1 if axis in axes else n for axis, n in enumerate(view.shape)])
         if math.prod(shape) == view.size:
             return view
+        outer, *inner = [axis for axis in order if view.shape[axis] > 1]
+        within = [axis for axis in inner if axis in axes]
+        is_large = view.distinct * view.dtype.itemsize > self.target.l2_bytes // 2
+        if is_large and outer in axes and inner[-1:] != within[-1:] and not is_part:
+            if math.prod(view.shape[axis] for axis in within) >= _FEWEST_TERMS:
+                # Each example's sum is then a part of the task that computes the example.
+                return self.reduce(op, self.reduce(op, view, within), [outer])
         spread = zip(shape, dense_strides(shape, order), strict=True)
         target_strides = [0 if n == 1 else stride for n, stride in spread]
         dims = merged((view.shape[i], view.strides[i], target_strides[i]) for i in order)

@@ -36,8 +36,8 @@ def _lower(builder: Builder, problem: Problem, zero_wins: bool) -> View:
     method = cheapest_method(problem, builder.target)
     if method.form == "loop":
         return _as_loop(builder, problem, zero_wins)
-    terms, run = problem.count(inner), _LONGEST_RUN * (4 if method.form == "dot" else 1)
-    label, blocks = inner[0], partial_sums(problem, builder.threads, run)
+    terms, run = problem.count(inner), _LONGEST_RUN * (1 if method.form == "outer" else 4)
+    label, blocks = inner[0], partial_sums(method.problem, builder.threads, run)
     length = problem.dim(label)[0]
     if blocks == 1:
         # Rows a multiple of 1 KiB apart compete for a few sets of the cache.
@@ -79,7 +79,11 @@ def _as_tiles(builder: Builder, parts: list[Problem], method: Method, zero_wins:
     splits_columns = should_split_columns(builder, method.problem, panel)
     for index, problem in enumerate(parts):
         inner, panel_stride = problem.groups()[3], panel
-        if method.packs:
+        if method.packs and problem.along:
+            along = problem.b_labels.index(problem.along)
+            order = [*(axis for axis in problem.b.order() if axis != along), along]
+            problem = problem._replace(b=builder.relaid(problem.b, order))
+        elif method.packs:
             problem, panel_stride = _packed(builder, problem, [batch, columns, inner], panel)
 
         def axes(group: list[str], problem: Problem = problem) -> tuple[Axis, ...]:
@@ -89,16 +93,20 @@ def _as_tiles(builder: Builder, parts: list[Problem], method: Method, zero_wins:
 
         last = [columns[-1]] if method.packs and len(problem.dims(columns)) > 1 else []
         column_axes = axes(columns) if not last else axes(columns[:-1]) + axes(last)
+        outer, row_axes = axes(batch) + column_axes[:-1], axes(rows)
+        if problem.along and problem.count(rows) > builder.target.registers:
+            # No operand is worth keeping in the cache, so the image is read in order.
+            outer, row_axes = outer + row_axes[:-1], row_axes[-1:]
         kernel = Contraction(
             out.dtype,
-            axes(batch) + column_axes[:-1],
-            axes(rows),
+            outer,
+            row_axes,
             column_axes[-1],
             axes(inner) or (Axis(1, 1, 1, 0),),
             panel,
             panel_stride,
             adds=index > 0,
-            splits_columns=splits_columns,
+            split="outer" if outer else "columns" if splits_columns else "rows",
             reports_nan=zero_wins,
         )
         sources = (problem.a, problem.b, out) if index else (problem.a, problem.b)

@@ -26,6 +26,8 @@ class Problem(NamedTuple):
     #: How many contractions use each operand, and so might share a packed copy of it.
     a_uses: int
     b_uses: int
+    #: A batch axis that counts as the last of the columns, as a depthwise convolution's channels.
+    along: str = ""
 
     def swapped(self) -> Problem:
         return Problem(
@@ -46,10 +48,11 @@ class Problem(NamedTuple):
         a = [self.a_labels[i] for i in self.a.order() if self.a.shape[i] > 1]
         b = [self.b_labels[i] for i in self.b.order() if self.b.shape[i] > 1]
         larger = a if self.a.size >= self.b.size else b
+        shared = [label for label in larger if label in a and label in b and label != self.along]
         return [
-            [label for label in larger if label in a and label in b and label in self.out_labels],
+            [label for label in shared if label in self.out_labels],
             [label for label in a if label not in b],
-            [label for label in b if label not in a],
+            [label for label in b if label not in a] + list(self.along),
             [label for label in larger if label not in self.out_labels],
         ]
 
@@ -70,14 +73,13 @@ class Problem(NamedTuple):
 
         mark = "#" * bool(blocks)
         a, b = cut(self.a, self.a_labels), cut(self.b, self.b_labels)
-        return Problem(
-            a, b, mark + self.a_labels, mark + self.b_labels, mark + self.out_labels, 1, 1
-        )
+        labels = (mark + self.a_labels, mark + self.b_labels, mark + self.out_labels)
+        return Problem(a, b, *labels, 1, 1, self.along)
 
 
 class Method(NamedTuple):
     cycles: float
-    form: str  # "outer", "dot" or "loop"
+    form: str  # "outer", "depthwise", "dot" or "loop"
     problem: Problem
     vectors: int = 0  # across a panel of `b`
     packs: bool = False
@@ -94,6 +96,8 @@ def partial_sums(problem: Problem, threads: int, run: int) -> int:
         next(labels[i] for i in view.order() if view.shape[i] > 1) == inner[0]
         for view, labels in ((problem.a, problem.a_labels), (problem.b, problem.b_labels))
     )
+    if problem.along and over_rows and terms >= 256 and "#" not in problem.out_labels:
+        return min(problem.dim(inner[0])[0], terms // 32)  # the sums are tiny, and cost nothing
     if "#" in problem.out_labels or (terms <= run and (batch or not over_rows)):
         return 1
     if not over_rows and max(height, width) >= 16 * threads:
@@ -109,7 +113,7 @@ def should_split_columns(builder: Builder, problem: Problem, panel: int) -> bool
     """Whether each task should take some columns of `b`, and not some rows of `a`."""
     batch, rows, columns, inner = problem.groups()
     height, width, terms = map(problem.count, (rows, columns, inner))
-    if batch or len(problem.dims(columns)) > 1:
+    if batch or problem.along or len(problem.dims(columns)) > 1:
         return False
     if not rows or (height < 24 and width > 2 * height):
         return True
@@ -132,6 +136,8 @@ def cheapest_method(problem: Problem, target: Target) -> Method:
     for way in (problem, problem.swapped()):
         if way.groups()[2]:
             methods += [_outer_method(way, target), *_dot_methods(way, lanes)]
+        elif way.groups()[1] and batch:
+            methods += _depthwise_methods(way, target)
     return min(methods, key=lambda method: method.cycles)
 
 
@@ -194,6 +200,21 @@ def _outer_method(problem: Problem, target: Target) -> Method:
         rate = _COPY if stride == 1 else _TRANSPOSE if 1 in problem.b.strides else _GATHER
         cycles += problem.b.size * rate / max(problem.b_uses // 2, 1)
     return Method(cycles * (1.5 if len(column_dims) > 1 else 1), "outer", problem, vectors, packs)
+
+
+def _depthwise_methods(problem: Problem, target: Target) -> list[Method]:
+    """Where `b` has no columns, the vectors can run along a batch axis that is dense in `a`."""
+    batch, rows, _, inner = problem.groups()
+    length, a_stride, b_stride = problem.dim(along := min(batch, key=lambda x: problem.dim(x)[1]))
+    if a_stride != 1:
+        return []
+    across = math.ceil(length / target.lanes(problem.a.dtype.itemsize))
+    height, room = problem.count(rows), target.registers - 2
+    # A whole window in one tile reads each operand once.
+    vectors = min(across, 4, max(room // (height + 1), 1) if height <= room else room // 7)
+    cycles = problem.count(batch + rows) / length * across * (0.8 * problem.count(inner) + 1)
+    cycles += problem.b.size * _TRANSPOSE * (b_stride != 1)
+    return [Method(cycles, "depthwise", problem._replace(along=along), vectors, b_stride != 1)]
 
 
 def _dot_methods(problem: Problem, lanes: int) -> list[Method]:

@@ -61,7 +61,7 @@ def lower(program: Program, target: Target, threads: int) -> Lowered:
         if not view.is_whole() or buffer.external is not None or buffer.constant is not None:
             buffer = lowering.copy_of(var).buffer
         buffer.external = position
-    return Lowered(simplify(lowering.statements, lowering.alarm), lowering.alarm)
+    return Lowered(simplify(lowering), lowering.alarm)
 
 
 def _is_native(dtype: DType) -> bool:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 from tinygrad_ko.compiler.ir import Buffer, Statement, View, dense_strides
+from tinygrad_ko.compiler.lower.build import Builder
+from tinygrad_ko.compiler.lower.recompute import recomputed
 
 
-def simplify(statements: list[Statement], alarm: Buffer) -> list[Statement]:
-    return _without_concatenation(_sliced_early(_without_dead(statements, alarm)))
+def simplify(builder: Builder) -> list[Statement]:
+    statements = _without_dead(builder.statements, builder.alarm)
+    statements = recomputed(statements, builder.state, builder.target)
+    return _without_concatenation(_sliced_early(_without_dead(statements, builder.alarm)))
 
 
 def _without_dead(statements: list[Statement], alarm: Buffer) -> list[Statement]:
@@ -87,7 +92,7 @@ def _parts(whole: Statement, uses: list[tuple[Statement, int]]) -> dict[View, St
         if None in sources or view.order() != tuple(range(len(view.shape))) or view.size < 2:
             return None
         target = View.of(Buffer(buffer.dtype, view.size), (view.size,))
-        parts[view] = Statement("map", whole.op, target, tuple(filter(None, sources)), whole.call)
+        parts[view] = replace(whole, target=target, sources=tuple(filter(None, sources)))
     return parts
 
 

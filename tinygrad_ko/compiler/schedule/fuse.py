@@ -243,19 +243,22 @@ def _contraction_launch(statement: Statement, alarm: Buffer, target: Target) -> 
     column, granule = kernel.column, kernel.panel or 1
     # The columns as two axes: across the panels, and within one.
     count = math.ceil(column.length / granule)
-    panels = Axis(count, 0, kernel.panel_stride or column.b, granule)
-    within = Axis(min(granule, column.length), 0, 1, 1)
+    panels = Axis(count, column.a * granule, kernel.panel_stride or column.b, granule)
+    within = Axis(min(granule, column.length), column.a, 1, 1)
     axes = [*kernel.outer, *kernel.rows, panels, within, *kernel.inner]
-    split = axes.pop(len(kernel.rows) if kernel.splits_columns else 0)
+    splits_columns = kernel.split == "columns"
+    position = len(kernel.outer) * (kernel.split != "outer") + len(kernel.rows) * splits_columns
+    split = axes.pop(position)
     pointers = []
     for index, view in enumerate((*statement.sources[:2], statement.target), 1):
         dims = [(axis.length, axis[index]) for axis in axes]
-        if not kernel.splits_columns and panels[index] == granule:  # the last may be narrower
-            unsplit = (*kernel.outer, *kernel.rows, column, *kernel.inner)[1:]
+        if not splits_columns and panels[index] == granule:  # the last may be narrower
+            unsplit = [*kernel.outer, *kernel.rows, column, *kernel.inner]
+            del unsplit[position]
             dims = [(axis.length, axis[index]) for axis in unsplit]
         pointers.append(_pointer(view, index == 3, dims, split[index]))
     pointers.append(Pointer(alarm, 0, True, 0, False))
     cycles = kernel.multiply_adds / (1.6 * target.lanes(kernel.dtype.itemsize))
     cycles += sum(view.distinct for view in (*statement.sources[:2], statement.target)) / 8
-    length, granule = (column.length, granule) if kernel.splits_columns else (split.length, 1)
+    length, granule = (column.length, granule) if splits_columns else (split.length, 1)
     return Launch(kernel, pointers, [statement], length, split.length, granule, cycles)

@@ -89,7 +89,7 @@ class _Scheduler:
 
     def add(self, launch: Launch) -> None:
         needs = self._needs(launch)
-        if not needs and self._can_wait(launch):
+        if all(x.waits for x in launch.statements) or (not needs and self._can_wait(launch)):
             self.waiting[launch] = next(self.arrivals)
             for pointer in launch.pointers:
                 if pointer.writes:
@@ -164,8 +164,13 @@ class _Scheduler:
                 before.append(launch)
         for launch in reversed(before):
             stage = _stage_for(launch)
-            stage.launches, stage.position = [], host.position
-            host.preparations.append(stage)
+            last = host.preparations[-1] if host.preparations else stage
+            if self._needs(launch).get(last) and _can_join(last, stage, self.threads, True):
+                _narrow(last, stage)
+                stage = last
+            else:
+                stage.launches, stage.position = [], host.position
+                host.preparations.append(stage)
             self._record(launch, stage)
         for launch in reversed(chained):
             self._record(launch, host)
@@ -185,7 +190,7 @@ def _stage_for(launch: Launch) -> Stage:
     touched = {p.buffer: min(abs(p.step) * launch.units, p.buffer.size) for p in launch.pointers}
     own_bytes = sum(buffer.dtype.itemsize * size for buffer, size in touched.items())
     most, kernel = launch.units, launch.kernel
-    if isinstance(kernel, Contraction) and not (kernel.outer or kernel.splits_columns):
+    if isinstance(kernel, Contraction) and kernel.split == "rows":
         # Each task reads all of the other operand, so it needs enough rows to make that pay.
         rows = 24 if _shared_bytes(launch) < _CHAINED_OPERAND_BYTES else 96
         most = min(most, kernel.height // rows)
@@ -199,13 +204,14 @@ def _can_join(host: Stage, new: Stage, threads: int, is_adjacent: bool) -> bool:
         return False
     is_product = isinstance(launch.kernel, Contraction)
     is_large = is_product and _shared_bytes(launch) > _CHAINED_OPERAND_BYTES
-    if is_large or not (is_adjacent or launch.cycles < 2e6):
+    is_light = launch.cycles < 2e6 or _shared_bytes(launch) <= 1 << 16
+    if is_large or not (is_adjacent or is_light):
         return False
     units = math.gcd(host.units, new.units)
     least = max(host.least_tasks, new.least_tasks)
     most = min(host.most_tasks, new.most_tasks, units)
     balanced = units % threads == 0 or units >= 4 * threads or units == host.units == new.units
-    return least <= 4 * max(most, min(threads, units)) and balanced
+    return least <= 24 * max(most, min(threads, units)) and balanced
 
 
 def _narrow(host: Stage, new: Stage) -> None:
