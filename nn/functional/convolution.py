@@ -27,7 +27,7 @@ from nn.functional._shared import (
 )
 from tinygrad_ko import Shape, Value
 
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"]
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
 
 def _labels(rank: int, groups: int) -> tuple[str, str, str]:
@@ -176,7 +176,7 @@ def _spread(
             keys.append((slice(None), *(key for x in phases for key in (slice(x.steps), x.places))))
         whole = (len(grad), *shape)
         if not pieces:  # every window lies in the padding
-            out = np.zeros(whole, np.result_type(grad.dtype, weight.dtype))
+            out: Value = np.zeros(whole, np.result_type(grad.dtype, weight.dtype))
         elif pieces[0].shape == whole:
             out = pieces[0]
         else:
@@ -282,7 +282,11 @@ def _convolution(rank: int) -> Callable[..., Value]:
         dilation: Size = 1,
         groups: int = 1,
     ) -> Value:
-        """Correlate (N, C, *spatial) with filters (O, C / groups, *kernel): (N, O, *spatial')."""
+        """Correlate (N, C, *spatial) with filters (O, C / groups, *kernel): (N, O, *spatial').
+
+        >>> F.conv2d(tk.ones(8, 3, 32, 32), tk.ones(16, 3, 3, 3), stride=2, padding=1).shape
+        (8, 16, 16, 16)
+        """
         x, weight, *bias = _operands(name, rank, input, weight, bias, groups, transposed=False)
         stride, dilation = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
         margins = margins_for(padding, weight.shape[2:], stride, dilation)
@@ -328,4 +332,4 @@ def _transposed_convolution(rank: int) -> Callable[..., Value]:
 
 
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
-conv_transpose1d, conv_transpose2d = map(_transposed_convolution, (1, 2))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed_convolution, (1, 2, 3))

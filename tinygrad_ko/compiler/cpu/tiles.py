@@ -163,7 +163,7 @@ class _TileEmitter:
                 self.writer.prefetch(
                     self.writer.moved(at.a, self.dtype, rows[-1][0] + _STEPS_AHEAD * stride)
                 )
-            pending, updated = iter(sums), []
+            pending, updated = iter(sums), list[Vector]()
             for offset, _ in rows:
                 if self.kernel.column.a:
                     lefts = [

@@ -162,10 +162,10 @@ class Builder:
         outer, *inner = [axis for axis in order if view.shape[axis] > 1]
         within = [axis for axis in inner if axis in axes]
         is_large = view.distinct * view.dtype.itemsize > self.target.l2_bytes // 2
-        if is_large and outer in axes and inner[-1:] != within[-1:] and not is_part:
-            if math.prod(view.shape[axis] for axis in within) >= _FEWEST_TERMS:
-                # Each example's sum is then a part of the task that computes the example.
-                return self.reduce(op, self.reduce(op, view, within), [outer])
+        is_long = math.prod(view.shape[axis] for axis in within) >= _FEWEST_TERMS
+        if is_large and is_long and outer in axes and inner[-1] not in axes and not is_part:
+            # Each example's sum is then a part of the task that computes the example.
+            return self.reduce(op, self.reduce(op, view, within), [outer])
         spread = zip(shape, dense_strides(shape, order), strict=True)
         target_strides = [0 if n == 1 else stride for n, stride in spread]
         dims = merged((view.shape[i], view.strides[i], target_strides[i]) for i in order)

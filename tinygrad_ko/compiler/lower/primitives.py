@@ -251,7 +251,7 @@ class _Lowering(Builder):
     ) -> View:
         dtype = equation.result.dtype
         uses = [self.products[self.origins.get(x, x)] for x in equation.operands]
-        problem = Problem(self.cast(a, dtype), self.cast(b, dtype), *parse(spec), *uses)
+        problem = Problem(self.cast(a, dtype), self.cast(b, dtype), *parse(spec), uses[0], uses[1])
         return lower_contraction(self, problem, zero_wins)
 
     def _lower_attention(self, equation: Equation, *operands: View, **settings: Any) -> View:
