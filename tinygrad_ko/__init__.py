@@ -24,6 +24,7 @@ from tinygrad_ko import ops as ops
 from tinygrad_ko import trees as trees
 from tinygrad_ko.autodiff import *
 from tinygrad_ko.compiler import *
+from tinygrad_ko.control import *
 from tinygrad_ko.core.modes import enable_grad as enable_grad
 from tinygrad_ko.core.modes import is_grad_enabled as is_grad_enabled
 from tinygrad_ko.core.modes import is_traced as is_traced
@@ -42,6 +43,7 @@ from tinygrad_ko.core.tensor import Tensor as Tensor
 from tinygrad_ko.core.tensor import as_array as as_array
 from tinygrad_ko.core.tensor import as_tensor as as_tensor
 from tinygrad_ko.core.types import Array as Array
+from tinygrad_ko.core.types import ArrayLike as ArrayLike
 from tinygrad_ko.core.types import Shape as Shape
 from tinygrad_ko.core.types import Value as Value
 from tinygrad_ko.core.undo import dry_run as dry_run

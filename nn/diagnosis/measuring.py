@@ -130,7 +130,6 @@ def _rms(values: Array) -> float:
 
 def _by_unit(values: Array, use: Use) -> Array:
     """(everything else, units). Convolutions have their channels first, other layers last."""
-    values = values[-1] if use.activation in RECURRENT else values
     axis = 1 if use.weight.ndim > 2 and values.ndim == use.weight.ndim else -1
     values = np.moveaxis(np.atleast_1d(values), axis, -1)
     return values.reshape(-1, values.shape[-1])

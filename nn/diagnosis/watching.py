@@ -19,7 +19,7 @@ _ACTIVATIONS = frozenset({
     "tanh", "sigmoid", "relu", "leaky_relu", "gelu", "silu", "elu", "selu", "softplus", "mish",
     "softsign", "hardtanh", "relu6", "clip", "maximum", "sin",
 })  # fmt: skip
-#: Ops that run a whole sequence, activation included. The hidden states are their last part.
+#: Ops that run a whole sequence, activation included. The hidden states are their first result.
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -61,7 +61,10 @@ class Watcher(tk.Observer):
         self, op: tk.Op, operands: Sequence[Value], params: dict[str, Any], results: list[Tensor]
     ) -> None:
         if not self._is_copying:
-            results[:] = [self._follow(op, operands, result) for result in results]
+            results[0] = self._follow(op, operands, results[0])
+            if use := self._sources.get(id(results[0])):
+                self._sources.update((id(other), use) for other in results)
+                self._alive += results
 
     def _follow(self, op: tk.Op, operands: Sequence[Value], result: Tensor) -> Tensor:
         arrays = [x for x in operands if getattr(x, "ndim", 0) > 0]

@@ -157,9 +157,10 @@ class _Stack(_Recurrent):
             x, outputs = F.dropout(x, self.dropout, self.training and layer > 0), []
             for backward, suffix in enumerate(self._suffixes(layer)):
                 first = [part[len(finals)] for part in state]
-                steps = x[::-1] if backward else x
-                hidden, final = run_sequence(self._kind, steps, first, *self._weights(suffix))
-                outputs.append(hidden[::-1] if backward else hidden)
+                hidden, final = run_sequence(
+                    self._kind, x, first, self._weights(suffix), bool(backward)
+                )
+                outputs.append(hidden)
                 finals.append(final)
             x = tk.concatenate(outputs, 2) if self.bidirectional else outputs[0]
         return x, [tk.stack(parts) for parts in zip(*finals, strict=True)]

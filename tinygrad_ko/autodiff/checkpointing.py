@@ -1,4 +1,4 @@
-"""`checkpoint`: keep the list of a function's ops in place of the arrays that they made."""
+"""`checkpoint` and `fused`: one node for many ops, which run again in the backward pass."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.derivatives import pull_through
 from tinygrad_ko.core import views
-from tinygrad_ko.core.modes import is_grad_enabled, is_traced, observing
-from tinygrad_ko.core.op import Family, Op, attach
-from tinygrad_ko.core.tensor import Tensor, is_scalar, needs_grad, raw
+from tinygrad_ko.core.modes import current_mode, is_grad_enabled, is_traced, observing
+from tinygrad_ko.core.op import Family, Op, attach, register
+from tinygrad_ko.core.tensor import Tensor, as_operand, is_scalar, needs_grad, raw
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.elementwise import passes
 from tinygrad_ko.program.ir import Program
@@ -59,6 +59,40 @@ def _recomputing(program: Program) -> Op:
     def joint_rule(needed: Sequence[bool], grads: Value, out: Value, *inputs: Value) -> list[Value]:
         if is_traced():
             inputs = tuple([_barrier(x) if isinstance(x, Tensor) else x for x in inputs])
-        return pull_through(program, needed, grads, inputs)
+        return pull_through(body, needed, grads, inputs)
 
     return Op("checkpoint", body, Family.GENERAL, (), joint_rule, body, has_several_results=True)
+
+
+def fused(
+    name: str | None = None, has_several_results: bool = False
+) -> Callable[[Callable[..., Value]], Op]:
+    """Make the decorated function of other ops a single node, which needs no rule of its own.
+
+    Its gradient comes from running the function again. `jit` sees the ops inside instead, and so
+    computes nothing twice. Arrays go by position; keyword parameters are static.
+    """
+
+    def decorate(body: Callable[..., Value]) -> Op:
+        def joint_rule(
+            needed: Sequence[bool], grad: Value, out: Value, /, *inputs: Value, **params: Any
+        ) -> list[Value]:
+            def run(*values: Value) -> list[Value]:
+                return op.listed(body(*values, **params))
+
+            return pull_through(run, needed, op.listed(grad), inputs)
+
+        op = _Fused(name or body.__name__.strip("_"), body, Family.GENERAL, (), joint_rule, body)
+        op.has_several_results = has_several_results
+        return register(op)
+
+    return decorate
+
+
+class _Fused(Op):
+    __slots__ = ()
+
+    def __call__(self, /, *operands: Value, **params: Any) -> Any:
+        if any(observer.is_trial for observer in current_mode.get().observers):
+            return self.kernel(*map(as_operand, operands), **params)
+        return super().__call__(*operands, **params)

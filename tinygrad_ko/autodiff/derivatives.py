@@ -24,8 +24,6 @@ from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar, needs_grad, ra
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.elementwise import as_float, identity
 from tinygrad_ko.ops.shapes import concatenate, moveaxis
-from tinygrad_ko.program.ir import Program
-from tinygrad_ko.program.replay import replay
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
@@ -112,16 +110,16 @@ class Recording:
 
 
 def pull_through(
-    program: Program, needed: Sequence[bool], grads: Sequence[Value], inputs: Sequence[Value]
+    function: Function, needed: Sequence[bool], grads: Sequence[Value], inputs: Sequence[Value]
 ) -> list[Value]:
-    """A joint rule for `program`, which runs it again. It gives ndarrays if it gets no Tensor."""
+    """A joint rule for `function`, which runs it again. It gives ndarrays if it gets no Tensor."""
     as_tensors = any(isinstance(x, Tensor) for x in (*grads, *inputs))
     seeds, inputs = (
         [wrap(x) if type(x) is np.ndarray else x for x in xs] for xs in (grads, inputs)
     )
 
-    def run(*varied: Value) -> list[Value]:
-        return replay(program, [x if y is None else y for x, y in zip(inputs, varied, strict=True)])
+    def run(*varied: Value) -> Any:
+        return function(*[x if y is None else y for x, y in zip(inputs, varied, strict=True)])
 
     varied = tuple([x if need else None for x, need in zip(inputs, needed, strict=True)])
     found = Recording(run, varied).pullback(seeds)

@@ -21,7 +21,7 @@ from tinygrad_ko.ops.contraction import contract
 from tinygrad_ko.ops.elementwise import identity
 from tinygrad_ko.ops.reductions import summed
 from tinygrad_ko.ops.shapes import moveaxis, sliced
-from tinygrad_ko.program.ir import Equation, Var
+from tinygrad_ko.program.ir import Equation, Program, Var
 from tinygrad_ko.program.replay import replay
 from tinygrad_ko.program.trace import Tracer
 
@@ -106,6 +106,8 @@ def _batch_first(leaves: list[Any], axes: list[Any], structure: trees.Structure)
 class _Example(Tracer):
     """Watches the function run on the first example, and notes what depends on the example."""
 
+    needs_every_path = True
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
@@ -147,10 +149,10 @@ class _Example(Tracer):
         else:
             self._made.update((id(result._array), result._array) for result in results)
 
-    def example_index(self) -> Tensor:
+    def example_indices(self) -> list[Tensor]:
         if self._index is None:
             self._index = self.first_of(wrap(np.arange(self.size)))
-        return self._index
+        return [self._index]
 
     def read(self, tensor: Tensor, how: str) -> None:
         if self.knows(tensor):
@@ -203,26 +205,27 @@ class _Example(Tracer):
         self.equations.append(equation._replace(results=(result,)))
         return result
 
-    def run_equation(self, equation: Equation, operands: list[Value]) -> Value:
-        """Run an equation on the whole batch."""
-        op, params = equation.op, equation.params
-        if equation.results[0] not in self.mapped:
-            return op(*operands, **params)
-        mapped = tuple([x in self.mapped for x in equation.operands])
-        rule = batching_rule(op, len(operands), params)
-        if rule is not None:
-            result = rule(self.size, mapped, *operands, **params)
-        elif op.body is None:
-            result = _looped(op, mapped)(*operands, **params)
-        elif (op.rules or op.joint_rule) and is_grad_enabled() and any(map(needs_grad, operands)):
-            body = functools.partial(_run_body, op, mapped)
-            result = _with_rules(op, mapped, body, body)(*operands, **params)
-        else:
-            result = _run_body(op, mapped, *operands, **params)
-        for node in equation.nodes:
-            if node is not None and node.hooks:
-                node.hooks = [vmap(hook) for hook in node.hooks]
-        return result
+
+def _run_equation(size: int, batched: set[Var], equation: Equation, operands: list[Value]) -> Value:
+    """Run an equation on the whole batch, whose axis the variables `batched` have."""
+    op, params = equation.op, equation.params
+    if equation.results[0] not in batched:
+        return op(*operands, **params)
+    mapped = tuple([x in batched for x in equation.operands])
+    rule = batching_rule(op, len(operands), params)
+    if rule is not None:
+        result = rule(size, mapped, *operands, **params)
+    elif op.body is None:
+        result = _looped(op, mapped)(*operands, **params)
+    elif (op.rules or op.joint_rule) and is_grad_enabled() and any(map(needs_grad, operands)):
+        body = functools.partial(_run_body, op, mapped)
+        result = _with_rules(op, mapped, body, body)(*operands, **params)
+    else:
+        result = _run_body(op, mapped, *operands, **params)
+    for node in equation.nodes:
+        if node is not None and node.hooks:
+            node.hooks = [vmap(hook) for hook in node.hooks]
+    return result
 
 
 def run_batch(
@@ -251,9 +254,21 @@ def run_batch(
             results[index] = result * size if total else repeated(result, size)
     program = tracer.program(list(outputs.values()))
     inputs = [tracer.inputs[var] for var in program.inputs]
-    for index, output in zip(outputs, replay(program, inputs, tracer.run_equation), strict=True):
+    interpreter = functools.partial(_run_equation, size, tracer.mapped)
+    for index, output in zip(outputs, replay(program, inputs, interpreter), strict=True):
         results[index] = output
     return results
+
+
+def on_batch(program: Program, inputs: Sequence[Tensor], mapped: Mapped, size: int) -> list[Tensor]:
+    """The outputs of `program` for each of `size` examples, which the `mapped` inputs hold."""
+    batched = {var for var, has in zip(program.inputs, mapped, strict=True) if has}
+    for equation in program.equations:
+        if not batched.isdisjoint(equation.variables):
+            batched.update(equation.results)
+    outputs = replay(program, inputs, functools.partial(_run_equation, size, batched))
+    pairs = zip(program.outputs, map(as_tensor, outputs), strict=True)
+    return [y if var in batched else repeated(y, size) for var, y in pairs]
 
 
 def _on_any_arrays(

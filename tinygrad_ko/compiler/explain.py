@@ -50,7 +50,9 @@ class Explanation:
         self._plan = plan
         #: What was traced. Printing it lists its equations.
         self.program = plan.program
-        launches = [launch for stage in plan.stages for launch in stage.launches]
+        #: What that was lowered to. Printing a statement shows its views of buffers.
+        self.statements = plan.lowered.statements
+        launches = [launch for stage in plan.stages if not stage.loop for launch in stage.launches]
         self._numbers = {launch: number for number, launch in enumerate(launches)}
         #: One line for each kernel, in the order in which they run.
         self.kernels = [describe(launch, plan) for launch in launches]
@@ -82,6 +84,10 @@ class Explanation:
             f"through NumPy: {', '.join(dict.fromkeys(self.through_numpy)) or 'nothing'}",
         ]
         for number, stage in enumerate(plan.stages):
+            if stage.loop is not None:
+                name = stage.launches[0].statements[0].op
+                lines.append(f"{'begin' if number == stage.loop[0] else 'end'} {name}")
+                continue
             sharing = f", {stage.tasks} tasks on {stage.threads} threads"
             lines.append(f"stage {number}{sharing if stage.threads > 1 else ''}")
             numbers = [self._numbers[launch] for launch in stage.launches]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -16,6 +17,9 @@ from tinygrad_ko.core.types import Array, Shape
 
 DType: TypeAlias = np.dtype[Any]
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
+
+#: In place of `Buffer.external`, for the buffer of a `Window`.
+MOVING = -1
 
 _ONE_BYTE = np.zeros(1, np.uint8)
 
@@ -172,19 +176,26 @@ class View(NamedTuple):
     def sliced(self, key: tuple[Any, ...]) -> View:
         return self.through(lambda array: array[key if ... in key else (*key, ...)])
 
+    def __repr__(self) -> str:
+        """Such as `b3[4:8, 8:1]+16`: the buffer, each axis's length and stride, and the offset."""
+        if self.literal is not None:
+            return str(self.literal)
+        axes = ", ".join(map("{}:{}".format, self.shape, self.strides))
+        return f"b{self.buffer.serial}[{axes}]" + (f"+{self.offset}" if self.offset else "")
+
     def over(self, memory: Array) -> Array:
         """This view as an ndarray, given the flat array that holds its buffer."""
         strides = [stride * self.dtype.itemsize for stride in self.strides]
         return as_strided(memory[self.offset :], self.shape, strides)
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Statement:
     """`target = op(*sources)`.
 
     For the kinds "map", "reduce", "scan", "scatter" and "check", all views have the same number
     of elements and are walked in step; a reduction's target has stride 0 along the reduced axes.
-    A "contract", "jobs" or "numpy" statement keeps its particulars in `detail`.
+    A "contract", "jobs", "loop" or "numpy" statement keeps its particulars in `detail`.
     """
 
     kind: str
@@ -199,3 +210,29 @@ class Statement:
     @property
     def targets(self) -> tuple[View, ...]:
         return self.target, *self.other_targets
+
+    def __repr__(self) -> str:
+        targets, sources = (", ".join(map(repr, views)) for views in (self.targets, self.sources))
+        head = f"{targets} = {self.kind} {self.op}({sources})"
+        inner = self.detail.statements if type(self.detail) is Repeat else ()
+        return "\n".join([head, *[textwrap.indent(repr(each), "  ") for each in inner]])
+
+
+class Window(NamedTuple):
+    """Within a loop, `buffer` is the part of `whole` that begins at `start + steps * step`."""
+
+    buffer: Buffer
+    whole: Buffer
+    start: int
+    step: int
+    alternates: bool  # `steps` is counted modulo two
+    writes: bool = False
+
+
+class Repeat(NamedTuple):
+    """The detail of a loop: run `statements` up to `trips` times, while any `condition` holds."""
+
+    statements: list[Statement]
+    windows: list[Window]
+    trips: int
+    condition: Buffer | None  # of one of the windows

@@ -104,7 +104,7 @@ class Pointer(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Launch:
-    """A kernel with its arguments; or, without a kernel, a statement that NumPy runs."""
+    """A kernel with its arguments; or, without a kernel, a loop or a statement that NumPy runs."""
 
     kernel: Loop | Contraction | Jobs | None
     pointers: list[Pointer]
@@ -114,3 +114,7 @@ class Launch:
     units: int = 1
     granule: int = 1
     cycles: float = 0
+
+    @property
+    def is_numpy(self) -> bool:
+        return self.statements[0].kind == "numpy"

@@ -23,6 +23,10 @@ class Observer:
 
     #: Whether values must stay Tensors to be followed. False for one that only looks on.
     traces = True
+    #: Whether it replays on other values, so that `cond` and `while_loop` must show it every path.
+    needs_every_path = False
+    #: Whether this is one of `jit`'s trial runs.
+    is_trial = False
 
     def prepare(
         self, op: Op, operands: Sequence[Value], params: Params
@@ -72,6 +76,6 @@ class Observer:
         """What to take in place of the number that `tk.live` reads, if anything."""
         return None
 
-    def example_index(self) -> Tensor | None:
+    def example_indices(self) -> list[Tensor]:
         """Inside `vmap`, the number of the example, so that each draws its own random numbers."""
-        return None
+        return []

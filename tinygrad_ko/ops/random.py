@@ -156,7 +156,7 @@ def _next_key() -> Value:
         _state.data = state = _state + _STEP
     key = _mix(state, np.uint64(0))
     for observer in reversed(current_mode.get().observers):
-        if (example := observer.example_index()) is not None:
+        for example in observer.example_indices():
             key = _mix(key, example.astype(np.uint64))
     return key
 

@@ -7,7 +7,7 @@ value, `evaluate` fills in the placeholders, and the kernels run from then on.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,8 @@ def _memory_of(array: Array) -> Array:
 class AbstractTracer(Tracer):
     """It also looks inside each composite, and notes its primitives as the equation's expansion."""
 
+    needs_every_path = True
+
     def __init__(self) -> None:
         super().__init__()
         self.primitives: list[Equation] = []
@@ -58,7 +60,7 @@ class AbstractTracer(Tracer):
         is_known = all([self.is_known(x) for x in operands])  # noqa: C419  (each gets a variable)
         if op.body is not None:
             return self._expand(op, operands, params)
-        if op in registry and not is_known and self._placeholders is not None:
+        if (op in registry or op.shape_rule) and not is_known and self._placeholders is not None:
             try:
                 with np.errstate(all="ignore"):
                     return self._unshared(shape_rule(op)(*map(raw, operands), **params))
@@ -165,26 +167,7 @@ class AbstractTracer(Tracer):
             replay(program, list(self.inputs.values()), compute_and_fill)
 
 
-def trace(
-    function: Callable[..., Sequence[Value]], inputs: Sequence[Any], differentiable: bool = True
-) -> Program:
-    """The Program of a pure `function` of arrays, of which `inputs` give the shapes and dtypes."""
-    tracer = AbstractTracer()
-    tensors = [
-        wrap(
-            np.zeros(x.shape, x.dtype),
-            new_leaf() if differentiable and x.dtype.kind == "f" else None,
-        )
-        for x in inputs
-    ]
-    variables = list(map(tracer.add_input, tensors))
-    with using(records=True, observers=(tracer,)), np.errstate(all="ignore"):
-        outputs = [
-            tracer.operand(np.asarray(y) if not isinstance(y, Tensor) else y, True)
-            for y in function(*tensors)
-        ]
-    program = tracer.program(outputs, variables)  # type: ignore[arg-type]
-    for var in program.inputs[len(variables) :]:
-        program.constants[var] = tracer.inputs[var]._array
-    program.inputs = variables
-    return program
+def placeholder(like: Any, differentiable: bool) -> Tensor:
+    """Zeros with the shape and the dtype of `like`, as an input to trace a function on."""
+    is_tracked = differentiable and like.dtype.kind in "fc"
+    return wrap(np.zeros(like.shape, like.dtype), new_leaf() if is_tracked else None)

@@ -27,6 +27,9 @@ class Var(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def __repr__(self) -> str:
+        return f"v{self.number}"
+
 
 class Equation(NamedTuple):
     """`results = op(*operands, **params)`. An operand is a variable or a Python number.
@@ -85,6 +88,10 @@ class Program:
             later.update(equation.variables)
         return found[::-1]
 
+    def is_like(self, other: Program) -> bool:
+        """Whether `other` computes the same, though it was traced apart."""
+        return _signature(self) == _signature(other)
+
     def __repr__(self) -> str:
         return "\n".join(_lines(self))
 
@@ -120,21 +127,26 @@ def may_fail(equation: Equation) -> bool:
     return equation.op.may_fail or any(may_fail(e) for x in bodies for e in x.primitives())
 
 
+def _signature(program: Program) -> list[Any]:
+    params = [x for each in program.primitives() for x in each.params.values()]
+    flat = Program(program.inputs, program.primitives(), program.outputs, program.constants)
+    constants = [value.tobytes() for value in program.constants.values()]
+    return [_lines(flat), constants, *[_signature(x) for x in params if type(x) is Program]]
+
+
 def _lines(program: Program) -> list[str]:
-    names: dict[Var, str] = {}
+    shown: set[Var] = set()
 
     def declared(var: Var) -> str:
-        names[var] = f"v{len(names)}"
+        shown.add(var)
         kind = "bool" if var.dtype == bool else f"{var.dtype.kind}{8 * var.dtype.itemsize}"
-        return f"{names[var]}: {kind}[{', '.join(map(str, var.shape))}]"
+        return f"{var}: {kind}[{', '.join(map(str, var.shape))}]"
 
     def used(operand: Var | float) -> str:
-        if type(operand) is not Var:
-            return repr(operand)
-        if operand not in names and operand in program.constants:
+        if type(operand) is Var and operand not in shown and operand in program.constants:
             value = program.constants[operand]
             lines.append(f"  {declared(operand)} = {value if value.size == 1 else 'constant'}")
-        return names.get(operand, "?")
+        return repr(operand)
 
     lines = [f"program({', '.join(map(declared, program.inputs))}):"]
     for op, operands, params, results, *_ in program.equations:

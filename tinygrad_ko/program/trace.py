@@ -144,6 +144,13 @@ class Tracer(Observer):
             [*inputs, *others], without_values(equations, outputs), [*outputs], constants
         )
 
+    def closed_program(self, outputs: Sequence[Var], inputs: Sequence[Var]) -> Program:
+        """`program`, with whatever else it needs as constants."""
+        program = self.program(outputs, inputs)
+        program.constants |= {x: self.inputs[x]._array for x in program.inputs[len(inputs) :]}
+        program.inputs = list(inputs)
+        return program
+
 
 def tracked_node(tensor: Tensor) -> Node | None:
     """The node of `tensor`, if a gradient flows to it."""

@@ -51,11 +51,13 @@ class Source(NamedTuple):
 def is_tracing() -> bool:
     """Whether this is one of `jit`'s trial runs, whose results are thrown away."""
     observers = current_mode.get().observers
-    return any(isinstance(observer, Trace) for observer in observers) or _inside_kernel.get()
+    return any(observer.is_trial for observer in observers) or _inside_kernel.get()
 
 
 class Trace(AbstractTracer, Journal):
     """The tracer of `jit`, which also notes what the function finds in Tensors and leaves there."""
+
+    is_trial = True
 
     def __init__(self, follows_live: bool, earlier: Trace | None = None) -> None:
         super().__init__()

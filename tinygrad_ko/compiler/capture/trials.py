@@ -225,6 +225,10 @@ def _same_value(a: Any, b: Any) -> bool:
     """Whether two static parameters or results are alike, though perhaps made twice."""
     if a is b:
         return True
+    if type(a) is type(b) is Program:
+        return a.is_like(b)
+    if type(a) is type(b) is Var:
+        return a == b
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return same_array(a, b)
     if type(a) is type(b) and isinstance(a, dict):

@@ -2,8 +2,13 @@
 
 All tables are arrays of 64-bit words:
 
-- a *header*: first stage, number of stages, base addresses, number of arrays passed, alarm, pool;
-- a *stage*: tasks, threads, calls of each task, calls of the last task;
+- a *header*: stages, number of stages, base addresses, number of arrays passed, alarm, pool, and
+  the stage to start from;
+- a *stage*: tasks, threads, calls of each task, calls of the last task. Without tasks, it has a
+  kind instead of threads: 0 returns to Python, 1 begins a loop and 2 repeats one;
+- a *loop*: first stage of the body, first stage after it, number of the counter among the bases,
+  most steps, number of the condition's base or 0, number of windows, then for each window its
+  base's number, the base that it lies in, its offset, its step and a mask for the counter;
 - a *call*: function, count, number of pointers, then for each pointer its base's number, its
   offset, its step per task and its step per thread. A zero ends the list;
 - the *pool*: one 128-byte line each for [in use, acquire, release, yield], [tasks done], then for
@@ -248,7 +253,65 @@ done:
   ret void
 }
 
+; Moves the windows of a loop to its first or its next step. Returns the stage to go on with.
+define internal i64 @advance(ptr %loop, ptr %bases, i1 %begins, ptr %alarm) nounwind {
+entry:
+  %counter.number = i64 %loop[2]
+  %counter = &%bases[%counter.number]
+  %before = load i64, ptr %counter
+  %following = add i64 %before, 1
+  %steps = select i1 %begins, i64 0, i64 %following
+  store i64 %steps, ptr %counter
+  %windows = i64 %loop[5]
+  %first = &%loop[6]
+  br label %next
+next:
+  %i = phi i64 [0, %entry], [%i.next, %move]
+  %window = phi ptr [%first, %entry], [%after, %move]
+  %moved = icmp eq i64 %i, %windows
+  br i1 %moved, label %count, label %move
+move:
+  %number = i64 %window[0]
+  %whole = i64 %window[1]
+  %base = i64 %bases[%whole]
+  %offset = i64 %window[2]
+  %step = i64 %window[3]
+  %mask = i64 %window[4]
+  %turns = and i64 %steps, %mask
+  %shift = mul i64 %turns, %step
+  %start = add i64 %base, %offset
+  %address = add i64 %start, %shift
+  %place = &%bases[%number]
+  store i64 %address, ptr %place
+  %after = &%window[5]
+  %i.next = add i64 %i, 1
+  br label %next
+count:
+  %most = i64 %loop[3]
+  %within = icmp slt i64 %steps, %most
+  %raised = load i8, ptr %alarm
+  %calm = icmp eq i8 %raised, 0
+  %may = and i1 %within, %calm
+  br i1 %may, label %look, label %leave
+look:
+  %condition.number = i64 %loop[4]
+  %always = icmp eq i64 %condition.number, 0
+  br i1 %always, label %again, label %test
+test:
+  %condition = ptr %bases[%condition.number]
+  %byte = load i8, ptr %condition
+  %holds = icmp ne i8 %byte, 0
+  br i1 %holds, label %again, label %leave
+again:
+  %body = i64 %loop[0]
+  ret i64 %body
+leave:
+  %rest = i64 %loop[1]
+  ret i64 %rest
+}
+
 ; `call` is a Python tuple of ndarrays: the header, then the inputs and the outputs.
+; Returns 0 at the end, 1 after an alarm, or 2 plus the number of a stage that Python must run.
 define i32 @run(ptr %call) nounwind {
 entry:
   %items = getelementptr i8, ptr %call, i64 {TUPLE_ITEMS}
@@ -260,6 +323,9 @@ entry:
   %arrays = i64 %header[3]
   %alarm = ptr %header[4]
   %pool = ptr %header[5]
+  %start.place = &%header[6]
+  %start = load i64, ptr %start.place
+  store i64 0, ptr %start.place
   store i8 0, ptr %alarm
   br label %next_array
 next_array:
@@ -274,14 +340,34 @@ bind:
   store ptr %data, ptr %place
   br label %next_array
 next_stage:
-  %s = phi i64 [0, %next_array], [%s.next, %step]
+  %s = phi i64 [%start, %next_array], [%s.next, %work], [%target, %jump]
   %ended = icmp eq i64 %s, %stage_count
   br i1 %ended, label %done, label %step
 step:
   %stage = getelementptr [4 x i64], ptr %stages, i64 %s
+  %tasks = i64 %stage[0]
+  %has_tasks = icmp ne i64 %tasks, 0
+  br i1 %has_tasks, label %work, label %control
+work:
   call void @run_stage(ptr %pool, ptr %stage, ptr %bases)
   %s.next = add i64 %s, 1
   br label %next_stage
+control:
+  %kind = i64 %stage[1]
+  %is_loop = icmp ne i64 %kind, 0
+  br i1 %is_loop, label %jump, label %interrupt
+jump:
+  %loop = ptr %stage[2]
+  %begins = icmp eq i64 %kind, 1
+  %target = call i64 @advance(ptr %loop, ptr %bases, i1 %begins, ptr %alarm)
+  br label %next_stage
+interrupt:
+  %so_far = load i8, ptr %alarm
+  %calm = icmp eq i8 %so_far, 0
+  %short = trunc i64 %s to i32
+  %code = add i32 %short, 2
+  %reason = select i1 %calm, i32 %code, i32 1
+  ret i32 %reason
 done:
   %raised = load i8, ptr %alarm
   %status = zext i8 %raised to i32

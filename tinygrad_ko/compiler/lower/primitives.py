@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from tinygrad_ko.compiler.lower.attention import AttentionLowering
 from tinygrad_ko.compiler.lower.build import Builder
 from tinygrad_ko.compiler.lower.contraction import lower_contraction
 from tinygrad_ko.compiler.lower.contraction_costs import Problem
+from tinygrad_ko.compiler.lower.loops import LOOPS
 from tinygrad_ko.compiler.lower.simplify import simplify
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.core.op import Family, registry
@@ -45,16 +46,13 @@ class _Unsupported(Exception):
 
 def lower(program: Program, target: Target, threads: int) -> Lowered:
     """Statements that fill the external buffers: first the inputs, then the outputs."""
-    equations = needed_for(program.outputs, program.primitives(), checks=True)
-    lowering = _Lowering(program, equations, target, threads)
-    calls = {
-        part.results[0]: call
-        for call, equation in enumerate(program.equations)
-        for part in equation.expansion or [equation]
+    views = {
+        var: View.of(Buffer(var.dtype, math.prod(var.shape), external=position), var.shape)
+        for position, var in enumerate(program.inputs)
     }
-    for equation in equations:
-        lowering.call = calls[equation.results[0]]
-        lowering.views.update(zip(equation.results, lowering.lower_all(equation), strict=True))
+    lowering = Lowering(program, views, program.outputs, target, threads)
+    lowering.state = {views[var].buffer for var in program.state}
+    lowering.run()
     for position, var in enumerate(program.outputs, len(program.inputs)):
         view = lowering.view_of(var)
         buffer = view.buffer
@@ -68,22 +66,21 @@ def _is_native(dtype: DType) -> bool:
     return dtype.isnative and (dtype.kind in "biu" or dtype.itemsize in (4, 8))
 
 
-class _Lowering(Builder):
+class Lowering(Builder):
     """A method `_lower_<name>` lowers the engine's primitive of that name."""
 
     def __init__(
-        self, program: Program, equations: list[Equation], target: Target, threads: int
+        self,
+        program: Program,
+        views: dict[Var, Any],
+        outputs: Sequence[Var],
+        target: Target,
+        threads: int,
     ) -> None:
         super().__init__(target, threads)
-        self.program = program
-        self.views = {
-            var: View.of(Buffer(var.dtype, math.prod(var.shape), external=position), var.shape)
-            for position, var in enumerate(program.inputs)
-        }
-        self.state = {self.views[var].buffer for var in program.state}
-        self.uses = Counter(
-            [x for equation in equations for x in equation.operands] + program.outputs
-        )
+        self.program, self.views = program, dict(views)
+        self.equations = equations = needed_for(outputs, program.primitives(), checks=True)
+        self.uses = Counter([*[x for each in equations for x in each.operands], *outputs])
         self.assigned: set[Var] = set()
         self.assembler = Assembler(self)
         self.origins: dict[Var | float, Var | float] = {}  # of views
@@ -95,10 +92,37 @@ class _Lowering(Builder):
             elif equation.op is contract:
                 self.products.update(origins)
 
+    def run(self, call: int | None = None) -> None:
+        """Lower the equations. Their statements count as made for `call`, or each for its own."""
+        calls = {
+            part.results[0]: position
+            for position, equation in enumerate(self.program.equations)
+            for part in equation.expansion or [equation]
+        }
+        for equation in self.equations:
+            self.call = calls[equation.results[0]] if call is None else call
+            self.views.update(zip(equation.results, self.lower_all(equation), strict=True))
+
+    def nested(
+        self,
+        body: Program,
+        views: dict[Var, View],
+        outputs: Sequence[Var],
+        invariant: Sequence[Var],
+        trips: int,
+    ) -> Lowering:
+        """The lowered body of a loop, which uses each `invariant` input `trips` times."""
+        inner = Lowering(body, views, outputs, self.target, self.threads)
+        inner.alarm, inner.state, inner.call = self.alarm, self.state, self.call
+        for var in invariant:
+            inner.products[var] *= trips
+        inner.run(self.call)
+        return inner
+
     def view_of(self, var: Var) -> View:
         if var not in self.views:
             self.views[var] = self.constant(self.program.constants[var])
-        return self.views[var]
+        return self.views[var]  # type: ignore[no-any-return]
 
     def copy_of(self, var: Var) -> View:
         view = self.view_of(var)
@@ -111,8 +135,12 @@ class _Lowering(Builder):
     def operands(self, equation: Equation) -> list[Any]:
         return [self.view_of(x) if type(x) is Var else x for x in equation.operands]
 
-    def lower_all(self, equation: Equation) -> list[View]:
-        """A view for each result."""
+    def lower_all(self, equation: Equation) -> Sequence[View | None]:
+        """A view for each result, or None for one that nothing uses."""
+        if equation.op in LOOPS and all(
+            _is_native(x.dtype) for x in (*equation.variables, *equation.results)
+        ):
+            return LOOPS[equation.op](self, equation, self.operands(equation))
         operands = self.operands(equation)
         if equation.op is attention_gradients and all(
             x.size and _is_native(x.dtype) for x in operands

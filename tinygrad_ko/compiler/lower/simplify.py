@@ -98,12 +98,13 @@ def _parts(whole: Statement, uses: list[tuple[Statement, int]]) -> dict[View, St
 
 def _without_concatenation(statements: list[Statement]) -> list[Statement]:
     """A result that is copied whole into a run of a larger buffer is put there at once."""
-    overwritten = {s.target.buffer for s in statements if s.detail != "disjoint"}
+    overwritten = {x.buffer for s in statements for x in s.targets if s.detail != "disjoint"}
+    made = {x.buffer for s in statements for x in s.targets}  # not what a loop finds outside
     kept = []
     for statement in statements:
         target = statement.target
         fills_run = target.buffer not in overwritten and target.strides == (1,)
-        if fills_run and _can_move(statement.sources[0]):
+        if fills_run and statement.sources[0].buffer in made and _can_move(statement.sources[0]):
             inner = statement.sources[0].buffer
             inner.within = target
             target.buffer.contents.append(inner)

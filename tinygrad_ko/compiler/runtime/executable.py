@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -10,7 +11,7 @@ import numpy as np
 from tinygrad_ko.compiler.cpu import native
 from tinygrad_ko.compiler.cpu.emit import emit
 from tinygrad_ko.compiler.cpu.writer import Code
-from tinygrad_ko.compiler.ir import Buffer
+from tinygrad_ko.compiler.ir import Buffer, Repeat, Statement
 from tinygrad_ko.compiler.kernels import Launch, Pointer
 from tinygrad_ko.compiler.lower.primitives import lower
 from tinygrad_ko.compiler.runtime.pool import shared_pool
@@ -21,6 +22,9 @@ from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.program.ir import Program
 
+#: The kinds of stages without tasks, as the driver numbers them.
+_TO_NUMPY, _BEGIN_LOOP, _REPEAT_LOOP = range(3)
+
 
 class Plan:
     """All that can be decided for `target` without running on it."""
@@ -29,7 +33,8 @@ class Plan:
         self.program, self.target = program, target
         self.lowered = lower(program, target, threads)
         alarm = self.lowered.alarm
-        self.stages = schedule(fuse(self.lowered.statements, alarm, target), alarm, threads)
+        self.stages: list[Stage] = []
+        self._add_stages(self.lowered.statements, threads)
         self.threads = max((stage.threads for stage in self.stages), default=1)
         self.memory = plan_memory(self.stages, alarm)
         self.workspace_bytes = self.memory.shared_bytes + self.threads * self.memory.scratch_bytes
@@ -41,6 +46,17 @@ class Plan:
             if launch.kernel is not None
         }
 
+    def _add_stages(self, statements: list[Statement], threads: int) -> None:
+        """The stages of a loop's body stand between two that begin and repeat it."""
+        alarm = self.lowered.alarm
+        for stage in schedule(fuse(statements, alarm, self.target), alarm, threads):
+            self.stages.append(stage)
+            if (statement := stage.launches[0].statements[0]).kind == "loop":
+                first = len(self.stages) - 1
+                self._add_stages(statement.detail.statements, threads)
+                stage.loop = first, len(self.stages)
+                self.stages.append(dataclasses.replace(stage))
+
     def _code(self, stage: Stage, launch: Launch, task: int) -> Code:
         assert launch.kernel is not None
         kernel = launch.kernel if stage.tasks == 1 else launch.kernel.cut(stage.share(launch, task))
@@ -51,7 +67,7 @@ class Plan:
 
 
 class Executable:
-    """Base addresses are numbered: the external arrays, then the workspace, then zero."""
+    """Base addresses are numbered: the external arrays, the workspace, zero, then loops' own."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.pool = plan, shared_pool()
@@ -59,14 +75,28 @@ class Executable:
         self.functions = native.load(plan.kernels(), plan.target)
         self.externals = len(plan.program.inputs) + len(plan.program.outputs)
         self._constants: dict[Buffer, Array] = {}
+        #: The numbers of the base addresses that loops move, and of their counters.
+        self.moving: dict[Buffer | tuple[int, int], int] = {}
+        for stage in plan.stages:
+            if stage.loop is not None:
+                windows = stage.launches[0].statements[0].detail.windows
+                for key in (stage.loop, *[window.buffer for window in windows]):
+                    self.moving.setdefault(key, self.externals + 2 + len(self.moving))
         self.tables = self.write_tables()
 
     def write_tables(self, after: Callable[[Launch | None], list[int]] | None = None) -> Array:
         """The stages, then their calls. `after(launch)` adds calls, `after(None)` at the start."""
         stages = self.plan.stages
         heads, calls = [], list[int]()
-        for stage in stages:
+        for position, stage in enumerate(stages):
             starts = []
+            if stage.launches[0].kernel is None:
+                start, kind = 4 * len(stages) + len(calls), _TO_NUMPY
+                if stage.loop is not None:
+                    kind = _BEGIN_LOOP if position == stage.loop[0] else _REPEAT_LOOP
+                    calls += self._loop(stage.loop, stage.launches[0].statements[0].detail)
+                heads += [0, kind, start, start]
+                continue
             for variant in range(1 if stage.is_even else 2):
                 starts.append(4 * len(stages) + len(calls))
                 calls += after(None) if after else []
@@ -81,6 +111,15 @@ class Executable:
         lists[...] = tables.ctypes.data + 8 * lists
         return tables
 
+    def _loop(self, ends: tuple[int, int], repeat: Repeat) -> list[int]:
+        condition = 0 if repeat.condition is None else self.moving[repeat.condition]
+        words = [ends[0] + 1, ends[1] + 1, self.moving[ends], repeat.trips, condition]
+        words.append(len(repeat.windows))
+        for buffer, whole, start, step, alternates, _ in repeat.windows:
+            place = self._pointer(Pointer(whole, start, False, 0, False), step)
+            words += [self.moving[buffer], *place[:3], 1 if alternates else -1]
+        return words
+
     def _call(self, stage: Stage, launch: Launch, code: Code) -> list[int]:
         words = [self.functions[code.body].address, code.trips, len(launch.pointers)]
         for pointer in launch.pointers:
@@ -92,7 +131,7 @@ class Executable:
         offset = (start + pointer.offset) * buffer.dtype.itemsize
         step *= buffer.dtype.itemsize
         if buffer.external is not None:
-            return [buffer.external, offset, step, 0]
+            return [self.moving.get(buffer, buffer.external), offset, step, 0]
         if buffer.constant is not None:
             if buffer not in self._constants:
                 self._constants[buffer] = aligned_empty((buffer.size,), buffer.dtype)

@@ -1,17 +1,20 @@
-"""The memory in which an executable runs, and the NumPy steps between its native segments."""
+"""The memory in which an executable runs, and the NumPy steps that interrupt it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from ctypes import c_char
 from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.compiler.ir import Statement, View
+from tinygrad_ko.compiler.ir import MOVING, Statement, View
 from tinygrad_ko.compiler.runtime.executable import Executable
 from tinygrad_ko.compiler.schedule.memory import aligned_empty
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.program.ir import Var
+
+_POOL, _FIRST_STAGE = 5, 6  # places in the header
 
 
 class Workspace:
@@ -25,38 +28,27 @@ class Workspace:
     ) -> None:
         self._executable, self._tables = executable, executable.tables if tables is None else tables
         self._memory: Array = allocate((executable.plan.workspace_bytes,), np.dtype(np.uint8))
-        self._bases = np.array([0] * executable.externals + [self._memory.ctypes.data, 0], np.int64)
-        self._steps: list[Array | Statement] = []
-        first = 0
-        for position, stage in enumerate(executable.plan.stages):
-            if stage.launches[0].kernel is None:
-                self._steps += [self._header(first, position), stage.launches[0].statements[0]]
-                first = position + 1
-        self.header = self._header(first, len(executable.plan.stages))
-        self.run = self._run_in_segments if self._steps else executable.pool.run
+        self._bases = np.zeros(executable.externals + 2 + len(executable.moving), np.int64)
+        self._bases[executable.externals] = alarm = self._memory.ctypes.data
+        stages, pool = executable.plan.stages, executable.pool
+        words = [self._tables.ctypes.data, len(stages), self._bases.ctypes.data]
+        self.header = np.array([*words, executable.externals, alarm, pool.address, 0], np.int64)
+        needs_numpy = any(stage.launches[0].is_numpy for stage in stages)
+        self.run = self._run_with_numpy if needs_numpy else pool.run
 
     def share(self, among_threads: bool) -> None:
         """Whether later runs may use the pool's workers."""
         pool = self._executable.pool
-        for header in (self.header, *self._steps):
-            if not isinstance(header, Statement):
-                header[-1] = pool.address if among_threads else pool.always_busy.ctypes.data
+        self.header[_POOL] = pool.address if among_threads else pool.always_busy.ctypes.data
 
-    def _header(self, first: int, end: int) -> Array:
-        stages = self._tables.ctypes.data + 32 * first
-        bases, alarm = self._bases.ctypes.data, self._memory.ctypes.data
-        arrays, pool = self._executable.externals, self._executable.pool.address
-        return np.array([stages, end - first, bases, arrays, alarm, pool], np.int64)
-
-    def _run_in_segments(self, call: tuple[Any, ...]) -> int:
-        run, arrays = self._executable.pool.run, call[1:]
-        for step in self._steps:
-            if isinstance(step, Statement):
-                if not self._run_through_numpy(step, arrays):
-                    return 1
-            elif run((step, *arrays)):
+    def _run_with_numpy(self, call: tuple[Any, ...]) -> int:
+        """The driver stops at each stage that needs NumPy, and goes on after it."""
+        while (status := self._executable.pool.run(call)) >= 2:
+            stage = self._executable.plan.stages[status - 2]
+            if not self._run_through_numpy(stage.launches[0].statements[0], call[1:]):
                 return 1
-        return run(call)
+            self.header[_FIRST_STAGE] = status - 1
+        return status
 
     def _run_through_numpy(self, statement: Statement, arrays: Sequence[Array]) -> bool:
         equation, views = statement.detail, iter(statement.sources)
@@ -75,6 +67,10 @@ class Workspace:
     def _array(self, view: View, arrays: Sequence[Array]) -> Array:
         buffer, start = view.buffer.home()
         view = view._replace(buffer=buffer, offset=start + view.offset)
+        if buffer.external == MOVING:
+            address = int(self._bases[self._executable.moving[buffer]])
+            memory: Any = (c_char * buffer.nbytes).from_address(address)
+            return view.over(np.frombuffer(memory, buffer.dtype))
         if buffer.external is not None:
             return view.over(arrays[buffer.external].reshape(-1))
         if buffer.constant is not None:

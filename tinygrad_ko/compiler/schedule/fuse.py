@@ -70,7 +70,7 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
     for position in reversed(range(len(statements))):
         statement = statements[position]
         buffer = statement.target.buffer
-        is_loop = statement.kind not in ("contract", "jobs", "numpy")
+        is_loop = statement.kind not in ("contract", "jobs", "loop", "numpy")
         is_open = is_loop and (statement.op != "copy" or _is_plain_copy(statement))
         group = None
         is_sole_writer = writers[buffer] == 1 and statement.target.is_whole()
@@ -92,7 +92,7 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
     launches = []
     for group in reversed(groups):
         root = group.statements[0]
-        if root.kind == "numpy":
+        if root.kind in ("loop", "numpy"):
             pointers = [Pointer(x.buffer, 0, True, 0, False) for x in root.targets]
             pointers += [Pointer(x.buffer, 0, False, 0, False) for x in root.sources]
             launches.append(Launch(None, pointers, [root]))

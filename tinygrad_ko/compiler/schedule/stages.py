@@ -34,6 +34,8 @@ class Stage:
     preparations: list[Stage] = field(default_factory=list)
     units_per_task: int = 1
     threads: int = 1
+    #: For the two stages around the body of a loop: the positions of both among all stages.
+    loop: tuple[int, int] | None = None
 
     @property
     def tasks(self) -> int:
