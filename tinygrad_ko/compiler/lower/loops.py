@@ -62,10 +62,9 @@ class _Body:
 
     def finish(self, trips: int, condition: Buffer | None = None, hoists: bool = True) -> None:
         """Add the loop to the enclosing statements, after the work that no step changes."""
-        alarm, statements = self.outer.alarm, self.inner.statements
         if hoists:
-            statements = self._hoist(statements)
-        statements = simplify(statements, alarm)
+            self.inner.statements = self._hoist(self.inner.statements)
+        alarm, statements = self.outer.alarm, simplify(self.inner)
         written = {x.buffer for statement in statements for x in statement.targets}
         own = written | {window.buffer for window in self.windows}
         read = [x.buffer for s in statements for x in s.sources if x.buffer.home()[0] not in own]
