@@ -27,6 +27,7 @@ DEFAULTS = Settings(
     steps=10_000,
 )
 _PREDICTED_AT_ONCE = 4096
+_COMPILED_STEPS = 1000  # so long a run gains by compiling from its first step
 
 
 def _rows(images: Array, scale: float) -> Array:
@@ -55,6 +56,7 @@ def train(folder: Path, out: Path, seed: int, given: Settings) -> None:
         f"Training {'-'.join(map(str, layout['sizes']))} ({settings.activation}, "
         f"{settings.optimizer}) on {len(images):,} images; testing on {len(test[0]):,}"
     )
+    steps = settings.steps or (settings.epochs or 1) * len(images) // (settings.batch_size or 1)
     history = nn.fit(
         model,
         training,
@@ -64,6 +66,7 @@ def train(folder: Path, out: Path, seed: int, given: Settings) -> None:
         steps=settings.steps,
         batch_size=settings.batch_size or 1,
         validation={"train": training, "test": test},
+        compile=True if steps >= _COMPILED_STEPS else None,
     )
     final = {name: value for name, value in history.last.items() if "_" in name}
     say(f"Test accuracy {final['test_accuracy']:.4f}; training {final['train_accuracy']:.4f}")

@@ -101,7 +101,7 @@ def _size_of_input(inputs: list[Any]) -> float:
 
 @contextmanager
 def _keeping_attributes(model: Module) -> Iterator[None]:
-    attributes = [vars(module) for module in model.modules()]
+    attributes = [vars(module) for _, module in model.named_modules()]
     nested = [v for each in attributes for v in each.values() if isinstance(v, list | dict)]
     saved = [(container, copy.copy(container)) for container in attributes + nested]
     try:

@@ -71,7 +71,7 @@ def summary(model: Module, *args: Any, depth: int | None = None) -> Summary:
 
     if args:
         with ExitStack() as hooks, tk.dry_run():
-            for module in model.modules():
+            for _, module in model.named_modules():
                 hooks.callback(module.register_forward_hook(note).remove)
             model(*(tk.as_tensor(x) if isinstance(x, np.ndarray) else x for x in args))
 

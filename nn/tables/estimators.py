@@ -72,9 +72,8 @@ class _NetEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _train(self, x: Array, t: Array, outputs: int, loss: Callable[..., Any]) -> None:
         seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        callers_state = tk.get_rng_state()
-        tk.manual_seed(seed)
-        try:
+        with tk.random.fork_rng():  # apart from the caller's stream, and from other threads'
+            tk.manual_seed(seed)
             module = self._build(x.shape[1], outputs)
             with in_mode(module, training=False):
                 shape = outputs_of(module, x[:1]).shape
@@ -112,8 +111,6 @@ class _NetEstimator(BaseEstimator):  # type: ignore[misc]
                 progress=False,
                 distributed=False,
             )
-        finally:
-            tk.set_rng_state(callers_state)
         self.module_ = module.eval()
 
     def _outputs(self, X: Any) -> Array:

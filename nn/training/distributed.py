@@ -89,19 +89,25 @@ class DistributedOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
         """Join the gradients and update. Returns the whole batch's loss, given a `closure`."""
-        loss = None if closure is None else tk.enable_grad()(closure)()
+        if closure is not None and self.optimizer.needs_closure:
+            return self.optimizer.step(lambda: self.join(closure()))
+        loss: Tensor | None = self.join(None if closure is None else tk.enable_grad()(closure)())
+        self.optimizer.step()
+        return loss
+
+    def join(self, loss: Any) -> Any:
+        """Give each parameter the whole batch's gradient, clipped, and return the whole loss."""
         params = [param for param in parameters_of(self) if param.requires_grad]
         if world().size > 1 and params:
             loss = self._join_gradients(params, loss)
         if self.clip_norm is not None:
             clip_grad_norm_(params, self.clip_norm)
-        self.optimizer.step()
         return loss
 
     @tk.no_grad()
     def _join_gradients(self, params: list[Tensor], loss: Tensor | None) -> Tensor | None:
         """The message has one length whatever each rank did: gradients, loss, who has which."""
-        dtype = np.result_type(np.float32, *(param.dtype for param in params))
+        dtype = np.result_type(np.float32, *{p.dtype for p in params if p.dtype.itemsize > 2})
         share = tk.live(self.sharder.weights, "share")
         values = [*(param.grad for param in params), loss]
         sizes = [*(param.size for param in params), 1]
@@ -123,3 +129,6 @@ class DistributedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.optimizer.load_state_dict(state_dict)
+
+    def differences(self, state_dict: Mapping[str, Any]) -> list[str]:
+        return self.optimizer.differences(state_dict)

@@ -8,24 +8,31 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.module import Module
-from nn.training.batches import Data, Source, source_of, whole_epoch
+from nn.training.batches import Data, Source, options_for, source_of, whole_epoch
+from nn.training.budget import Budget
+from nn.training.compiling import prepared
+from nn.training.forms import form_of
+from nn.training.losses import default_loss
 from nn.training.measures import Measure, default_metrics
 from nn.training.mpi import World
-from nn.training.objective import Objective, default_loss, in_mode
+from nn.training.objective import Objective, in_mode
 from tinygrad_ko import Tensor, Value
+
+#: Of a training step's work.
+_FORWARD_SHARE = 0.4
 
 
 class Evaluator:
     """Measures a model on whole data sets, in evaluation mode."""
 
-    def __init__(self, objective: Objective, ranks: World, compile: bool) -> None:
+    def __init__(self, objective: Objective, ranks: World, compile: bool | Budget) -> None:
         self._objective, self._ranks = objective, ranks
 
         def measure(*batch: Value) -> Tensor:
             with tk.no_grad():
                 return objective(*batch)
 
-        self._measure = objective.prepared(measure, compile)
+        self._measure = prepared(measure, objective, compile, _FORWARD_SHARE)
 
     def __call__(self, source: Source) -> dict[str, float]:
         with in_mode(self._objective.model, training=False):
@@ -48,11 +55,15 @@ def evaluate(
     *,
     loss: Measure | None = None,
     metrics: Mapping[str, Measure] | None = None,
+    target: str | bool = True,
     batch_size: int = 256,
     compile: bool = False,
 ) -> dict[str, float]:
     """The mean loss and metrics of `model` over `data`. The arguments are those of `fit`."""
-    source = source_of(data, model, batch_size, lazy=False)
+    source = source_of(
+        data, lambda item: form_of(item, model, target), options_for(model, batch_size)
+    )
     loss = default_loss(model, source) if loss is None else loss
     metrics = default_metrics(loss) if metrics is None else metrics
-    return Evaluator(Objective(model, loss, metrics, None), World(), compile)(source)
+    objective = Objective(model, source.form, loss, metrics, None)
+    return Evaluator(objective, World(), compile)(source)

@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Literal
-
-import numpy as np
+from typing import Any, Literal
 
 import tinygrad_ko as tk
+from nn.data.samplers import check_count
+from nn.data.seeding import draw_seed
 from nn.module import Module
 from nn.optim import Adam, Optimizer
 from nn.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
-from nn.training.batches import Arrays, Data, Source, checksum, source_of
+from nn.optim.optimizer import parameters_of
+from nn.training.batches import Data, Options, Source, checksum, options_for, source_of
+from nn.training.budget import Budget
 from nn.training.distributed import DistributedOptimizer
 from nn.training.evaluation import Evaluator
 from nn.training.files import PathLike, remove_partials
+from nn.training.forms import Form, form_of
 from nn.training.history import History
+from nn.training.losses import default_loss
 from nn.training.measures import Measure, default_metrics
 from nn.training.mpi import World, world
-from nn.training.objective import Objective, default_loss, in_mode
+from nn.training.objective import Objective, in_mode
 from nn.training.progress import reporting
+from nn.training.resuming import data_settings, optimizer_settings
 from nn.training.run import Run
 from nn.training.stepping import Stepper
+
+_NEEDED_METHODS = {"buffers", "children", "load_state_dict", "parameters", "state_dict", "train"}
 
 
 def fit(
@@ -31,6 +39,7 @@ def fit(
     data: Data,
     *,
     loss: Measure | None = None,
+    target: str | bool = True,
     optimizer: Optimizer | None = None,
     epochs: int | None = None,
     steps: int | None = None,
@@ -50,19 +59,23 @@ def fit(
     resume: bool | None = None,
     on_epoch: Callable[[History], object] | None = None,
     seed: int | None = None,
-    compile: bool = True,
+    compile: bool | None = None,
     progress: bool = True,
     distributed: bool = True,
 ) -> History:
     """Train `model` on minibatches, and return the record.
 
     Args:
-        data: Arrays `(x, t)` or `(x1, x2, t)`, which may be memory-mapped; an iterable of such
-            batches; or a function that gives an iterable for each epoch's number.
-        loss: `loss(output, t)`. By default cross-entropy for labels and one-hot rows, else MSE.
+        data: Arrays `(x, t)` or `(x1, x2, t)`, which may be memory-mapped; `x` alone; a dict of
+            arrays; a Dataset; a DataLoader or other iterable of such batches; or a function that
+            gives an iterable for each epoch's number.
+        loss: `loss(output, t)`. By default the one that the model returns; else cross-entropy for
+            labels and one-hot rows, and MSE for quantities. Without targets, `loss(output)` or
+            `loss(output, x)`.
+        target: The key of the targets in dict batches, or False if all arrays are inputs.
         optimizer: By default Adam.
         epochs, steps: Whichever comes first ends the run. By default 10 epochs.
-        batch_size, shuffle, drop_last: How arrays are cut into batches.
+        batch_size, shuffle, drop_last: How arrays and Datasets are cut into batches.
         validation: Data to measure after each epoch, as "val", or several sets by name.
         metrics: Functions like `loss`, by name. By default accuracy, when classifying.
         scheduler, schedule_every: By default stepped each epoch, and `OneCycleLR` each step.
@@ -73,80 +86,119 @@ def fit(
         resume: If `checkpoint` exists, True goes on from it and False replaces it.
         on_epoch: Called with the history after each epoch.
         seed: Passed to `tk.manual_seed`, which decides shuffling and dropout.
-        compile: Whether steps run through `tk.jit`.
+        compile: Whether steps run through `tk.jit`. By default they do once that has paid off.
         distributed: Whether the ranks of an `mpiexec` job train one model together.
 
     Raises:
         NonFiniteLoss: With the cause, and with the model back at its last good weights.
     """
-    _check_counts(epochs=epochs, steps=steps, patience=patience, checkpoint_every=checkpoint_every)
+    for name, count in {
+        "epochs": epochs,
+        "steps": steps,
+        "patience": patience,
+        "checkpoint_every": checkpoint_every,
+    }.items():
+        if count is not None:
+            check_count(name, count)
     _check_kinds(loss, optimizer, scheduler)
     ranks = world() if distributed else World()
-    source = source_of(data, model, batch_size, ranks.size > 1, drop_last)
-    if not isinstance(validation, Mapping):
-        validation = {} if validation is None else {"val": validation}
-    held_out = {n: source_of(d, model, batch_size, ranks.size > 1) for n, d in validation.items()}
-    if any(part.single_pass for part in held_out.values()) or (
-        source.single_pass and (epochs or 1) > 1
-    ):
-        raise ValueError("A generator lasts one epoch. Pass a list, or a function of the epoch.")
-    epochs = 1 if source.single_pass else epochs or (None if steps else 10)
+    options = options_for(model, batch_size, lazy=ranks.size > 1)
+    _check_members(model)
     path = _checkpoint_path(checkpoint, checkpoint_every, resume)
     resuming = _is_resuming(path, resume, ranks)
+    with _seeded(seed), ExitStack() as sources:
+        options = options._replace(seed=ranks.gather(draw_seed())[0])
+        cutting = options._replace(shuffle=shuffle, drop_last=drop_last)
+        source = source_of(data, lambda item: form_of(item, model, target), cutting)
+        sources.callback(source.close)
+        held_out = _validation_sets(validation, source.form, options)
+        for part in held_out.values():
+            sources.callback(part.close)
+        if any(part.single_pass for part in held_out.values()) or (
+            source.single_pass and (epochs or 1) > 1
+        ):
+            raise ValueError(
+                "A generator lasts one epoch. Pass a list, or a function of the epoch."
+            )
+        epochs = 1 if source.single_pass else epochs or (None if steps else 10)
 
-    _check_nothing_is_left_out(model)
-    loss = default_loss(model, source) if loss is None else loss
-    metrics = default_metrics(loss) if metrics is None else metrics
-    if optimizer is None:
-        optimizer = _default_optimizer(model, loss) if scheduler is None else scheduler.optimizer
-    _check_ownership(model, optimizer, scheduler)
-    if seed is not None:
-        tk.manual_seed(seed)
-    shuffle_seed = ranks.gather(int(tk.random.generator().integers(2**63)))[0]
-    if isinstance(source, Arrays) and shuffle:
-        source.seed = shuffle_seed
-    sharder = None
-    if isinstance(optimizer, DistributedOptimizer):
-        clip_norm, optimizer = clip_norm or optimizer.clip_norm, optimizer.optimizer
-    if ranks.size > 1:
-        _check_same_data(source, ranks)
-        ranks.broadcast([*model.parameters(), *model.buffers()])
-        optimizer = DistributedOptimizer(optimizer, clip_norm=clip_norm, loss=loss)
-        sharder = optimizer.sharder
+        loss = default_loss(model, source) if loss is None else loss
+        metrics = default_metrics(loss) if metrics is None else metrics
+        if optimizer is None:
+            optimizer = (
+                _default_optimizer(model, loss) if scheduler is None else scheduler.optimizer
+            )
+        _check_ownership(model, optimizer, scheduler)
+        sharder = None
+        if isinstance(optimizer, DistributedOptimizer):
+            clip_norm, optimizer = clip_norm or optimizer.clip_norm, optimizer.optimizer
+        if ranks.size > 1:
+            _check_same_data(source, ranks)
+            ranks.broadcast([*model.parameters(), *model.buffers()])
+            optimizer = DistributedOptimizer(optimizer, clip_norm=clip_norm, loss=loss)
+            sharder = optimizer.sharder
 
-    stepwise = scheduler if _steps_each_batch(scheduler, schedule_every) else None
-    objective = Objective(model, loss, metrics, sharder)
-    watching = patience is not None or isinstance(scheduler, ReduceLROnPlateau)
-    monitor = monitor or (f"{list(held_out)[-1]}_loss" if held_out else "loss")
-    run = Run(
-        stepper=Stepper(objective, optimizer, stepwise, clip_norm, compile),
-        source=source,
-        validation=held_out,
-        evaluator=Evaluator(Objective(model, loss, metrics, sharder), ranks, compile),
-        scheduler=scheduler,
-        ranks=ranks,
-        epochs=epochs or math.inf,
-        steps=steps or math.inf,
-        monitor=monitor,
-        sign=_sign(monitor, mode, scheduler, held_out, metrics) if watching else 1,
-        patience=patience,
-        checkpoint=path,
-        checkpoint_every=checkpoint_every,
-        on_epoch=on_epoch,
-    )
-    if path is not None and resuming:
-        run.resume(path)
-    total = min(filter(None, [steps, (epochs or 0) * (source.length or 0)]), default=None)
-    shown = progress and ranks.rank == 0
-    with in_mode(model, training=True), reporting(run.history, total, shown) as report:
-        run.train(report)
+        stepwise = scheduler if _steps_each_batch(scheduler, schedule_every) else None
+        objective = Objective(model, source.form, loss, metrics, sharder)
+        watching = patience is not None or isinstance(scheduler, ReduceLROnPlateau)
+        monitor = monitor or (f"{list(held_out)[-1]}_loss" if held_out else "loss")
+        settings = {}
+        if path is not None:
+            settings = data_settings(source, held_out, objective)
+            settings |= optimizer_settings(optimizer, scheduler)
+            settings |= {"shuffle": shuffle, "schedule_every": "step" if stepwise else "epoch"}
+            settings |= {} if seed is None else {"seed": ranks.gather(seed)[0]}
+            settings |= {"monitor": monitor} if watching else {}
+        budget = Budget()
+        compiling = budget if compile is None else bool(compile)
+        run = Run(
+            stepper=Stepper(objective, optimizer, stepwise, clip_norm, compiling, ranks),
+            source=source,
+            validation=held_out,
+            evaluator=Evaluator(
+                Objective(model, source.form, loss, metrics, sharder), ranks, compiling
+            ),
+            scheduler=scheduler,
+            ranks=ranks,
+            epochs=epochs or math.inf,
+            steps=steps or math.inf,
+            monitor=monitor,
+            sign=_sign(monitor, mode, scheduler, held_out, metrics) if watching else 1,
+            patience=patience,
+            checkpoint=path,
+            checkpoint_every=checkpoint_every,
+            on_epoch=on_epoch,
+            budget=budget,
+            settings=settings,
+        )
+        if path is not None and resuming:
+            run.resume(path)
+        total = min(filter(None, [steps, (epochs or 0) * (source.length or 0)]), default=None)
+        shown = progress and ranks.rank == 0
+        with in_mode(model, training=True), reporting(run.history, total, shown) as report:
+            run.train(report)
     return run.history
 
 
-def _check_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
-            raise ValueError(f"{name} must be a whole number from 1 up, but is {count!r}.")
+@contextmanager
+def _seeded(seed: int | None) -> Iterator[None]:
+    """As `tk.manual_seed`, but no other thread draws from the stream until the block ends."""
+    if seed is None:
+        yield
+        return
+    with tk.random.fork_rng():
+        tk.manual_seed(seed)
+        yield
+        state = tk.get_rng_state()
+    tk.set_rng_state(state)
+
+
+def _validation_sets(validation: Any, form: Form, options: Options) -> dict[str, Source]:
+    """A dict is one set if it has the keys of the training data, and else names several."""
+    keys = {path[0] for path in form.paths if path}
+    if not isinstance(validation, Mapping) or validation.keys() == keys != set():
+        validation = {} if validation is None else {"val": validation}
+    return {name: source_of(data, lambda _: form, options) for name, data in validation.items()}
 
 
 def _check_kinds(loss: object, optimizer: object, scheduler: object) -> None:
@@ -160,10 +212,17 @@ def _check_kinds(loss: object, optimizer: object, scheduler: object) -> None:
         raise TypeError(f"scheduler is an object such as {example}; not {scheduler!r}.")
 
 
-def _check_nothing_is_left_out(model: Module) -> None:
-    """A plain Tensor would be neither trained nor saved."""
+def _check_members(model: Module) -> None:
+    """No attribute may hide a method that is needed, and a plain Tensor would not be trained."""
+    for _, module in model.named_modules():
+        for name in vars(module).keys() & _NEEDED_METHODS:
+            if isinstance(value := getattr(module, name), Module) or not callable(value):
+                raise TypeError(
+                    f"{type(module).__name__}.{name} hides the method Module.{name}(), which "
+                    "training needs. Rename the attribute."
+                )
     known = {*model.parameters(), *model.buffers()}
-    for module in model.modules():
+    for _, module in model.named_modules():
         for name, tensor in module._own(tk.Tensor):
             if tensor.requires_grad and tensor.is_leaf and tensor not in known:
                 raise TypeError(
@@ -204,7 +263,7 @@ def _is_resuming(path: Path | None, resume: bool | None, ranks: World) -> bool:
 
 
 def _check_ownership(model: Module, optimizer: Optimizer, scheduler: LRScheduler | None) -> None:
-    if not any(param.requires_grad and param in optimizer.state for param in model.parameters()):
+    if set(parameters_of(optimizer)).isdisjoint(p for p in model.parameters() if p.requires_grad):
         raise ValueError("The optimizer has none of this model's trainable parameters.")
     if scheduler is not None and scheduler.optimizer.param_groups is not optimizer.param_groups:
         raise ValueError("The scheduler belongs to another optimizer.")

@@ -13,7 +13,7 @@ from nn.layers import CrossEntropyLoss, NLLLoss
 from tinygrad_ko import Value
 
 #: `measure(output, target)` gives one number, the mean over a batch.
-Measure: TypeAlias = Callable[[Value, Value], Value]
+Measure: TypeAlias = Callable[..., Value]
 
 
 def accuracy(output: Value, target: Value) -> Value:

@@ -17,6 +17,15 @@ from tinygrad_ko import Array
 
 Item = TypeVar("Item")
 
+#: MPI counts the bytes of a message in 32 bits.
+_MOST_BYTES = 2**30
+
+
+def _pieces(array: Array) -> list[Array]:
+    """Views that together are the contiguous `array`, each fit for one message."""
+    flat, step = array.reshape(-1), _MOST_BYTES // array.itemsize
+    return [flat[start : start + step] for start in range(0, len(flat), step)]
+
 
 class World:
     """The processes that train together. This base is one process alone."""
@@ -88,8 +97,8 @@ class _MpiWorld(World):
 
     def sum(self, array: Array) -> Array:
         total = np.empty(array.shape, array.dtype)
-        array = np.ascontiguousarray(array)
-        self._join(self._ranks.Iallreduce(array, total))
+        for ours, summed in zip(_pieces(np.ascontiguousarray(array)), _pieces(total), strict=True):
+            self._join(self._ranks.Iallreduce(ours, summed))
         return total
 
     def gather(self, item: Item) -> list[Item]:
@@ -100,9 +109,15 @@ class _MpiWorld(World):
         if len(set(self.gather(tuple((t.shape, t.dtype.name) for t in tensors)))) > 1:
             raise ValueError("The ranks have built different models. All must run the same script.")
         for tensor in tensors:
-            values = np.array(tensor.numpy(), order="C")
-            self._join(self._ranks.Ibcast(values.reshape(-1).view(np.uint8)))
-            tensor.data = values
+            values = (
+                np.empty(tensor.shape, tensor.dtype)
+                if self.rank
+                else np.ascontiguousarray(tensor.numpy())
+            )
+            for piece in _pieces(values):
+                self._join(self._ranks.Ibcast(piece.view(np.uint8)))
+            if self.rank:
+                tensor.data = values
 
 
 @functools.cache

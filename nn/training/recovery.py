@@ -1,7 +1,8 @@
 """What `fit` does about a non-finite loss.
 
 A snapshot before every step would cost more than a small step does. So one is taken now and then,
-and after a failure the steps since are run again, this time watched closely.
+and after a failure the steps since are run again, this time watched closely. A large model
+has no snapshots: its steps refuse a bad update, so only the last step is run again.
 """
 
 from __future__ import annotations
@@ -50,12 +51,13 @@ def _steps(stepper: Stepper, legs: Sequence[Leg]) -> Iterator[_Step]:
 def recover(stepper: Stepper, legs: Sequence[Leg], history: History, ranks: World) -> NonFiniteLoss:
     """Leave the model with its last good weights, and explain what came after them."""
     earlier = step = None
-    what, cause = "The loss", "It did not recur on running the steps again."
+    what = "The loss or a gradient" if stepper.is_guarded else "The loss"
+    cause = "It did not recur on running the steps again."
     for latest in _steps(stepper, legs):
         earlier, step = step, latest
-        loss = stepper.step(*step.batch).item()
+        loss = stepper.step(*step.batch)
         if not (math.isfinite(loss) and stepper.has_finite_weights()):
-            what = "A weight" if math.isfinite(loss) else "The loss"
+            what = "A weight" if math.isfinite(loss) else what
             step.go_back()
             causes = ranks.gather(_explain(stepper.objective, step.batch))
             cause = next(filter(None, causes), _OVERFLOW)
@@ -71,10 +73,26 @@ def recover(stepper: Stepper, legs: Sequence[Leg], history: History, ranks: Worl
         kept = step if all(ranks.gather(math.isfinite(loss))) else earlier
         kept.go_back()
     del history.losses[kept.steps_before :]
-    error = NonFiniteLoss(
+    if not stepper.has_finite_weights() and stepper.is_guarded and history.losses:
+        return overflow(history)
+    return _error(
         f"{what} stopped being finite at step {step.steps_before + 1}, so training stopped. The "
-        f"model keeps its last good weights, from before step {kept.steps_before + 1}.\n{cause}"
+        f"model keeps its last good weights, from before step {kept.steps_before + 1}.\n{cause}",
+        history,
     )
+
+
+def overflow(history: History) -> NonFiniteLoss:
+    """For a guarded model whose update went wrong although its gradients were finite."""
+    return _error(
+        f"A weight stopped being finite by step {len(history.losses)}, so training stopped. The "
+        f"model is too large to keep earlier weights of, so load a checkpoint.\n{_OVERFLOW}",
+        history,
+    )
+
+
+def _error(message: str, history: History) -> NonFiniteLoss:
+    error = NonFiniteLoss(message)
     error.history = history
     return error
 
@@ -86,15 +104,14 @@ _OVERFLOW = "The update itself overflowed. Lower the learning rate, or clip the 
 def _explain(objective: Objective, batch: Batch) -> str | None:
     parts = objective.own_rows(batch)
     advice = _LOWER_THE_RATE
-    for index, part in enumerate(parts, 1):
+    for index, part in enumerate(parts):
         if not np.isfinite(part).all():
             what = "NaN" if np.isnan(part).any() else "infinity"
-            kind = "targets" if index == len(parts) else "inputs"
+            kind = "targets" if objective.form.is_target(index) else "inputs"
             advice = f"That batch has {what} among its {kind}. Fill in or drop such values."
     try:
         with tk.detect_anomaly():
-            *inputs, target = map(tk.Tensor, parts)
-            objective.loss(objective.model(*inputs), target).backward()
+            objective.forward(*parts)[0].backward()
     except tk.AnomalyError as anomaly:
         return f"{anomaly}\n{advice}"
     return None if advice is _LOWER_THE_RATE else advice

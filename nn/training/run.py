@@ -8,20 +8,23 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import tinygrad_ko as tk
 from nn.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from nn.training import checkpoints
-from nn.training.batches import Arrays, Source, checksum
+from nn.training.batches import Source
+from nn.training.budget import Budget, Costs
 from nn.training.checkpoint_format import CheckpointFile
 from nn.training.evaluation import Evaluator
 from nn.training.history import History
 from nn.training.mpi import World
-from nn.training.recovery import Leg, recover
+from nn.training.recovery import Leg, overflow, recover
+from nn.training.resuming import check_same, optimizer_settings
 from nn.training.stepping import Stepper
 from tinygrad_ko import Value
 
@@ -49,6 +52,8 @@ class Run:
     checkpoint: Path | None
     checkpoint_every: int | None
     on_epoch: Callable[[History], object] | None
+    budget: Budget
+    settings: dict[str, Any]  # as the run began
 
     history: History = field(default_factory=History)
     best_weights: dict[str, Value] = field(default_factory=dict)
@@ -70,6 +75,7 @@ class Run:
                 self.source.begin(len(history.epoch_ends), self._position)
                 while len(history.losses) < self.steps and self._run_leg():
                     report()
+                self._check_weights()
                 if len(history.losses) >= self.steps:
                     self._save()  # with the epoch still open, so that a longer run can go on
                     if self._position:
@@ -89,26 +95,35 @@ class Run:
         if batches is None:
             return False
         legs, step, schedule = self._legs, stepper.step, stepper.schedule
+        if stepper.is_guarded:
+            legs.clear()
         legs.append(Leg(stepper.snapshot(), batches, done))
         started = time.perf_counter()
         for batch in batches():
-            loss = step(*batch).item()
+            loss = step(*batch)
             if not math.isfinite(loss):
                 raise recover(stepper, legs, self.history, self.ranks)
             losses.append(loss)
             del legs[:-1]  # the leg before ended in weights that have now proved good
             if schedule is not None:
                 schedule()
-        if not stepper.has_finite_weights():
+        if not stepper.is_guarded and not stepper.has_finite_weights():
             raise recover(stepper, legs, self.history, self.ranks)
         pace = (time.perf_counter() - started) / (len(losses) - done) / self.ranks.size
         pace, interrupted = self.ranks.sum(np.array([pace, self._interrupted]))
-        self._leg_length = min(int(_LEG_SECONDS / (pace + 1e-6)) + 1, 16 * self._leg_length)
+        if not stepper.is_guarded:
+            self._leg_length = min(int(_LEG_SECONDS / (pace + 1e-6)) + 1, 16 * self._leg_length)
         if interrupted or (every and len(losses) % every == 0):
+            self._check_weights()
             self._save()
         if interrupted:
             raise KeyboardInterrupt
         return True
+
+    def _check_weights(self) -> None:
+        """For a guarded model, which is spared a look at them after each leg."""
+        if self.stepper.is_guarded and not self.stepper.has_finite_weights():
+            raise overflow(self.history)
 
     @contextmanager
     def _deferring_interrupts(self) -> Iterator[None]:
@@ -134,7 +149,7 @@ class Run:
     def _close_epoch(self) -> None:
         history, objective = self.history, self.stepper.objective
         means = {"": objective.take_means(self.ranks)}
-        self.ranks.broadcast(list(objective.model.buffers()))
+        self.ranks.broadcast([buffer for _, buffer in objective.model.named_buffers()])
         means |= {name: self.evaluator(source) for name, source in self.validation.items()}
         history.add_epoch(means)
         if self.patience is not None:
@@ -159,23 +174,17 @@ class Run:
         waited = len(self.history.epoch_ends) - 1 - best
         return self.patience is not None and waited >= self.patience
 
-    def _settings(self) -> dict[str, object]:
-        """What a resumed run must share with the saved one for its place and record to hold."""
-        return {
-            "data": self.source.summary,
-            "checksum of targets": checksum(self.source) if isinstance(self.source, Arrays) else 0,
-            "metrics": list(self.stepper.objective.metrics),
-            "validation": list(self.validation),
-        }
-
     def _save(self) -> None:
         if self.checkpoint is None:
             return
         history, objective = self.history, self.stepper.objective
         totals = self.ranks.sum(objective.totals.numpy())
         place = {
-            "settings": self._settings(),
-            "seed": getattr(self.source, "seed", None),
+            "settings": self.settings,
+            "present_settings": optimizer_settings(self.stepper.optimizer, self.scheduler),
+            "seed": self.source.seed,
+            "validation_seeds": {name: part.seed for name, part in self.validation.items()},
+            "budget": asdict(self.budget),
             "random_states": self.ranks.gather(tk.get_rng_state().item()),
             "history": {name: getattr(history, name) for name in _SAVED_HISTORY},
         }
@@ -201,9 +210,8 @@ class Run:
         if "fit" not in saved.metadata:
             raise ValueError(f"{path} was not written by fit. Use nn.load for its weights.")
         place = saved.metadata["fit"]
-        for name, ours in self._settings().items():
-            if (theirs := place["settings"].get(name, ours)) != ours:
-                raise ValueError(f"The run in {path} had as its {name} {theirs}, not {ours}.")
+        check_same(path, self.settings, place["settings"], place.get("present_settings", {}))
+        self.settings |= place["settings"]
         checkpoints.restore(saved, objective.model, self.stepper.optimizer, self.scheduler)
         for name in _SAVED_HISTORY:
             setattr(self.history, name, place["history"][name])
@@ -214,8 +222,11 @@ class Run:
             self.best_weights, self.history.best_epoch = {}, None
         elif not self.best_weights and self.history.epoch_ends:  # the waiting starts here
             self._keep_as_best()
-        if isinstance(self.source, Arrays):
-            self.source.seed = place["seed"]
+        self.source.seed = place["seed"]
+        for name, seed in place.get("validation_seeds", {}).items():
+            self.validation[name].seed = seed
+        vars(self.budget).update(place.get("budget", {}))
+        self.budget.costs = self.budget.costs and Costs(*self.budget.costs)
         rank, states = self.ranks.rank, place["random_states"]
         tk.manual_seed(states[rank % len(states)] + rank // len(states))
         objective.totals.data = arrays["totals"] * (rank == 0)

@@ -70,3 +70,13 @@ def test_batch_normalisation_trains_with_a_row_left_over_and_stays_frozen_if_it_
     module = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2).eval(), nn.Linear(2, 2))
     fitted = nn.NetClassifier(module, epochs=2).fit(x, x[:, 0] > 0).module_
     assert [layer.running_mean.numpy().any() for layer in fitted[:2]] == [True, False]
+
+
+def test_a_seeded_estimator_repeats_under_threads():
+    import joblib
+
+    def predictions():
+        return tables.NetRegressor(epochs=10, random_state=0).fit(X, Y).predict(X).tolist()
+
+    in_threads = joblib.Parallel(4, backend="threading")([joblib.delayed(predictions)()] * 4)
+    assert in_threads == [predictions()] * 4

@@ -161,6 +161,6 @@ def test_a_workbook_is_searched_for_the_sheet(read, tmp_path):
         table = tables.read_table(path, note=read.notes.append, **options)
         np.testing.assert_array_equal(preparer.transform(table), preparer.transform(clean))
         assert list(table.index) == [4, 5, 6, 7]
-    path.write_text(CLEAN)
+    path.write_text(CLEAN, "utf-8")
     with pytest.raises(tables.TableError, match="not a readable xlsx"):
         tables.read_table(path)

@@ -18,10 +18,14 @@ def results(rank):
     x, t = blobs(49)
     weighted = nn.CrossEntropyLoss(np.array([1.0, 5.0, 0.2]))
     cases = {
-        "compiled": ((x, t), {"batch_size": 16, "clip_norm": 0.5}),
+        "compiled": ((x, t), {"compile": True, "batch_size": 16, "clip_norm": 0.5}),
         "eager": ((x, t), {"batch_size": 15, "compile": False}),
-        "weighted": ((x, np.where(x[:, 3] > 0, -100, t)), {"loss": weighted, "batch_size": 7}),
+        "weighted": (
+            (x, np.where(x[:, 3] > 0, -100, t)),
+            {"loss": weighted, "batch_size": 7, "compile": True},
+        ),
         "summed": ((x, x[:, :3]), {"loss": nn.MSELoss(reduction="sum"), "batch_size": 16}),
+        "loader": (nn.data.DataLoader(nn.data.TensorDataset(x, t), 16, shuffle=True), {"seed": 0}),
         "stream": ([(x[:42], t[:42]), (x[42:], t[42:])], {"compile": False}),
     }
     for name, (data, options) in cases.items():
@@ -47,6 +51,15 @@ def results(rank):
 
 def agree(folder, rank):
     np.savez(folder / f"{rank}.npz", **results(rank))
+
+
+def huge(folder, rank):
+    """Messages of 2 GiB and a little more, whose bytes MPI cannot count."""
+    values = np.zeros(2**31 + 8, np.uint8)
+    values[[0, 2**30, -1]] = rank + 1
+    assert nn.world().sum(values)[[0, 1, 2**30, -1]].tolist() == [3, 0, 3, 3]
+    nn.world().broadcast([tensor := tk.Tensor(values.view(np.float32))])
+    assert tensor.numpy().view(np.uint8)[[0, 1, 2**30, -1]].tolist() == [1, 0, 1, 1]
 
 
 def resume(folder, rank):
@@ -83,6 +96,7 @@ def bad_row(spoil):
 
 JOBS = {
     "agree": agree,
+    "huge": huge,
     "resume": resume,
     "early": agree,
     "raise": fail(lambda: 1 / 0),

@@ -221,7 +221,7 @@ def test_early_stopping_keeps_the_best_weights_and_a_plateau_lowers_the_rate():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"data": X}, "tuple of inputs and then targets"),
+        ({"data": X}, "no targets, and the model gives no loss"),
         ({"data": (X, T[1:])}, r"\(50, 4\) and \(49,\)"),
         ({"data": (X[:0], T[:0])}, "at least one"),
         ({"data": (X, T.astype(str))}, "must hold numbers"),
@@ -291,7 +291,8 @@ def test_a_model_that_writes_to_its_input_leaves_the_data_alone(compile):
 def test_the_default_loss_is_not_misled_by_sorted_rows():
     tags = (X[:, :3] > 0).astype(float)
     order = np.argsort(tags.sum(1) != 1, kind="stable")
-    assert list(fit(network(), (X[order], tags[order]), batch_size=8, epochs=1)) == ["loss"]
+    with pytest.raises(ValueError, match="Targets of 0 and 1"):
+        fit(network(), (X[order], tags[order]), batch_size=8, epochs=1)
 
 
 def test_patience_may_be_added_or_dropped_on_resuming(tmp_path):

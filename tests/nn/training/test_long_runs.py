@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 
 import nn
 from tests.nn.training.problems import blobs, network, stateful_run, weights
+from tinygrad_ko.compiler.function import Compiled
 
 ROOT = Path(__file__).parents[3]
 
@@ -35,8 +37,9 @@ def test_a_run_in_pieces_has_the_bits_of_a_whole_one(path, compile):
     assert_same_run(pieces, stateful_run(steps=23, **options))
 
 
-def test_a_run_saved_in_format_1_resumes(path):
-    path.write_bytes(Path(__file__).with_name("format_1_run.safetensors").read_bytes())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_saved_in_each_format_resumes(path, version):
+    path.write_bytes(Path(__file__).with_name(f"format_{version}_run.safetensors").read_bytes())
     saved = nn.read_checkpoint(path).arrays["step_loss"]
     _, history = stateful_run(epochs=3, patience=5, checkpoint=path, resume=True, compile=False)
     assert len(saved) == 7 and list(history.step_loss[:7]) == list(saved)
@@ -83,6 +86,95 @@ def test_an_earlier_run_is_neither_replaced_nor_misread_by_accident(path):
         stateful_run(resume=True, batch_size=25, **options)
     assert path.read_bytes() == before
     assert len(stateful_run(resume=False, steps=1, **options)[1].step_loss) == 1
+
+
+@pytest.fixture
+def compiled_calls(monkeypatch):
+    """Has an entry for each call that `fit` makes to compiled code."""
+    calls, call = [], Compiled.__call__
+    monkeypatch.setattr(Compiled, "__call__", lambda *args: (calls.append(1), call(*args))[1])
+    return calls
+
+
+def test_by_default_the_same_steps_are_compiled_however_the_run_is_cut(
+    path, monkeypatch, compiled_calls
+):
+    monkeypatch.setattr(nn.training.budget, "_EAGER_STEP", 0.1)
+    options = {"validation": blobs(20, 1), "batch_size": 16}
+    whole, count = stateful_run(steps=40, **options), len(compiled_calls)
+    assert 10 < count < 55
+    for steps in (4, 8, 12, 16, 28, 40):
+        pieces = stateful_run(steps=steps, checkpoint=path, resume=True, **options)
+    assert_same_run(pieces, whole)
+    assert len(compiled_calls) >= 2 * count  # each piece also ends by validating
+
+
+def test_by_default_nothing_is_compiled_that_has_not_paid_off(compiled_calls):
+    nn.fit(network(), [blobs(rows) for rows in range(5, 30)], progress=False)
+    model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(200)])
+    nn.fit(model, blobs(), progress=False)
+    assert not compiled_calls
+
+
+def run_with(path, lr=0.1, betas=(0.9, 0.99), kind="Adam", length=9, noise=0, **options):
+    model, (x, t) = network(), blobs()
+    x[17, 2] += noise
+    optimizer = getattr(nn.optim, kind)(model.parameters(), lr, betas)
+    scheduler = length and nn.optim.lr_scheduler.CosineAnnealingLR(optimizer, length)
+    settings = {"epochs": 2, "batch_size": 16, "validation": blobs(9), "seed": 0, **options}
+    parts = {"optimizer": optimizer, "scheduler": scheduler, "checkpoint": path, "resume": True}
+    return nn.fit(model, (x, t), progress=False, **parts, **settings)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lr": 0.2}, "lr 0.1, not 0.2"),
+        ({"betas": (0.5, 0.99)}, r"betas \[0.9, 0.99\], not \[0.5"),
+        ({"kind": "AdamW"}, "optimizer Adam, not AdamW"),
+        ({"length": 20}, "schedule's T_max 9, not 20"),
+        ({"length": None}, "schedule's kind CosineAnnealingLR, not None"),
+        ({"schedule_every": "step"}, "schedule_every epoch, not step"),
+        ({"noise": 0.01}, "checksums of inputs"),
+        ({"validation": blobs(9, 1)}, "checksums of the set val"),
+        ({"shuffle": False}, "shuffle True, not False"),
+        ({"drop_last": True}, "number of batches 4, not 3"),
+        ({"seed": 1}, "seed 0, not 1"),
+        ({"loss": nn.CrossEntropyLoss(label_smoothing=0.1)}, "loss cross_entropy, not"),
+    ],
+)
+def test_resuming_with_other_settings_names_the_difference(path, change, message):
+    run_with(path)
+    with pytest.raises(ValueError, match=message):
+        run_with(path, epochs=3, **change)
+    assert len(run_with(path, epochs=3)["loss"]) == 3
+
+
+@pytest.mark.parametrize("mover", ["OneCycleLR", "ReduceLROnPlateau", "on_epoch"])
+@pytest.mark.parametrize("same_objects", [False, True])
+def test_a_rate_that_the_run_itself_has_moved_is_no_difference(path, mover, same_objects):
+    def make():
+        optimizer = nn.optim.Adam((model := network()).parameters(), 0.1)
+        if mover == "on_epoch":
+            group = optimizer.param_groups[0]
+            return model, {"optimizer": optimizer, "on_epoch": lambda _: group.update(lr=0.01)}
+        arguments = (0.1, 9) if mover == "OneCycleLR" else ("min", 0.5, 0, 0.9)
+        return model, {"scheduler": getattr(nn.optim.lr_scheduler, mover)(optimizer, *arguments)}
+
+    model, options = make()
+    for epochs in (3, 5, 7):
+        model, options = (model, options) if same_objects else make()
+        options |= {"checkpoint": path, "resume": True, "progress": False}
+        assert len(nn.fit(model, blobs(), epochs=epochs, **options)["loss"]) == epochs
+
+
+def test_seeded_runs_in_threads_are_those_of_one_thread():
+    models = [network(nn.Dropout(0.3)) for _ in range(4)]
+    options = {"seed": 3, "batch_size": 5, "progress": False}
+    nn.fit(models[0], blobs(), **options)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda model: nn.fit(model, blobs(), **options), models[1:]))
+    assert all((weights(model) == weights(models[0])).all() for model in models)
 
 
 @pytest.mark.slow

@@ -51,6 +51,14 @@ def test_ranks_reach_the_weights_of_one_process(mpiexec, alone, tmp_path, ranks)
             np.testing.assert_array_equal(other[name], first[name])
 
 
+@pytest.mark.slow
+def test_a_parameter_of_2_gib_travels(mpiexec, tmp_path):
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 20 << 30:
+        pytest.skip("needs 20 GB of memory")
+    done = mpiexec(2, "-m", on_ranks.__name__, "huge", tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
 def test_ranks_resume_with_the_same_bits(mpiexec, tmp_path):
     done = mpiexec(2, "-m", on_ranks.__name__, "resume", tmp_path)
     assert done.returncode == 0, done.stderr
