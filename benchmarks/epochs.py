@@ -24,7 +24,7 @@ def epoch_ends(engine, workload, x, t):
         model = build_model(nn, workload.layers)
         kind = nn.optim.Adam if workload.optimizer == "adam" else nn.optim.SGD
         optimizer = kind(model.parameters(), lr=LEARNING_RATES[workload.optimizer])
-        settings = {"epochs": EPOCHS, "batch_size": size, "progress": False}
+        settings = {"epochs": EPOCHS, "batch_size": size, "progress": False, "compile": True}
         nn.fit(
             model,
             (x, t),

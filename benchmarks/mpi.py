@@ -34,6 +34,7 @@ def measure():
         batch_size=WORKLOAD.batch[0],
         epochs=EPOCHS,
         progress=False,
+        compile=True,
         on_epoch=lambda _: ends.append(time.perf_counter()),
     )
     gradients = np.ones(sum(p.size for p in model.parameters()), np.float32)

@@ -6,10 +6,10 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
-from tinygrad_ko.torch import Generator
 
 import tinygrad_ko as tk
 from nn import data
+from tinygrad_ko.torch import Generator
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 
