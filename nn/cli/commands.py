@@ -1,5 +1,6 @@
 """The commands and their options, and errors as single lines."""
 
+import io
 import os
 import sys
 import time
@@ -145,6 +146,8 @@ def _fail(message: str, status: int) -> NoReturn:
 def main(arguments: list[str] | None = None) -> NoReturn:
     """Run `tinygrad-ko`, by default with the program's arguments."""
     arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a table's names may not fit its encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(arguments, prog_name="tinygrad-ko", standalone_mode=False)
         sys.stdout.flush()

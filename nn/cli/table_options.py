@@ -29,7 +29,8 @@ class FileOptions:
     encoding: Annotated[str, _option("The file's encoding, such as cp949.", "NAME")] = "utf-8"
     sheet: Annotated[str | None, _option("The sheet of a workbook.", "NAME")] = None
     decimal: Annotated[str | None, _option("The decimal mark, where unclear.", ".|,")] = None
-    dates: Annotated[str | None, _option("day-first or month-first.", "ORDER")] = None
+    dates: Annotated[str | None, _option("day-first, month-first or year-first.", "ORDER")] = None
+    earliest_year: Annotated[int | None, _option("For years of two digits.", "YEAR")] = None
 
     def read(
         self, path: Path, expect: list[str], as_text: list[str], note: Callable[[str], object]

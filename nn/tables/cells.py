@@ -1,7 +1,7 @@
 """What the readers of labels, numbers and dates share: names, marks for missing, and errors.
 
 Each reader looks at a distinct value once. `read_table` leaves what it learnt about the file
-(`source`, `decimal`, `dates`) in the `attrs` of the DataFrame, which its columns inherit.
+(`source`, `decimal`, `dates`, `earliest_year`) in the DataFrame's `attrs`; columns inherit them.
 """
 
 from __future__ import annotations
@@ -93,9 +93,10 @@ class Reading(NamedTuple):
 
     values: Array
     stray: Array
-    style: str = ""  # the unit beside the numbers, or the order of day and month
+    style: str = ""  # the unit beside the numbers, or the order of day, month and year
     padded: bool = False  # whether some are written like 007
     doubt: TableError | None = None  # to raise if these values are to be used
+    has_short_years: bool = False  # whether some dates are written like 04/03/22
 
 
 def checked(column: pd.Series, reading: Reading, expected: str, remedy: str = "") -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from nn.tables.cells import Reading, checked, listing, tidy
-from nn.tables.dates import holds_dates, read_dates
+from nn.tables.dates import Known, holds_dates, read_dates
 from nn.tables.labels import match_labels, read_labels
 from nn.tables.numbers import checked_numbers, is_meant_as_numbers, read_numbers
 from tinygrad_ko import Array
@@ -38,6 +38,9 @@ class Column:
     categories: list[str | None] = field(default_factory=list)
     #: Whether rare categories were left without an indicator.
     pools_rare: bool = False
+    #: Of dates: the first and last day in training, and whether years had two digits there.
+    span: list[float] = field(default_factory=list)
+    has_short_years: bool = False
 
     def measure_names(self) -> list[str]:
         """The features that are standardised."""
@@ -55,7 +58,8 @@ class Column:
             places = match_labels(column, self.categories, marks)
             return [], places if self.pools_rare else np.where(places < 0, -2, places)
         if self.kind == "date":
-            values = checked(column, read_dates(column, marks, self.style), "a date")
+            known = Known(self.style, self.span, self.has_short_years)
+            values = checked(column, read_dates(column, marks, known), "a date")
         else:
             reading = read_numbers(column, marks, self.style)
             values = checked_numbers(column, reading, _NUMBER_REMEDY)
@@ -82,6 +86,9 @@ def decide(
         reading = read_dates(column, marks)
         values = checked(column, reading, "a date", ", or name the column in --drop")
         plan = Column(name, "date", style=reading.style, cycles=_cycles(values))
+        if not np.isnan(values).all():
+            plan.span = [float(np.nanmin(values)), float(np.nanmax(values))]
+        plan.has_short_years = reading.has_short_years
         plan.remark = ", ".join(["standardised time", *(f"place in the {c}" for c in plan.cycles)])
     else:
         reading = read_numbers(column, marks)

@@ -1,4 +1,4 @@
-"""Telling a table from what surrounds it: titles above its header, totals and remarks below."""
+"""Telling a table from what surrounds it: titles above its header, units and remarks below."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from nn.tables.cells import Note, TableError, is_blank, listing, name_key, tidy
+from nn.tables.cells import Note, TableError, is_blank, is_missing_mark, listing, name_key, tidy
+from nn.tables.dates import holds_dates
 from nn.tables.numbers import read_numbers
 
 Rows = Sequence[Sequence[str]]
 
 HEAD_ROWS = 200  # the layout is judged from these
-_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|합 ?계|총 ?계|총합|계):?", re.I)
+_BRACKETED = re.compile(r"[(\[].*[)\]]")
 
 
 def columns_below(head: Rows, header: int) -> list[tuple[str, ...]]:
@@ -80,7 +81,7 @@ def without_repeated_headers(table: pd.DataFrame, note: Note) -> pd.DataFrame:
 
 
 def without_footer(table: pd.DataFrame, note: Note) -> pd.DataFrame:
-    """Less the empty rows, remarks and totals at the end."""
+    """Less the empty rows and remarks at the end."""
 
     def filled(position: int) -> list[bool]:
         return [not is_blank(cell) for cell in table.iloc[position]]
@@ -101,16 +102,45 @@ def without_footer(table: pd.DataFrame, note: Note) -> pd.DataFrame:
             not is_blank(cell) and " " in str(cell) for cell in table.iloc[start:end, 0]
         ):
             end = start
-    if end > 2 and _ends_in_total(table.iloc[:end]):
-        end -= 1
     if end < len(table):
         rows = listing(table.index[end:])
-        note(f"Skipped the totals, remarks or empty cells below the table (row {rows}).")
+        note(f"Skipped the remarks or empty cells below the table (row {rows}).")
     return table.iloc[:end]
 
 
-def _ends_in_total(table: pd.DataFrame) -> bool:
-    if not any(_TOTAL.fullmatch(tidy(cell)) for cell in table.iloc[-1]):
-        return False
-    columns = (read_numbers(table[name]).values for name in table)
-    return any(v[-1] and np.isclose(v[-1], np.nansum(v[:-1]), rtol=1e-3, atol=0) for v in columns)
+def without_units(table: pd.DataFrame, note: Note) -> pd.DataFrame:
+    """Less the rows under the header that give units or types: words above the numbers."""
+    skipped = 0
+    while skipped < 2 and _describes(table.iloc[skipped : skipped + 50]):
+        skipped += 1
+    if skipped:
+        note(f"Skipped the units under the header (row {listing(table.index[:skipped])}).")
+    return table.iloc[skipped:]
+
+
+def _describes(head: pd.DataFrame) -> bool:
+    """Whether the first row of `head` describes the columns, as opposed to being one more row."""
+    above_numbers = bracketed = 0
+    above_text: list[bool] = []  # whether the word stands out from a column of categories
+    for name in head if len(head) > 1 else ():
+        column = head[name]
+        first = "" if is_blank(column.iloc[0]) else tidy(column.iloc[0])
+        if is_missing_mark(first):
+            continue
+        reading = read_numbers(column)
+        if np.isfinite(reading.values[0]) or holds_dates(column.iloc[:1]):
+            return False
+        below = [tidy(cell) for cell in column.iloc[1:]]
+        is_bracketed = bool(_BRACKETED.fullmatch(first))
+        if first in below or (
+            re.search(r"(?<![^\s<>~≈])\d(?![/\d]*/)", first) and not is_bracketed
+        ):
+            return False  # as with "about 2" and "<5", but not "m2" and "1/s"
+        bracketed += is_bracketed
+        if np.isfinite(reading.values).sum() >= reading.stray.sum() or holds_dates(column.iloc[1:]):
+            above_numbers += 1
+        elif not is_bracketed:
+            above_text.append(2 * len(set(below)) <= len(below))
+    if above_text:
+        return above_numbers > 2 or (above_numbers > 1 and all(above_text))
+    return above_numbers > 0 and (head.shape[1] > 1 or bracketed > 0)

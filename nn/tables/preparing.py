@@ -19,7 +19,7 @@ from nn.tables.cells import Note, TableError, cell_error, is_blank, listing, req
 from nn.tables.columns import Column, decide
 from tinygrad_ko import Array
 
-_FORMAT = 1
+_FORMAT = 2  # format 1 had no `span` and `has_short_years` in its columns
 
 
 def centre_and_scale(values: Array) -> tuple[Array, Array]:

@@ -141,3 +141,18 @@ def test_real_tables(cli, real_data, file, target, score, least):
     path = real_data / "tables" / file
     cli("train", "--data", path, "--target", target, "--folds", 5, "--out", "run")
     assert json.loads(Path("run/metrics.json").read_text("utf-8"))[score] >= least
+
+
+def test_a_model_of_format_2_still_predicts():
+    model = tables.TableModel.load(Path(__file__).with_name("table_format_2.safetensors"))
+    new = pd.DataFrame({"born": ["06/15/60", "01/02/90"]})
+    assert model.predict(new).age.tolist() == pytest.approx([60, 30], abs=1)
+
+
+def test_names_that_the_outputs_encoding_lacks_do_not_stop_training(table, tmp_path, monkeypatch):
+    table.to_csv(tmp_path / "data.csv", index=False)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdout", screen := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    with pytest.raises(SystemExit) as stop:
+        main(["train", "--data", "data.csv", "--target", "price", "--steps", "5"])
+    assert stop.value.code == 0 and rb"\ub3c4\uc2dc: category" in screen.buffer.getvalue()

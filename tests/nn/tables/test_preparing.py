@@ -111,7 +111,7 @@ def test_state_is_arrays_and_json(table):
     copy = tables.TablePreparer.from_state(arrays, json.loads(json.dumps(data)))
     np.testing.assert_array_equal(copy.transform(table), preparer.transform(table))
     with pytest.raises(tables.TableError, match="newer release"):
-        tables.TablePreparer.from_state(arrays, {**data, "format": 2})
+        tables.TablePreparer.from_state(arrays, {**data, "format": 3})
 
 
 def test_new_rows_may_differ_from_the_training_rows(table):
@@ -227,3 +227,58 @@ def test_a_missing_extra_gets_its_install_command():
 def test_durations_are_numbers():
     table = pd.DataFrame({"wait": pd.to_timedelta([1, None, 3], "h")})
     assert tables.TablePreparer().fit(table).arrays_["centre"].tolist() == [7200]
+
+
+def written(days, form):
+    return pd.DataFrame({"day": pd.to_datetime(days).strftime(form)})
+
+
+YEAR_2022 = pd.date_range("2022-01-01", "2022-12-31", freq="4D")
+BIRTHDAYS = ["1960-06-15", "1948-01-20", "1985-12-31", "2003-07-04"]
+
+
+@pytest.mark.parametrize(
+    ("days", "trained_as", "new", "form"),
+    [
+        (YEAR_2022, "%Y-%m-%d", ["2022-03-04"], "%y-%m-%d"),
+        (YEAR_2022, "%d/%m/%Y", ["2022-03-04"], "%y-%m-%d"),
+        (YEAR_2022, "%d/%m/%Y", ["2022-03-04"], "%d/%m/%y"),
+        (YEAR_2022, "%y-%m-%d", ["2022-03-04", "2029-01-22"], "%y-%m-%d"),
+        (YEAR_2022, "%d/%m/%y", ["2004-03-22"], "%d/%m/%y"),
+        (BIRTHDAYS, "%Y-%m-%d", ["1960-06-15"], "%m/%d/%y"),
+        (BIRTHDAYS, "%m/%d/%y", ["1939-06-15", "2010-01-02"], "%m/%d/%y"),
+        (BIRTHDAYS, "%d-%b-%y", ["1960-06-15"], "%d-%b-%y"),
+    ],
+)
+def test_years_of_two_digits_are_read_as_the_training_rows_suggest(days, trained_as, new, form):
+    preparer = tables.TablePreparer().fit(written(days, trained_as))
+    preparer = tables.TablePreparer.from_state(
+        preparer.state()[0], json.loads(json.dumps(preparer.state()[1]))
+    )
+    expected = tables.TablePreparer().fit(written(days, "%Y-%m-%d"))
+    np.testing.assert_array_equal(
+        preparer.transform(written(new, form)), expected.transform(written(new, "%Y-%m-%d"))
+    )
+
+
+@pytest.mark.parametrize(
+    ("cell", "message", "option", "day"),
+    [
+        ("22-03-04", "--dates year-first", {"dates": "year-first"}, "2022-03-04"),
+        ("22-03-04", "--dates day-first", {"dates": "day-first"}, "2004-03-22"),
+        ("06/15/60", "--earliest-year", {"earliest_year": 1930}, "1960-06-15"),
+        ("15-Jun-60", "--earliest-year", {"earliest_year": 2000}, "2060-06-15"),
+    ],
+)
+def test_years_of_two_digits_that_nothing_settles_need_an_option(cell, message, option, day):
+    table = pd.DataFrame({"day": [cell]})
+    with pytest.raises(tables.TableError, match=message):
+        tables.TablePreparer().fit(table)
+    table.attrs.update(option)
+    assert np.datetime64(int(read_dates(table["day"]).values[0]), "D") == np.datetime64(day)
+
+
+def test_a_short_date_that_fits_the_training_rows_in_two_ways_is_refused():
+    preparer = tables.TablePreparer().fit(written(["2003-01-31", "2023-01-31"], "%d/%m/%Y"))
+    with pytest.raises(tables.TableError, match="--dates day-first or --dates year-first"):
+        preparer.transform(pd.DataFrame({"day": ["22-03-04"]}))

@@ -1,6 +1,8 @@
 """Files as people save them give the clean file's features, or an error that names the cause."""
 
+import re
 import unicodedata
+import zipfile
 
 import numpy as np
 import pytest
@@ -68,6 +70,19 @@ SAME_TABLE = {
     "separator after the header only": CLEAN.replace("kind", "kind,"),
     "bare separators below": CLEAN + ",,,\n,,,\n",
     "total": CLEAN + "Total,1250,1222,\n",
+    "total without a label": CLEAN + ",1250,1222,\n",
+    "total in another language": CLEAN + "Итого,1250,1222,\n",
+    "total of one column": CLEAN + ",,1222,\n",
+    "total and average": CLEAN + "Total,1250,1222,\nAverage,416.67,305.5,\n",
+    "total first": text_of([ROWS[0], ["합계", "1250", "1222", ""], *ROWS[1:]]),
+    "subtotals": text_of(
+        [*ROWS[:3], ["Subtotal", "1232.25", "1203", ""], *ROWS[3:], ["Subtotal", "17.75", "19", ""]]
+    )
+    + ",1250,1222,\n",
+    "units": text_of([ROWS[0], ["", "g", "1/s", "-"], *ROWS[1:]]),
+    "units in brackets": text_of([ROWS[0], ["(name)", "(kg)", "[10^3]", ""], *ROWS[1:]]),
+    "one unit": text_of([ROWS[0], ["", "kg/m2", "", ""], *ROWS[1:]]),
+    "types": text_of([ROWS[0], ["text", "float", "int", "text"], *ROWS[1:]]),
     "remark": CLEAN + "\nSource: our own\n",
     "padded remark": CLEAN + ",,,\nSource: our own,,,\n",
     "minus sign": CLEAN.replace("-2.25", "−２.25"),
@@ -86,7 +101,9 @@ def test_a_saved_file_gives_the_clean_features(read, text, expect):
     np.testing.assert_array_equal(features, preparer.transform(clean))
 
 
-@pytest.mark.parametrize(("name", "row"), [("title", "1"), ("total", "6"), ("remark", "7")])
+@pytest.mark.parametrize(
+    ("name", "row"), [("title", "1"), ("total", "6"), ("remark", "7"), ("units", "2")]
+)
 def test_what_is_skipped_is_told(read, name, row):
     read(SAME_TABLE[name])
     assert len(read.notes) == 1 and f"(row {row})" in read.notes[0]
@@ -94,6 +111,23 @@ def test_what_is_skipped_is_told(read, name, row):
 
 def test_a_last_row_that_only_reads_total_stays(read):
     assert len(read(CLEAN + "Total,5,6,a\n")) == 5
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x\n1\n2\n3\n",
+        "x,y\n1,a\n2,b\n3,\n",
+        "x,y,z\n1,5,a\n2,1,b\n4,2,a\n1,3,b\n8,4,\n",
+        "x,y\n0,a\n0,b\n5,a\n0,b\n0,a\n5,\n",
+        "name,age,size\nBob,unknown,unknown\nAnn,3,4\nEve,5,7\n",
+        "x,y\nabout 2,\n1,a\n5,b\n",
+        "x,y\n,\n1,2\n5,7\n",
+        "x,y\nmean,4\nmax,9\nsum,2\nmean,1\n",
+    ],
+)
+def test_rows_that_only_resemble_totals_or_units_stay(read, text):
+    assert len(read(text)) == text.count("\n") - 1
 
 
 def test_rows_keep_their_numbers_and_an_all_missing_row_is_a_row(read):
@@ -164,3 +198,34 @@ def test_a_workbook_is_searched_for_the_sheet(read, tmp_path):
     path.write_text(CLEAN, "utf-8")
     with pytest.raises(tables.TableError, match="not a readable xlsx"):
         tables.read_table(path)
+
+
+def test_formulas_need_values_and_hidden_sheets_need_no_naming(tmp_path):
+    import openpyxl
+
+    book, path = openpyxl.Workbook(), tmp_path / "book.xlsx"
+    for state in ("visible", "hidden", "veryHidden"):
+        sheet = book.active if state == "visible" else book.create_sheet(state)
+        sheet.sheet_state = state
+        for row in (["a", "b"], [state, 1], ["x", 5]):
+            sheet.append(row)
+    book["hidden"]["C2"] = "=1+1"
+    book.save(path)
+    assert tables.read_table(path, note=str)["a"].tolist() == ["visible", "x"]
+    book.active["B3"] = "=B2*2"
+    book.save(path)
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+
+    def read_with(value):
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, part in parts.items():
+                archive.writestr(
+                    name, re.sub(rb"(B2\*2</f>)(<v ?/>|<v></v>)", rb"\1" + value, part)
+                )
+        return tables.read_table(path, note=str)["b"].tolist()
+
+    assert read_with(b"<v>2</v>") == ["1", "2"]
+    for placeholder in (b"<v/>", b"<v>0</v>"):
+        with pytest.raises(tables.TableError, match="'B3' has never been calculated"):
+            read_with(placeholder)
