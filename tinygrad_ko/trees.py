@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from inspect import ismemberdescriptor
 from itertools import repeat
 from types import NoneType
 from typing import Any, NamedTuple
@@ -32,9 +34,13 @@ class Structure(NamedTuple):
         if self.kind is NoneType:
             return None
         items = [child._build(leaves) for child in self.children]
-        if issubclass(self.kind, dict):
+        if self.kind is dict:
             return dict(zip(self.keys, items, strict=True))
-        return self.kind(*items) if hasattr(self.kind, "_fields") else self.kind(items)
+        if issubclass(self.kind, list | tuple):
+            return self.kind(*items) if hasattr(self.kind, "_fields") else self.kind(items)
+        tree = self.kind.__new__(self.kind)  # its `__init__` may want other arguments
+        set_members(tree, dict(zip(self.keys, items, strict=True)))
+        return tree
 
     def paths(self, prefix: str = "") -> list[str]:
         """How Python would reach each leaf, such as `[0]['w']`."""
@@ -72,22 +78,68 @@ class Structure(NamedTuple):
 LEAF = Structure(None)
 
 
-def flatten(tree: Any, skip_none: bool = False) -> tuple[list[Any], Structure]:
-    """The leaves of `tree`, in order, and what is needed to rebuild it."""
+def members_of(branch: Any) -> dict[Any, Any]:
+    """The items of a dict, a list or a tuple, or the attributes of another object."""
+    if isinstance(branch, _BRANCHES):
+        return dict(branch.items() if isinstance(branch, dict) else enumerate(branch))
+    slots = [
+        k for kind in type(branch).__mro__[:-1] for k, x in vars(kind).items() if _is_slot(k, x)
+    ]
+    members = {key: getattr(branch, key) for key in slots if hasattr(branch, key)}
+    return members | getattr(branch, "__dict__", {})
+
+
+def _is_slot(name: str, member: Any) -> bool:
+    return ismemberdescriptor(member) and not name.startswith("__")
+
+
+def set_members(branch: Any, members: dict[Any, Any]) -> None:
+    """Make `members_of(branch)` equal to `members`, without running the code of a subclass."""
+    if isinstance(branch, list):
+        branch[:] = members.values()
+    elif isinstance(branch, dict):
+        kind: Any = OrderedDict if isinstance(branch, OrderedDict) else dict
+        kind.clear(branch)
+        for key, value in members.items():
+            kind.__setitem__(branch, key, value)
+    else:
+        for key in members_of(branch).keys() - members.keys():
+            object.__delattr__(branch, key)
+        for key, value in members.items():
+            object.__setattr__(branch, key, value)
+
+
+def is_container(value: Any) -> bool:
+    """Whether `value` is a list, a tuple or a dict."""
+    return isinstance(value, _BRANCHES)
+
+
+def flatten(
+    tree: Any, skip_none: bool = False, is_branch: Callable[[Any], bool] = is_container
+) -> tuple[list[Any], Structure]:
+    """The leaves of `tree`, in order, and what is needed to rebuild it.
+
+    `is_branch` may also accept other objects, such as dataclasses, to go into their attributes.
+    """
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves, skip_none, 0)
+    return leaves, _flatten(tree, leaves, skip_none, is_branch, 0)
 
 
-def _flatten(tree: Any, leaves: list[Any], skip_none: bool, depth: int) -> Structure:
+def _flatten(
+    tree: Any, leaves: list[Any], skip_none: bool, is_branch: Callable[[Any], bool], depth: int
+) -> Structure:
     if tree is None and skip_none:
         return Structure(NoneType)
-    if not isinstance(tree, _BRANCHES):
+    if not is_branch(tree):
         leaves.append(tree)
         return LEAF
     if depth > MAX_DEPTH:
         raise ValueError(f"Lists, tuples and dicts may be nested at most {MAX_DEPTH} deep.")
-    keys, items = (tuple(tree), tree.values()) if isinstance(tree, dict) else ((), tree)
-    children = [_flatten(item, leaves, skip_none, depth + 1) for item in items]
+    keys, items = (), tree
+    if not isinstance(tree, list | tuple):
+        members = members_of(tree)
+        keys, items = tuple(members), members.values()  # type: ignore[assignment]
+    children = [_flatten(item, leaves, skip_none, is_branch, depth + 1) for item in items]
     return Structure(type(tree), keys, tuple(children))
 
 

@@ -55,7 +55,6 @@ def test_a_constant_nan_of_either_sign_wins_a_maximum():
         lambda x, n: x * 1.0 * (n if isinstance(n, numbers.Integral) else 0),
     ],
 )
-@pytest.mark.falls_back
 def test_a_varying_integer_acts_as_pythons_does(f):
     x, compiled = tk.Tensor(np.arange(200, dtype=np.uint8)), tk.jit(f)
     for n in (1, 2, 3, 1, 300, -1, 70):
@@ -118,10 +117,14 @@ def test_a_call_that_is_repeated_eagerly_keeps_its_kind_of_result():
 def test_threads_that_trace_at_once_leave_a_setting_as_it_was():
     settings, results = {"scale": 1.0}, []
 
+    @tk.custom_op
+    def slowly(x):
+        time.sleep(0.01)
+        return x
+
     @tk.jit
     def f(x):
-        time.sleep(0.01)
-        return x * settings["scale"]
+        return slowly(x) * settings["scale"]
 
     f(np.ones(1))
     settings["scale"] = 2.0
@@ -143,10 +146,7 @@ def test_idle_variants_give_their_memory_back(monkeypatch):
     monkeypatch.setattr(function, "_MOST_IDLE_BYTES", 10 << 20)
     w = tk.Tensor(np.zeros(1 << 19))
 
-    @tk.jit
-    def step(x):
-        w.data = w + x.sum()
-
+    step = tk.jit(lambda x: setattr(w, "data", w + x.sum()), defer=False)
     step(np.ones(1))
     tracemalloc.start()
     for n in [*range(2, 12), 1]:

@@ -4,11 +4,9 @@ import collections
 import contextvars
 import copy
 import dataclasses
-import itertools
 import random
 import types
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -150,7 +148,6 @@ def holders(value):
         "long list": (lambda: long_list[30], lambda new: long_list.__setitem__(30, new)),
         "attribute": (lambda: space.value, lambda new: setattr(space, "value", new)),
         "getattr": (lambda: getattr(space, name), lambda new: vars(space).update({name: new})),
-        "globals()": (lambda: globals()["SCALE"], lambda new: globals().update(SCALE=new)),
         "module": (lambda: module.value, lambda new: setattr(module, "value", new)),
         "function": (noted, lambda new: setattr(noted, "value", new)),
         "context": (lambda: variable.get(), variable.set),
@@ -257,13 +254,7 @@ def test_dropout_is_fresh_and_reproducible():
 
 
 def impure_functions():
-    calls, log, counter, rng, space = (
-        [0],
-        [],
-        itertools.count(),
-        np.random.default_rng(),
-        Slotted(0),
-    )
+    calls, log, rng, space = [0], [], np.random.default_rng(), Slotted(0)
 
     def count(x):
         calls[0] += 1
@@ -273,18 +264,11 @@ def impure_functions():
         space.value = x * 2
         return x
 
-    def in_a_thread(x):
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(tk.exp, x).result()
-
     return [
-        (in_a_thread, "another thread"),
         (lambda x: x + np.random.rand(4), "np.random"),
         (lambda x: x if np.random.rand() < 2 else -x, "np.random"),
         (lambda x: x * random.random(), "random module"),
         (lambda x: x * rng.normal(), "rng"),
-        (lambda x: x + np.random.default_rng().normal(size=4), "differ in an array"),
-        (lambda x: x + next(counter), "differ in the inputs of add"),
         (count, r"changes Python state: calls\[0\]"),
         (lambda x: log.append(x), "changes Python state: log"),
         (remember, "space.value"),
@@ -300,7 +284,7 @@ def test_what_cannot_be_repeated_is_refused(function, cause):
 @pytest.mark.parametrize(
     "read",
     [
-        lambda y: 1 if y.sum() > 1 else 2,
+        lambda y: int(y.sum()),
         lambda y: y.sum().item(),
         np.asarray,
         str,

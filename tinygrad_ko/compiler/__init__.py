@@ -7,9 +7,11 @@ The stages, in order: `capture`, `lower`, `simplify`, `fuse`, `schedule`, `memor
 from __future__ import annotations
 
 from collections.abc import Callable
+from inspect import isroutine
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from tinygrad_ko.compiler.capture.trace import JitError, is_tracing
+from tinygrad_ko.compiler.capture.errors import JitError
+from tinygrad_ko.compiler.capture.trace import is_tracing
 from tinygrad_ko.compiler.threads import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
@@ -22,15 +24,18 @@ Result = TypeVar("Result")
 
 
 def jit(
-    function: Callable[Arguments, Result], *, threads: int | None = None
+    function: Callable[Arguments, Result], *, threads: int | None = None, defer: bool = True
 ) -> Compiled[Arguments, Result]:
     """Compile `function`, with any backward pass and optimizer update in it, to native code.
 
     Each call gives what the eager call would give, or a `JitError` that says why it cannot.
-    `threads` limits this one function, below `get_num_threads()`.
+    `threads` limits this one function, below `get_num_threads()`. With `defer`, a call runs eagerly
+    while compiling it would not pay. Without, how a call runs never depends on earlier calls.
     """
-    from tinygrad_ko.compiler.function import Compiled
+    from tinygrad_ko.compiler.function import Compiled, CompiledObject
 
     if not callable(function):
         raise TypeError(f"jit needs a function or a Module, not {type(function).__name__}.")
-    return function if isinstance(function, Compiled) else Compiled(function, threads)
+    if isinstance(function, Compiled):
+        return function
+    return (Compiled if isroutine(function) else CompiledObject)(function, threads, defer)

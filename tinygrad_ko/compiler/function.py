@@ -1,32 +1,40 @@
-"""`jit`: finds the compiled variant that fits a call, or makes one."""
+"""`jit`: finds the compiled variant that fits a call, or makes one, or runs the call eagerly."""
 
 from __future__ import annotations
 
 import functools
 import math
-import os
-import threading
+import sys
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
-import numpy as np
-
-from tinygrad_ko import trees
 from tinygrad_ko.compiler import threads
-from tinygrad_ko.compiler.capture.places import Place
-from tinygrad_ko.compiler.capture.trace import MustRunEagerly
-from tinygrad_ko.compiler.capture.trials import Call, Capture, capture
+from tinygrad_ko.compiler.capture import arguments
+from tinygrad_ko.compiler.capture.comparison import Capture, capture
+from tinygrad_ko.compiler.capture.errors import (
+    JitError,
+    MustRunEagerly,
+    TooManyTensors,
+    UnknownUse,
+)
+from tinygrad_ko.compiler.capture.guards import role_of
+from tinygrad_ko.compiler.capture.inputs import Inputs
+from tinygrad_ko.compiler.capture.trace import is_tracing
+from tinygrad_ko.compiler.capture.trials import trial_lock
+from tinygrad_ko.compiler.deferral import MOST_TINY_TENSORS, Deferral, Kind
 from tinygrad_ko.compiler.explain import Explanation
 from tinygrad_ko.compiler.profiling import Profile, profile
 from tinygrad_ko.compiler.runtime.executable import Executable, Plan
-from tinygrad_ko.compiler.runtime.launcher import ALARM, MISS, Launcher, Variant
+from tinygrad_ko.compiler.runtime.launcher import INTERRUPTED, MISS, Launcher, Miss, Turns, Variant
 from tinygrad_ko.compiler.target import host
-from tinygrad_ko.core.modes import current_mode
+from tinygrad_ko.core.modes import current_mode, observing
+from tinygrad_ko.core.origin import current_source
 from tinygrad_ko.core.process import collection_paused
-from tinygrad_ko.core.tensor import Tensor, as_tensor, check_dtype
+from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.undo import all_or_nothing
 
 Arguments = ParamSpec("Arguments")
@@ -35,10 +43,11 @@ Result = TypeVar("Result")
 _MOST_VARIANTS = 64
 _MOST_IDLE_BYTES = 256 << 20
 _RETRACES_BEFORE_WARNING = 10
-_FAILED_CHECK = (
-    "the compiled code met a case that it leaves to eager mode, such as a NaN in a matrix "
-    "gradient, or a changed Tensor that is also reached another way"
-)
+_UNSETTLED = "a condition in it is so close that compiled code decides it the other way"
+
+
+def _never(args: Any, kwargs: Any, records: bool) -> Any:
+    return MISS
 
 
 class _Report(Explanation):
@@ -56,68 +65,55 @@ class _Report(Explanation):
     __repr__ = __str__
 
 
-def _never(args: Any, kwargs: Any, records: bool) -> Any:
-    return MISS
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, Tensor) or (
-        isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiubc"
-    )
-
-
-def _changes_to_vary(value: Any) -> float:
-    """After how many changes a value becomes an input. An int is often a size, so it waits."""
-    if type(value) is float or (type(value) is np.ndarray and value.dtype.kind in "fiub"):
-        return 1
-    is_data = type(value) is Tensor and not value.requires_grad
-    return 2 if is_data or type(value) is int or isinstance(value, np.number) else math.inf
-
-
 class Compiled(Generic[Arguments, Result]):
     """A function that `jit` has wrapped."""
 
     def __init__(
-        self, function: Callable[Arguments, Result], most_threads: int | None = None
+        self,
+        function: Callable[Arguments, Result],
+        most_threads: int | None = None,
+        defer: bool = True,
     ) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self.__wrapped__, self._most_threads = function, most_threads
+        self._most_threads, self._defers = most_threads, defer
         #: How many times the function has been traced and compiled.
         self.compilations = 0
         self._fallbacks: Counter[str] = Counter()  # by reason
         self._latest: Launcher = _never
         self._variants: list[Variant] = []  # the most recently used first
         self._newest: Variant | None = None
-        self._locks: dict[int, threading.RLock] = {}
-        self._places: dict[tuple[int, Any], Place] = {}
-        self._numbers_seen: dict[int, set[float]] = defaultdict(set)
-        self._retraces: dict[str, int] = defaultdict(int)
+        self._inputs, self._deferral, self._turns = Inputs(), Deferral(), Turns()
+        self._warnings: set[str] = set()
+        functools.update_wrapper(self, function, updated=())
+        self.__wrapped__ = function
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         mode = current_mode.get()
         if mode.observers or mode.differentiating:  # the outer transform sees each op
-            return self._call_with_tensors(args, kwargs)
+            return self._call_with_tensors(args, kwargs)  # type: ignore[no-any-return]
         result = self._latest(args, kwargs, mode.records)
-        if result is MISS:
-            result = self._dispatch(args, kwargs, mode.records)
-        if result is ALARM:
-            gives_arrays = self._variants[0].capture.gives_arrays
-            result = self._run_eagerly(args, kwargs, gives_arrays, _FAILED_CHECK)
+        if type(result) is Miss:
+            result = self._dispatch(args, kwargs, mode.records, result)
         return result  # type: ignore[no-any-return]
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Result]:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function goes by its name, under which the plain one cannot be found."""
+        found: Any = sys.modules.get(self.__module__)
+        for name in (qualified := vars(self).get("__qualname__", "")).split("."):
+            found = getattr(found, name, None)
+        if found is self:
+            return str(qualified)
+        return type(self), (self.__wrapped__, self._most_threads, self._defers)
 
     @property
     def fallbacks(self) -> int:
         """How many calls ran eagerly. `explain` says why."""
         return self._fallbacks.total()
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Result]:
-        return self if instance is None else MethodType(self, instance)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.__wrapped__, self._most_threads)
-
     def explain(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Explanation:
-        """Describe the kernels that this call would run, without running it."""
+        """Describe the kernels of this call, or why it runs eagerly, without running it."""
         try:
             return _Report(self._plan(self._capture(args, kwargs)), None, self._fallbacks)
         except MustRunEagerly as reason:
@@ -125,44 +121,98 @@ class Compiled(Generic[Arguments, Result]):
 
     def profile(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Profile:
         """Time each kernel of this call, without keeping its effects."""
-        captured = self._capture(args, kwargs)
+        try:
+            captured = self._capture(args, kwargs)
+        except MustRunEagerly as reason:
+            raise JitError(f"This call has no kernels: it runs eagerly, since {reason}.") from None
         return profile(Executable(self._plan(captured)), captured)
 
-    def _dispatch(self, args: Any, kwargs: Any, records: bool) -> Any:
-        result = self._try_each(args, kwargs, records)
-        if result is not MISS:
-            return result
-        # A trial run changes state for a while, so another thread must not begin one meanwhile.
-        # A forked child takes a lock of its own, as the holder of this one would not be there.
-        with self._locks.setdefault(os.getpid(), threading.RLock()):
-            result = self._try_each(args, kwargs, records)
-            if result is not MISS:
-                return result
-            try:
-                variant = self._compile(args, kwargs, records)
-            except MustRunEagerly as reason:
-                return self._run_eagerly(args, kwargs, False, str(reason))
-        result = variant.launch(args, kwargs, records)
-        return ALARM if result is MISS else result
+    # Finding or making a variant
 
-    def _try_each(self, args: Any, kwargs: Any, records: bool) -> Any:
+    def _dispatch(self, args: Any, kwargs: Any, records: bool, miss: Miss) -> Any:
+        if is_tracing():  # by a custom op's kernel, which this thread's trial is waiting for
+            return self._call_with_tensors(args, kwargs)
+        compilations = self.compilations
+        result = miss if miss.reason else self._try_each(args, kwargs, records, miss)
+        if type(result) is not Miss:
+            return result
+        with self._turns.lock:
+            kind = self._deferral.kind(_signature(args, kwargs, records))
+            if not result.reason and compilations != self.compilations:  # by another thread
+                result = self._try_each(args, kwargs, records, MISS)
+            if result is MISS and self._compile_if_due(kind, args, kwargs, records):
+                result = self._try_each(args, kwargs, records, MISS)
+                result = Miss(_UNSETTLED) if result is MISS else result
+        if type(result) is not Miss:
+            return result
+        return self._run_eagerly(args, kwargs, kind, result.reason)
+
+    def _try_each(self, args: Any, kwargs: Any, records: bool, miss: Miss) -> Any:
+        """A variant that ran and found another path tells which others are worth running."""
+        path = miss.path
         for variant in self._variants:
-            result = variant.launch(args, kwargs, records)
-            if result is not MISS:
-                self._put_first(variant)
-                return result
+            if variant.path[: len(path)] == path:
+                result = variant.launch(args, kwargs, records)
+                if result is INTERRUPTED:
+                    with self._turns.lock, trial_lock.lock:
+                        result = variant.launch(args, kwargs, records)
+                if type(result) is not Miss or result.reason:
+                    self._put_first(variant)
+                    return result
+                path = result.path or path
         return MISS
 
-    def _compile(self, args: Any, kwargs: Any, records: bool) -> Variant:
-        self._learn_what_varies()
+    def _compile_if_due(self, kind: Kind, args: Any, kwargs: Any, records: bool) -> bool:
+        """Gives whether it has compiled. Otherwise `kind` says why not."""
+        if self._defers:
+            self._deferral.consider(kind)
+        if not kind.wait:
+            try:
+                self._compile(kind, args, kwargs, records)
+                return True
+            except TooManyTensors:
+                kind.wait_for_tiny_tensors()
+            except MustRunEagerly as reason:
+                if isinstance(reason, UnknownUse):
+                    if not self._defers:
+                        raise JitError(
+                            f"jit cannot compile {self._name}, since {reason}."
+                        ) from None
+                    self._warn(f"jit runs {self._name} eagerly, since {reason}.")
+                kind.begin_waiting(int(self._defers), str(reason))  # it may not do so next time
+        kind.wait = max(kind.wait - 1, 0)
+        return False
+
+    def _compile(self, kind: Kind, args: Any, kwargs: Any, records: bool) -> None:
+        if self._newest is not None:
+            self._inputs.learn(self._newest.capture.guards)
+            for subject, changes in self._inputs.changes.items():
+                if changes >= _RETRACES_BEFORE_WARNING:
+                    self._warn(
+                        f"jit keeps tracing {self._name} again because {subject} changes. The "
+                        "results are right but slow. Pass what varies as an array or a number."
+                    )
+        is_cautious = self._defers and not kind.waits
         with collection_paused():
-            captured = self._capture(args, kwargs)
-            variant = Variant(captured, Executable(self._plan(captured)), records, Compiled)
+            captured = self._capture(args, kwargs, MOST_TINY_TENSORS if is_cautious else math.inf)
+            executable = Executable(self._plan(captured))
+            variant = Variant(captured, executable, records, Compiled, self._turns)
         captured.forget_arguments()
+        self._deferral.note_compiled(kind, captured.program)
+        kind.gives_arrays = captured.gives_arrays
         self.compilations += 1
         self._newest = variant
         self._put_first(variant)
-        return variant
+
+    def _capture(self, args: Any, kwargs: Any, most_tiny_tensors: float = math.inf) -> Capture:
+        with collection_paused():  # the finalizers that it runs are no part of the function
+            return capture(self._inputs.attempts(self.__wrapped__, args, kwargs, most_tiny_tensors))
+
+    def _plan(self, captured: Capture) -> Plan:
+        available = threads.get_num_threads()
+        return Plan(
+            captured.program, host(), max(min(available, self._most_threads or available), 1)
+        )
 
     def _put_first(self, variant: Variant) -> None:
         """The least recently used variants lose their working memory, and at last their code."""
@@ -174,78 +224,72 @@ class Compiled(Generic[Arguments, Result]):
             if idle_bytes > _MOST_IDLE_BYTES:
                 other.sessions.clear()
 
-    def _plan(self, captured: Capture) -> Plan:
-        available = threads.get_num_threads()
-        return Plan(
-            captured.program, host(), max(min(available, self._most_threads or available), 1)
-        )
+    @property
+    def _name(self) -> str:
+        return str(vars(self).get("__name__", type(self.__wrapped__).__name__))
 
-    def _learn_what_varies(self) -> None:
-        """A number or an array that changes becomes an input, so that it can change freely."""
-        if self._newest is None:
-            return
-        for condition in self._newest.capture.guards.broken():
-            place = condition.place
-            self._retraces[condition.subject] += 1
-            changes = self._retraces[condition.subject]
-            if place is not None and changes >= _changes_to_vary(place.get()):
-                self._places[place.identity] = place
-            if changes == _RETRACES_BEFORE_WARNING:
-                self._warn(f"{condition.subject} changes")
-        if self.compilations == 2 * _MOST_VARIANTS:
-            self._warn("its arguments keep differing in shape, or are new objects each time")
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            file, line = current_source()
+            warnings.warn_explicit(message, UserWarning, file, line)
 
-    def _warn(self, cause: str) -> None:
-        warnings.warn(
-            f"jit keeps tracing {getattr(self, '__name__', 'a function')} again because {cause}. "
-            "The results are right but slow. Pass what varies as arrays of a few fixed shapes.",
-            stacklevel=6,
-        )
+    # Running eagerly
 
-    def _capture(self, args: Any, kwargs: Any) -> Capture:
-        leaves, structure = trees.flatten((args, kwargs))
-        arrays, numbers = [], []
-        for index, leaf in enumerate(leaves):
-            if _is_array(leaf):
-                check_dtype(leaf.dtype)
-                arrays.append(index)
-            elif type(leaf) in (int, float):
-                seen = self._numbers_seen[index]
-                if len(seen) < 3:
-                    seen.add(leaf)
-                if len(seen) > _changes_to_vary(leaf):
-                    numbers.append(index)
-        plain = Call(self.__wrapped__, leaves, structure, arrays, [], follows_live=False)
-        places = [p for p in self._places.values() if _changes_to_vary(p.get()) < math.inf]
-        live = plain._replace(follows_live=True)
-        varying = live._replace(varying=sorted(arrays + numbers), places=places)
-        attempts = [varying, live, plain] if numbers or places else [live, plain]
-        with collection_paused():  # the finalizers that it runs are no part of the function
-            return capture(attempts)
-
-    def _run_eagerly(self, args: Any, kwargs: Any, gives_arrays: bool, reason: str) -> Any:
-        """Eager mode raises the right error, or finds the result that native code could not."""
-        with all_or_nothing():
+    def _run_eagerly(self, args: Any, kwargs: Any, kind: Kind, failure: str | None) -> Any:
+        """After a `failure` of compiled code, this raises the right error or finds the result."""
+        finder = arguments.TensorFinder()
+        with ExitStack() as stack:
+            if any(variant.writes_state for variant in self._variants):
+                stack.enter_context(self._turns.lock)
+            if failure:
+                stack.enter_context(all_or_nothing())
+            if kind.gives_arrays is None and self._involves_tensors(args, kwargs):
+                kind.gives_arrays = False
+            if kind.gives_arrays is None:
+                stack.enter_context(observing(finder))
             result = self._call_with_tensors(args, kwargs)
-        self._fallbacks[reason] += 1
-        if gives_arrays:
-            return trees.map_leaves(
-                lambda x: np.array(x)[()] if isinstance(x, Tensor) else x, result
-            )
-        return result
+        self._fallbacks[failure or kind.reason] += 1
+        if kind.gives_arrays is None:
+            kind.gives_arrays = not finder.found_any()
+        return arguments.with_arrays(result) if kind.gives_arrays else result
 
-    def _call_with_tensors(self, args: Any, kwargs: Any) -> Result:
-        """Arrays become Tensors, as in a trace, since the function may count on that."""
-        leaves, structure = trees.flatten((args, kwargs))
-        given = [as_tensor(leaf) if _is_array(leaf) else leaf for leaf in leaves]
-        copies = [
-            (x, y, y._array)
-            for x, y in zip(leaves, given, strict=True)
-            if type(x) is np.ndarray and x is not y
-        ]
-        args, kwargs = structure.build(given)
-        result = self.__wrapped__(*args, **kwargs)
-        for array, tensor, before in copies:
-            if tensor._array is not before:
-                array[...] = tensor.numpy()
-        return result
+    def _involves_tensors(self, args: Any, kwargs: Any) -> bool:
+        """As far as is known before the call."""
+        if self._newest is not None and self._newest.capture.finds_tensors:
+            return True
+        return any(isinstance(leaf, Tensor) for leaf in arguments.flatten(args, kwargs)[0])
+
+    def _call_with_tensors(self, args: Any, kwargs: Any) -> Any:
+        return arguments.call_with_tensors(self.__wrapped__, args, kwargs)
+
+
+class CompiledObject(Compiled[Arguments, Result]):
+    """A Module, or another callable object, that `jit` has wrapped. It keeps its attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        value = getattr(self.__wrapped__, name)
+        if not isinstance(value, MethodType):
+            return value
+
+        @functools.wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = value(*args, **kwargs)
+            return self if result is self.__wrapped__ else result  # `.eval()` stays compiled
+
+        return method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or "__wrapped__" not in vars(self):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
+
+
+def _signature(args: Any, kwargs: Any, records: bool) -> Hashable:
+    leaves, structure = arguments.flatten(args, kwargs)
+    arrays = [leaf for leaf in leaves if arguments.is_array(leaf)]
+    roles = [role_of(x._node)[:1] if isinstance(x, Tensor) else None for x in arrays]
+    return records, structure, *roles, *[(x.shape, x.dtype) for x in arrays]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tinygrad_ko.compiler.capture.comparison import Capture
 from tinygrad_ko.compiler.capture.trace import Source
-from tinygrad_ko.compiler.capture.trials import Capture
 from tinygrad_ko.compiler.explain import describe
 from tinygrad_ko.compiler.kernels import Launch
 from tinygrad_ko.compiler.runtime.executable import Executable
@@ -53,8 +53,8 @@ def _present_value(source: Source, capture: Capture) -> Array:
     value = source.holder
     if isinstance(value, int):
         value = capture.call.inputs()[value]
-    if source.kind == "live":
-        value = source.holder[0][source.holder[1]]
+    if source.kind == "symbol":
+        value = source.array
     value = value.grad if source.kind == "grad" else value
     array = aligned_empty(source.var.shape, source.var.dtype)
     array[...] = value.numpy() if isinstance(value, Tensor) else value

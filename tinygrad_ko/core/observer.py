@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tinygrad_ko.core.node import Node
-from tinygrad_ko.core.types import Params, Value
+from tinygrad_ko.core.types import Array, Params, Value
 
 if TYPE_CHECKING:
     from tinygrad_ko.core.op import Op
@@ -57,6 +57,10 @@ class Observer:
     def read(self, tensor: Tensor, how: str) -> None:
         """Python is about to see the numbers in `tensor`; `how` is the user's spelling."""
 
+    def decide(self, tensor: Tensor, convert: Callable[[Array], int], how: str) -> None:
+        """A `read` in which Python learns only one truth value or index: what `convert` gives."""
+        self.read(tensor, how)
+
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         """`tensor` is about to take the numbers of `value`."""
 
@@ -72,7 +76,7 @@ class Observer:
     def pulled(self, node: Node, grad: Tensor, input_grads: Sequence[Tensor | None]) -> None:
         """The reverse sweep has run the rules of `node`."""
 
-    def live(self, mapping: Mapping[Any, Any], key: Any) -> Tensor | None:
+    def live(self, mapping: Mapping[Any, Any], key: Any) -> Value:
         """What to take in place of the number that `tk.live` reads, if anything."""
         return None
 

@@ -20,6 +20,7 @@ from tinygrad_ko.core.tensor import (
     NUMBER_TYPES,
     RAW_TYPES,
     Tensor,
+    TensorLike,
     as_operand,
     check_dtype,
     is_scalar,
@@ -79,6 +80,8 @@ class Op:
             if isinstance(operand, Tensor):
                 has_tensor = True
             elif type(operand) not in RAW_TYPES:
+                if type(self.kernel) is ufunc and _only_stand_for_raw(operands):
+                    return self.kernel(*operands, **params)
                 return Op.__call__(self, *map(as_operand, operands), **params)
         if not has_tensor:
             return self.kernel(*operands, **params)
@@ -113,6 +116,10 @@ def register(op: Op) -> Op:
     """Add `op` to the registry."""
     registry[op] = None
     return op
+
+
+def _only_stand_for_raw(operands: Sequence[Value]) -> bool:
+    return all(type(x) in RAW_TYPES or isinstance(x, TensorLike) for x in operands)
 
 
 def record(op: Op, operands: Sequence[Value], params: Params, value: Any = None) -> Any:

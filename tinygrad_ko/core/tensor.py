@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import operator
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -31,6 +32,15 @@ NUMBER_TYPES = frozenset({float, int, bool})
 RAW_TYPES = NUMBER_TYPES | {ndarray, *np.sctypeDict.values()}
 
 
+class TensorLike:
+    """Stands for a number or an ndarray that a tracer follows. To an op, it is a Tensor."""
+
+    __slots__ = ()
+
+    def as_operand(self) -> Value:
+        raise NotImplementedError
+
+
 class Tensor(Operators):
     """A copy of `data` that follows NumPy's rules and can be differentiated."""
 
@@ -54,7 +64,7 @@ class Tensor(Operators):
         name: str | None = None,
     ) -> None:
         self._node = self._grad = self._view_of = self._views = None
-        source = as_operand(data) if isinstance(data, list | tuple) else data
+        source = as_operand(data) if isinstance(data, list | tuple | TensorLike) else data
         if isinstance(source, Tensor):
             source._refuse_to_cut("Tensor(...)")
             if source is not data and not requires_grad and source._is_live():
@@ -265,10 +275,16 @@ class Tensor(Operators):
     __trunc__ = __int__
 
     def __index__(self) -> int:
-        return self._read("using it as a Python index").__index__()
+        return self._decide(operator.index, "using it as a Python index")
 
     def __bool__(self) -> bool:
-        return bool(self._read(Reading.BOOL))
+        return bool(self._decide(bool, Reading.BOOL))
+
+    def _decide(self, convert: Callable[[Array], int], how: str) -> int:
+        convert(self._array)  # NumPy refuses a wrong shape or dtype
+        for observer in current_mode.get().observers:
+            observer.decide(self, convert, how)
+        return convert(self._array)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self._is_live():
@@ -332,7 +348,7 @@ def as_tensor(value: Any) -> Tensor:
     """`value` itself if it is a Tensor, else a Tensor with a copy of it."""
     operand = value if isinstance(value, Tensor) else as_operand(value)
     if isinstance(operand, Tensor):
-        return operand
+        return operand.copy() if isinstance(value, TensorLike) else operand
     tensor = wrap(np.array(operand, order="C"))
     check_dtype(tensor.dtype)
     for observer in current_mode.get().observers:
@@ -349,6 +365,8 @@ def as_operand(value: Any) -> Value:
     """A Tensor, an ndarray or a number. A nested list that holds Tensors is stacked."""
     if type(value) in RAW_TYPES or isinstance(value, Tensor):
         return value
+    if isinstance(value, TensorLike):
+        return value.as_operand()
     if isinstance(value, int):  # such as `x.size`, which must not widen float32 as an int64 would
         return int(value)
     if isinstance(value, list | tuple) and _holds_tensor(value):
@@ -362,13 +380,14 @@ def as_array(value: Any) -> Value:
     """`value` as a Tensor if it is or holds one, else as an ndarray."""
     if type(value) is ndarray or isinstance(value, Tensor):
         return value
-    operand = as_operand(value)
+    operand = as_tensor(value) if isinstance(value, TensorLike) else as_operand(value)
     return operand if isinstance(operand, Tensor) else np.asarray(operand)
 
 
 def _holds_tensor(items: Sequence[Any]) -> bool:
     return any(
-        isinstance(item, Tensor) or (isinstance(item, list | tuple) and _holds_tensor(item))
+        isinstance(item, Tensor | TensorLike)
+        or (isinstance(item, list | tuple) and _holds_tensor(item))
         for item in items
     )
 

@@ -83,10 +83,7 @@ def dry_run(generators: Iterable[Any] = ()) -> Iterator[Journal]:
     finally:
         journal.restore()
         for generator, state in states:
-            if isinstance(generator, np.random.BitGenerator):
-                generator.state = state
-            else:
-                (getattr(generator, "set_state", None) or generator.setstate)(state)
+            set_state_of(generator, state)
 
 
 def state_of(generator: Any) -> Any:
@@ -95,3 +92,11 @@ def state_of(generator: Any) -> Any:
         return generator.state
     numpy = hasattr(generator, "get_state")
     return generator.get_state(legacy=False) if numpy else generator.getstate()
+
+
+def set_state_of(generator: Any, state: Any) -> None:
+    """Go back to what `state_of` gave."""
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    else:
+        (getattr(generator, "set_state", None) or generator.setstate)(state)

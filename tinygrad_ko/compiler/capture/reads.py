@@ -1,55 +1,36 @@
-"""Notes which of the user's code runs in a trial, and so which names it may read."""
+"""Follows a trial run line by line, and tells `Reach` what each line is about to read."""
 
 from __future__ import annotations
 
-import dis
-import functools
-import os
+import importlib
+import importlib.util
+import inspect
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, MemberDescriptorType, ModuleType
 from typing import Any
 
-import numpy as np
+from tinygrad_ko.compiler.capture import purity
+from tinygrad_ko.compiler.capture.bytecode import GlobalUse, Line, Path, lines_of
+from tinygrad_ko.compiler.capture.errors import Interruption, NeedsPlainValues, UnknownUse
+from tinygrad_ko.compiler.capture.reach import Reach, is_library_code
+from tinygrad_ko.core.origin import Source
+from tinygrad_ko.core.tensor import TensorLike
 
-from tinygrad_ko.core.origin import ENGINE_FOLDER
-from tinygrad_ko.core.tensor import Tensor
-
-_DYNAMIC_ACCESS = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
-_HANDING_OVER = {"Thread.start", "ThreadPoolExecutor.submit"}
-
-
-@functools.cache
-def is_foreign(file: str) -> bool:
-    """Whether `file` is the engine's, NumPy's or Python's, none of which hold a user's state."""
-    if file.startswith((ENGINE_FOLDER, os.path.dirname(np.__file__), "<frozen")):
-        return True
-    return file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
-
-
-def is_foreign_module(module: ModuleType | None) -> bool:
-    if file := getattr(module, "__file__", None):
-        return is_foreign(str(file))
-    return module is None or module.__name__ in sys.stdlib_module_names
-
-
-@functools.lru_cache(maxsize=1024)
-def globals_in(code: CodeType) -> list[str]:
-    """Unlike `co_names`, this does not take the `step` in `optimizer.step` for a global."""
-    kinds = ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")
-    names = [step.argval for step in dis.get_instructions(code) if step.opname in kinds]
-    return names + [x for x in code.co_consts if type(x) is str and "globals" in names]
+_UNKNOWN = object()
 
 
 class Reads:
-    """The names in the code that ran, and the objects whose attributes it may reach by any name."""
+    """`has_symbols` is whether numbers or arrays have stand-ins, which `type()` would give away."""
 
-    def __init__(self) -> None:
-        self.code: dict[CodeType, dict[str, Any]] = {}
-        self.open_objects: dict[int, Any] = {}
-        self.used_threads = False
+    def __init__(self, reach: Reach, has_symbols: bool) -> None:
+        self._reach, self._has_symbols = reach, has_symbols
+        #: For each piece of code that has run, with its globals, the lines still to be read.
+        self._unread: dict[tuple[int, int], dict[int | None, Line]] = {}
+        self._running: list[tuple[CodeType, dict[str, Any]]] = []  # so that the ids stay theirs
+        self._importer: FrameType | None = None
+        self._interruption: Interruption | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -59,15 +40,154 @@ class Reads:
             yield
         finally:
             sys.settrace(previous)
+        if self._interruption is not None:  # the function caught it, and went on unwatched
+            raise self._interruption
 
-    def _on_call(self, frame: FrameType, event: str, arg: Any) -> None:
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        module = frame.f_globals.get("__name__")
+        if purity.is_trusted(module) or self._importer is not None:
+            return None
+        if frame.f_globals is vars(importlib._bootstrap):  # loading is no part of the function
+            self._importer = frame
+            return self._on_import
+        if purity.is_standard(module) and (frame.f_back is None or frame.f_back.f_trace is None):
+            return None  # trusted code called it
         code = frame.f_code
-        if is_foreign(code.co_filename):
-            self.used_threads |= code.co_qualname in _HANDING_OVER
-            return
-        self.code[code] = frame.f_globals
-        if not _DYNAMIC_ACCESS.isdisjoint(code.co_names):
-            named = [frame.f_globals.get(name) for name in globals_in(code)]
-            for value in [*frame.f_locals.values(), *named]:
-                if not isinstance(value, Tensor | np.ndarray | ModuleType | type):
-                    self.open_objects[id(value)] = value
+        if (id(code), id(frame.f_globals)) not in self._unread:
+            self._unread[id(code), id(frame.f_globals)] = dict(lines_of(code, code.co_filename))
+            self._running.append((code, frame.f_globals))
+            with self._noting_interruption(frame):
+                self._reach.notice(code)
+        return self._on_line
+
+    def _on_import(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if event == "return":
+            self._importer = None
+        return self._on_import
+
+    def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
+        unread = self._unread[id(frame.f_code), id(frame.f_globals)]
+        if event == "line" and (line := unread.get(frame.f_lineno)) is not None:
+            with self._noting_interruption(frame):
+                if not self._read(frame, line):
+                    del unread[frame.f_lineno]
+        return self._on_line
+
+    @contextmanager
+    def _noting_interruption(self, frame: FrameType) -> Iterator[None]:
+        try:
+            yield
+        except Interruption as interruption:
+            if isinstance(interruption, UnknownUse):
+                while frame.f_back and is_library_code(
+                    frame.f_code, frame.f_globals.get("__name__")
+                ):
+                    frame = frame.f_back
+                source = Source(frame.f_code.co_filename, frame.f_lineno)
+                interruption.args = (f"{interruption} ({source})",)
+            self._interruption = interruption
+            raise
+
+    def _read(self, frame: FrameType, line: Line) -> bool:
+        """Gives whether what the line reads depends on its variables, so may differ next time."""
+        is_library = is_library_code(frame.f_code, frame.f_globals.get("__name__"))
+        depends_on_variables = bool(line.opened)
+        self._reach.guards.compares_identity |= line.compares_identity and not is_library
+        for variable in line.cells:
+            self._reach.notice(("cell", variable))
+        for name, level in line.imports:
+            self._import(frame, name, level)
+        self._attributes(line.attributes, is_library)
+        for use in line.globals:
+            depends_on_variables |= self._global(frame, line, use, is_library)
+        for path in line.opened:
+            self._open(_value_at(frame, line, path), is_library)
+        return depends_on_variables
+
+    def _attributes(self, names: Any, is_library: bool) -> None:
+        for name in names:
+            if name in purity.UNSAFE_ATTRIBUTES:
+                self._reach.refuse(f".{name}")
+            if name == "__getattribute__":
+                self._reach.open_all()
+            self._reach.notice(name)
+            if not is_library:
+                self._reach.notice(("read", name))
+
+    def _import(self, frame: FrameType, name: str, level: int) -> None:
+        try:
+            name = importlib.util.resolve_name(
+                "." * level + name, frame.f_globals.get("__package__")
+            )
+            importlib.import_module(name)
+        except ImportError:
+            self._reach.refuse(f"the module {name}, which cannot be imported now")
+        for module in (name, purity.package_of(name)):
+            self._reach.variable(sys.modules, module, module, is_library=False)
+            self._reach.use(sys.modules, module, module)
+
+    def _global(self, frame: FrameType, line: Line, use: GlobalUse, is_library: bool) -> bool:
+        """Follow `np.linalg.norm` as far as it goes through modules, and nothing else in them."""
+        scope, name, attributes = frame.f_globals, use.path.root, list(use.path.attributes)
+        subject, is_fixed = name, is_library
+        if name not in scope:
+            if not is_library or name not in frame.f_builtins:
+                self._reach.absent(scope, name)
+            scope, is_fixed = frame.f_builtins, True
+            if name not in scope:
+                return False
+        value = self._reach.variable(scope, name, subject, is_fixed)
+        while attributes and type(value) is ModuleType:
+            if attributes[0] not in vars(value) and purity.is_trusted(value.__name__):
+                getattr(value, attributes[0], None)  # NumPy loads its parts when first asked
+            if attributes[0] not in vars(value):
+                break
+            scope, name = vars(value), attributes.pop(0)
+            subject = f"{subject}.{name}"
+            value = self._reach.variable(scope, name, subject, is_library)
+        self._attributes(attributes, is_library)
+        arguments = None if attributes else use.arguments
+        if any(value is accessor for accessor in (*purity.BY_NAME, *purity.ALL_NAMES)):
+            values = [_value_at(frame, line, path) for path in arguments or [None]]
+            self._access(value, [*values, _UNKNOWN], is_library, arguments == ())
+            return True
+        if value is type and self._has_symbols and not is_library:
+            argument = _value_at(frame, line, arguments[0] if arguments else None)
+            if argument is _UNKNOWN or issubclass(type(argument), TensorLike):
+                raise NeedsPlainValues
+            return True
+        self._reach.use(scope, name, subject)
+        return False
+
+    def _access(self, accessor: Any, values: list[Any], is_library: bool, bare: bool) -> None:
+        """`getattr(*values)`, or one of its kin."""
+        if not is_library:
+            self._reach.notice(("probe",))
+        if accessor in purity.BY_NAME and type(values[1]) is str:
+            self._attributes([values[1]], is_library)
+            if values[1] == "__dict__":
+                self._open(values[0], is_library)
+        elif not bare:
+            self._open(values[0], is_library)
+
+    def _open(self, value: Any, is_library: bool) -> None:
+        if value is _UNKNOWN:
+            self._reach.open_all()
+        else:
+            self._reach.open(value, is_library)
+
+
+def _value_at(frame: FrameType, line: Line, path: Path | None) -> Any:
+    """What `path` will give on this line, if that can be told without running any code."""
+    if path is None or (path.scope == "local" and path.root in line.assigned):
+        return _UNKNOWN
+    scope = frame.f_locals if path.scope == "local" else frame.f_globals
+    value = path.root if path.scope == "constant" else scope.get(path.root, _UNKNOWN)
+    for name in path.attributes:
+        if value is not _UNKNOWN:
+            owner, value = value, inspect.getattr_static(value, name, _UNKNOWN)
+            if type(value) is MemberDescriptorType:
+                value = getattr(owner, name, _UNKNOWN)
+            elif hasattr(type(value), "__get__"):
+                value = _UNKNOWN
+    return value

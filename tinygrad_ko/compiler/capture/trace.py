@@ -5,47 +5,48 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_ko.compiler.capture.numbers import (
-    Number,
-    gives_number,
-    require_exact,
-    with_numbers_cast,
-)
+from tinygrad_ko.compiler.capture.errors import JitError, MustRunEagerly, TooManyTensors
+from tinygrad_ko.compiler.capture.guards import Guards
+from tinygrad_ko.compiler.capture.numbers import Number, gives_number, with_numbers_cast
+from tinygrad_ko.compiler.capture.places import Place
+from tinygrad_ko.compiler.capture.symbols import Script, Symbol
 from tinygrad_ko.core.modes import current_mode
 from tinygrad_ko.core.op import Op, registry
 from tinygrad_ko.core.origin import current_source
-from tinygrad_ko.core.tensor import Tensor, is_scalar, wrap
+from tinygrad_ko.core.tensor import Tensor, is_scalar, raw, wrap
 from tinygrad_ko.core.types import Array, Params, Value
 from tinygrad_ko.core.undo import Journal
-from tinygrad_ko.ops.indexing import gather
 from tinygrad_ko.program.abstract import AbstractTracer
 from tinygrad_ko.program.ir import Var
 
 _inside_kernel = ContextVar("inside_kernel", default=False)
 
-
-class JitError(RuntimeError):
-    """A function does something that compiled code could not repeat."""
-
-
-class MustRunEagerly(Exception):
-    """The function is part of a graph that reaches outside it."""
+#: The most elements that a Tensor has if Python's cost for each op dwarfs the arithmetic.
+_TINY = 256
 
 
 class Source(NamedTuple):
     """A value that the function found rather than computed."""
 
     var: Var
-    kind: str  # "argument", "live", "tensor", "grad" or "array"
-    holder: Any  # the argument's position, (mapping, key), the Tensor, or None
+    kind: str  # "argument", "symbol", "tensor", "grad" or "array"
+    holder: Any  # the argument's position, the symbol's variable, the Tensor, or None
     array: Array | None
-    twin: Var | None = None  # an earlier source that held the very same array
+    alias: Var | None = None  # an earlier source that held the very same array
+
+
+class Branch(NamedTuple):
+    """Python went on as it did because `convert` of the computed `var` was `outcome`."""
+
+    var: Var
+    convert: Callable[[Array], int]
+    outcome: int
 
 
 def is_tracing() -> bool:
@@ -54,29 +55,36 @@ def is_tracing() -> bool:
     return any(observer.is_trial for observer in observers) or _inside_kernel.get()
 
 
+def _weakly_typed(number: Any) -> Any:
+    return number.item() if isinstance(number, np.generic) else number
+
+
 class Trace(AbstractTracer, Journal):
     """The tracer of `jit`, which also notes what the function finds in Tensors and leaves there."""
 
     is_trial = True
 
-    def __init__(self, follows_live: bool, earlier: Trace | None = None) -> None:
+    def __init__(self, follows_live: bool, most_tiny_tensors: float, earlier: Trace | None) -> None:
         super().__init__()
+        self.guards = Guards()
+        self.script = Script(self.guards, self._symbol_input)
         self.sources: list[Source] = []
         self.written: dict[Tensor, Array] = {}  # with the last value
         self.write_counts: Counter[Tensor] = Counter()
         self.grads_touched: dict[Tensor, None] = {}
         self.written_in_place: set[Tensor] = set()
         self.grads_read: dict[Tensor, Tensor | None] = {}
-        self.peeked: dict[Tensor, tuple[Array, str]] = {}
-        self.tested: set[Var] = set()  # live numbers that must stay zero, or stay nonzero
+        #: The older Tensors whose values Python saw, with the error for if they are written too.
+        self.concretized: dict[Tensor, tuple[Array, str]] = {}
+        self.branches: list[Branch] = []
         self.made_tensors = False
-        self.numbers: dict[tuple[int, Any], Tensor] = {}
+        self.live_places: dict[tuple[int, Any], Place] = {}
+        self._tiny_tensors_left = most_tiny_tensors
         self._follows_live = follows_live
         self._holders: dict[Var, Tensor] = {}
+        self._found: set[Tensor] = set()
         self._swapped: list[tuple[Tensor, Array]] = []
         self._views: list[weakref.ReferenceType[Tensor]] = []
-        #: `x` and `x[n]` for a Number `n`: a copy here, where a plain number gives a view.
-        self._shared_eagerly: set[Var | float] = set()
         self._earlier = earlier
         # A user's kernel may count calls or draw random numbers, so only the first trial runs it.
         self._opaque_results: dict[Any, Any] = {}
@@ -86,30 +94,45 @@ class Trace(AbstractTracer, Journal):
 
     def stand_in(self, value: Any, kind: str, holder: Any) -> Tensor:
         """A new Tensor for `value`, which each call will supply."""
-        tensor = wrap(np.asarray(value._array if isinstance(value, Tensor) else value).view())
-        tensor._is_scalar = kind == "argument" and is_scalar(value)
-        if type(value) in (int, float):
-            tensor.__class__ = Number
-        self.sources.append(Source(self.add_input(tensor), kind, holder, None))
+        tensor = wrap(np.asarray(raw(value)).view())
+        tensor._is_scalar = kind != "grad" and is_scalar(value)
+        self.sources.append(Source(self.add_input(tensor), kind, holder, tensor._array))
+        return tensor
+
+    def _symbol_input(self, value: Any, variable: str) -> Tensor:
+        if type(value) not in (int, float):
+            return self.stand_in(value, "symbol", variable)
+        tensor = self.stand_in(np.array(value, type(value))[()], "symbol", variable)
+        tensor.__class__ = Number
         return tensor
 
     def var_of(self, tensor: Tensor) -> Var:
         """The var of the value that `tensor` has now."""
-        twin = self.find(tensor)
-        if twin is not None:
-            if self._holders.get(twin, tensor) is tensor or tensor in self.written:
-                return twin
+        alias = self.find(tensor)
+        if alias is not None:
+            if self._holders.get(alias, tensor) is tensor or tensor in self.written:
+                return alias
             # Two Tensors that share an array today may not tomorrow.
             self._swapped.append((tensor, tensor._array))
             tensor._array = tensor._array.view()
         elif tensor.requires_grad and not tensor.is_leaf:
             raise MustRunEagerly("it uses a Tensor that was computed, with its graph, outside it")
-        if self._earlier is not None and self._earlier.lacks_values([tensor]):
-            self._earlier.evaluate()
+        earlier = self._earlier
+        if earlier and not self.is_state(tensor) and earlier.lacks_values([tensor]):
+            earlier.evaluate()
+        if tensor.requires_grad and tensor._array.size <= _TINY:
+            self._tiny_tensors_left -= 1
+            if self._tiny_tensors_left < 0:
+                raise TooManyTensors
         var = self.add_input(tensor)
         self._holders[var] = tensor
-        self.sources.append(Source(var, "tensor", tensor, tensor._array, twin))
+        self._found.add(tensor)
+        self.sources.append(Source(var, "tensor", tensor, tensor._array, alias))
         return var
+
+    def is_state(self, tensor: Tensor) -> bool:
+        """Whether the trial before this one found `tensor` too."""
+        return self._earlier is not None and tensor in self._earlier._found
 
     def place_of(self, tensor: Tensor) -> Var:
         return self.var_of(tensor)  # no gradient is taken through what the function overwrote
@@ -128,20 +151,19 @@ class Trace(AbstractTracer, Journal):
         if Number in map(type, operands):
             was_casting, self._is_casting_numbers = self._is_casting_numbers, True
             try:
-                if gives_number(op, operands):
-                    require_exact(op, operands)
-                elif op.body is None or op.rules or op.joint_rule:
-                    operands = with_numbers_cast(op, operands) if not was_casting else operands
+                passes_numbers_on = op.body is not None and not (op.rules or op.joint_rule)
+                if not (was_casting or passes_numbers_on or gives_number(op, operands)):
+                    operands = with_numbers_cast(op, operands)
             finally:
                 self._is_casting_numbers = was_casting
-        return operands, params
+        return operands, params and self.script.fixed(params)
 
     def run_kernel(self, op: Op, operands: Sequence[Value], params: Params) -> Any:
         if op in registry:
             return super().run_kernel(op, operands, params)
         key = (len(self.primitives), op.name, *[getattr(x, "shape", ()) for x in operands])
         if self._earlier is not None and key in self._earlier._opaque_results:
-            return self._earlier._opaque_results[key]
+            return self._opaque_results.setdefault(key, self._earlier._opaque_results[key])
         tracer, token = sys.gettrace(), _inside_kernel.set(True)
         sys.settrace(None)  # what such a kernel reads needs no guard: it runs at every call
         try:
@@ -160,10 +182,6 @@ class Trace(AbstractTracer, Journal):
             results[0].__class__ = Number
         if (stays_number or self._is_casting_numbers) and not self._depth:
             self.equations[-1] = self.equations[-1]._replace(origin=None)  # eagerly, it is no op
-        if op is gather and Number in map(type, operands):
-            self._shared_eagerly.update(
-                map(self.var_of, (x for x in (*results, operands[0]) if isinstance(x, Tensor)))
-            )
         if op.write_back is not None:
             self._views.append(weakref.ref(results[0]))
 
@@ -177,9 +195,6 @@ class Trace(AbstractTracer, Journal):
         var = self.var_of(tensor)
         if var in self.known:
             return
-        if "bool()" in how and any(tensor is number for number in self.numbers.values()):
-            self.tested.add(var)
-            return
         message = (
             f"jit cannot compile {how} on a value that changes from call to call, at\n"
             f"  {current_source()}\n"
@@ -188,12 +203,17 @@ class Trace(AbstractTracer, Journal):
         )
         if self._holders.get(var) is not tensor:
             raise JitError(message)
-        self.peeked[tensor] = tensor._array, message
+        self.concretized[tensor] = tensor._array, message
+
+    def decide(self, tensor: Tensor, convert: Callable[[Array], int], how: str) -> None:
+        if not self.is_known(tensor):
+            super().read(tensor, how)
+            branch = Branch(self.var_of(tensor), convert, convert(tensor._array))
+            if branch not in self.branches:
+                self.branches.append(branch)
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         self.var_of(value)
-        if in_place and self._shared_eagerly and self.var_of(tensor) in self._shared_eagerly:
-            raise JitError("A view that is written to needs a plain number as its index.")
         self.written[tensor] = value._array
         self.write_counts[tensor] += 1
         super().write(tensor, value, in_place)
@@ -213,17 +233,21 @@ class Trace(AbstractTracer, Journal):
         super().write_grad(tensor, grad)
         self.grads_touched[tensor] = None
 
-    def live(self, mapping: Mapping[Any, Any], key: Any) -> Tensor | None:
-        value = mapping[key]
-        is_number = isinstance(value, int | float | np.floating | np.integer)
-        if not self._follows_live or not is_number or isinstance(mapping, tuple):
+    def live(self, mapping: Mapping[Any, Any], key: Any) -> Value:
+        place, value = Place(mapping, key), self.guards.original(mapping[key])
+        if isinstance(value, Symbol):  # computed in this call
+            return self.script.apply(_weakly_typed, value)
+        if not self._follows_live or not isinstance(mapping, dict | list):
             return None
-        if (id(mapping), key) not in self.numbers:
-            self.numbers[id(mapping), key] = self.stand_in(float(value), "live", (mapping, key))
-        return self.numbers[id(mapping), key]
+        if type(_weakly_typed(value)) not in (int, float):
+            return None
+        self.live_places[place.identity] = place
+        expression = f"{self.guards.name(_weakly_typed)}({self.guards.source_of(place)})"
+        return self.script.symbol(expression, _weakly_typed(value), is_checked=True)
 
     def restore(self) -> None:
         super().restore()
+        self.script.close()
         for tensor, array in self._swapped:
             tensor._array = array
         for reference in self._views:  # or later writes would go on updating them

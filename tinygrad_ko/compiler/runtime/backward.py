@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko.autodiff.reverse import gradients
-from tinygrad_ko.compiler.capture.trace import JitError
-from tinygrad_ko.compiler.capture.trials import Capture
+from tinygrad_ko.compiler.capture.comparison import Capture
+from tinygrad_ko.compiler.capture.errors import JitError
 from tinygrad_ko.core.modes import enable_grad, is_grad_enabled, no_grad
 from tinygrad_ko.core.op import Family, Op, attach
 from tinygrad_ko.core.tensor import Tensor, as_tensor, needs_grad, wrap
 from tinygrad_ko.core.types import Array, Value
+from tinygrad_ko.program.ir import Program, needed_for, renamed
 from tinygrad_ko.program.replay import replay
 
 
@@ -24,7 +25,18 @@ class Differentiator:
     """
 
     def __init__(self, capture: Capture, index: int, jit: Callable[..., Any]) -> None:
-        program = capture.program.computing([capture.results[index]])
+        result = capture.results[index]
+        # The other results are inputs too, so that the graph runs through them as it does eagerly.
+        others = {capture.results[position]: position for position in capture.differentiable}
+        computed = others.keys() - {result, *capture.program.inputs}
+        cuts = {var: var._replace(number=-1 - var.number) for var in sorted(computed)}
+        equations = needed_for([result], renamed(capture.program.equations, cuts))
+        used = {var for equation in equations for var in equation.variables}
+        cuts = {var: cut for var, cut in cuts.items() if cut in used}
+        inputs = [*capture.program.inputs, *cuts.values()]
+        program = Program(inputs, equations, [result], capture.program.constants)
+        #: The positions of the results that this one was computed from.
+        self.earlier_results = [others[var] for var in cuts]
         self._allowed = capture.differentiable[index]
 
         def value(*inputs: Value) -> Value:
@@ -42,9 +54,8 @@ class Differentiator:
                 found = iter(gradients(output, wanted, is_recorded, gradient=grad))
             return [next(found) if need else None for need in needed]
 
-        self._pullback, self._compiled = pullback, jit(pullback)
-        name = getattr(capture.call.function, "__name__", type(capture.call.function).__name__)
-        self._op = Op(f"jit({name})", value, Family.GENERAL, joint_rule=self._rule)
+        self._pullback, self._compiled = pullback, jit(pullback, defer=False)
+        self._op = Op(f"jit({capture.call.name})", value, Family.GENERAL, joint_rule=self._rule)
 
     def __call__(self, value: Array, holders: list[Any], arrays: list[Array]) -> Tensor:
         operands = [

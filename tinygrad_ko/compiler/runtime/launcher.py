@@ -6,19 +6,23 @@ the guards, gathers the arrays, makes one native call and stores the results.
 
 from __future__ import annotations
 
-import itertools
 import math
+import os
+import threading
+import weakref
 from collections.abc import Callable, Iterable
 from sys import getrefcount
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from tinygrad_ko import trees
 from tinygrad_ko.compiler import threads
+from tinygrad_ko.compiler.capture.comparison import Capture
+from tinygrad_ko.compiler.capture.errors import JitError
 from tinygrad_ko.compiler.capture.guards import role_of
-from tinygrad_ko.compiler.capture.trace import JitError, Source
-from tinygrad_ko.compiler.capture.trials import Capture, Effect
+from tinygrad_ko.compiler.capture.trace import Source
+from tinygrad_ko.compiler.capture.trials import Computed, Effect, Repeated, trial_lock
 from tinygrad_ko.compiler.runtime.backward import Differentiator
 from tinygrad_ko.compiler.runtime.executable import Executable
 from tinygrad_ko.compiler.runtime.outputs import Outputs
@@ -31,12 +35,47 @@ from tinygrad_ko.core.types import Array
 from tinygrad_ko.ops import inplace
 from tinygrad_ko.program.ir import Var
 
-#: What a launcher returns if its code does not apply to the call, or if eager mode must decide.
-MISS, ALARM = object(), object()
+
+class Miss(NamedTuple):
+    """What a launcher returns, having changed nothing, if it cannot give the call's result."""
+
+    #: If the code fits the call, why eager mode must decide.
+    reason: str | None = None
+    #: If the call takes another path, the outcomes of its branches up to the one that differs.
+    path: tuple[int, ...] = ()
+
+
+MISS = Miss()
+#: Another thread's trial overlapped the call.
+INTERRUPTED = Miss()
+_FAILED_CHECK = Miss("a check in the compiled code failed, as for a NaN in a matrix gradient")
+_ALIASED = Miss("an argument is a Tensor or an array that the function also reaches another way")
+_READ_ONLY = Miss("it writes to a read-only array")
 #: `launcher(args, kwargs, whether gradients are being recorded)`
 Launcher = Callable[[tuple[Any, ...], dict[str, Any], bool], Any]
 
 _SMALL_RESULT = 256  # callers often keep these, such as losses, so each call makes new ones
+
+
+class Turns:
+    """Calls of one function that write to state take turns, so that no update is lost."""
+
+    __slots__ = ("__weakref__", "lock")
+    _all: ClassVar[weakref.WeakSet[Turns]] = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._all.add(self)
+
+    @classmethod
+    def renew_all(cls) -> None:
+        """After a fork, as the threads that held the locks are not there."""
+        for turns in cls._all:
+            turns.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Turns.renew_all)
 
 
 class _Session:
@@ -56,6 +95,10 @@ def _admit(array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
     if array.shape != shape or array.dtype != dtype:
         raise LookupError
     return array if array.flags.c_contiguous else array.copy()
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def _scalar(array: Array) -> Tensor:
@@ -92,6 +135,16 @@ def _overlaps(changed: tuple[Any, ...], others: Iterable[Any]) -> bool:
     return len(owners) < len(changed) or not owners.isdisjoint(map(_owner, others))
 
 
+def _are_aliased(inputs: tuple[Any, ...], reached: set[int]) -> bool:
+    identities = set(map(id, inputs))
+    return len(identities) < len(inputs) or not identities.isdisjoint(reached)
+
+
+def _departure(expected: tuple[int, ...], found: tuple[int, ...]) -> Miss:
+    first = next(i for i, outcome in enumerate(found) if outcome != expected[i])
+    return Miss(path=found[: first + 1])
+
+
 def _refuse_shared(changed: Array, others: Iterable[Any]) -> None:
     if any(isinstance(x, np.ndarray) and np.shares_memory(changed, x) for x in others):
         raise JitError(
@@ -103,9 +156,20 @@ def _refuse_shared(changed: Array, others: Iterable[Any]) -> None:
 class Variant:
     """The compiled code for one kind of call."""
 
-    def __init__(self, capture: Capture, executable: Executable, records: bool, jit: Any) -> None:
+    def __init__(
+        self, capture: Capture, executable: Executable, records: bool, jit: Any, turns: Turns
+    ) -> None:
+        self.writes_state = any(isinstance(effect.holder, Tensor) for effect in capture.effects)
+        self.path = tuple(branch.outcome for branch in capture.branches)
         writer = _LauncherWriter(capture, executable, jit)
-        exec(compile(writer.source(records), "<jit launcher>", "exec"), writer.namespace)
+        exec(
+            compile(
+                writer.source(records, turns if self.writes_state else None),
+                "<jit launcher>",
+                "exec",
+            ),
+            writer.namespace,
+        )
         self.capture = capture
         self.launch: Launcher = writer.namespace.pop("launch")
         #: Those that no call is using. Clearing the list frees their memory.
@@ -121,33 +185,43 @@ class _LauncherWriter:
         self.capture, self.executable, self.jit = capture, executable, jit
         self.name, self.namespace = capture.guards.name, capture.guards.namespace
         self.namespace.update(
-            MISS=MISS, ALARM=ALARM, Tensor=Tensor, ndarray=np.ndarray, empty=np.empty, wrap=wrap,
+            MISS=MISS, INTERRUPTED=INTERRUPTED, Tensor=Tensor, empty=np.empty, wrap=wrap,
             array=np.array, admit=_admit, raw=_raw, store=_store, getrefcount=getrefcount,
             threads=threads, refresh=views.refresh, owner=_owner, overlaps=_overlaps, sessions=[],
-            refuse_shared=_refuse_shared, scalar=_scalar,
+            refuse_shared=_refuse_shared, scalar=_scalar, trials=trial_lock,
         )  # fmt: skip
         self.results = sum(type(result) is Var for result in capture.results)
         self.effects = [effect for effect in capture.effects if effect.var is not None]
 
-    def source(self, records: bool) -> str:
-        inputs = [self._input(i, source) for i, source in enumerate(self.capture.sources)]
+    def source(self, records: bool, turns: Turns | None) -> str:
+        # Arguments come first, as variants mostly differ in those.
+        inputs: dict[bool, list[str]] = {True: [], False: []}
+        for index, source in enumerate(self.capture.sources):
+            inputs[source.kind == "argument"] += self._input(index, source)
         checks = [
+            "trial = trials.count",
+            "if trial & 1: return INTERRUPTED",
             f"if records is not {records} or threads.chosen != {threads.chosen}: return MISS",
             *self._arguments(),
+            *inputs[True],
             *[f"if not ({test}): return MISS" for test in self._conditions()],
-            *itertools.chain.from_iterable(inputs),
+            *self.capture.statements,
+            *inputs[False],
         ]
         lines = [
             "try:",
-            *[f"    {line}" for line in checks],
-            "except (LookupError, AttributeError, ValueError, TypeError, OverflowError):",
+            *_indented(checks),
+            "except Exception:  # if eager mode would raise too, the next trial does",
             "    return MISS",
             *self._aliasing(),
             *self._run(),
+            *self._verify(),
             *self._commit(),
             *self._return(),
         ]
-        return "def launch(args, kwargs, records):\n" + "\n".join(f"    {line}" for line in lines)
+        if turns is not None:
+            lines = [f"with {self.name(turns)}.lock:", *_indented(lines)]
+        return "\n".join(["def launch(args, kwargs, records):", *_indented(lines)])
 
     # Before the call
 
@@ -161,7 +235,9 @@ class _LauncherWriter:
             if checks_type:
                 lines.append(f"if type({name}) is not {self.name(structure.kind)}: return MISS")
             parts = [f"{name}_{i}" for i in range(len(structure.children))]
-            is_dict = issubclass(structure.kind, dict)
+            is_dict = not issubclass(structure.kind, list | tuple)
+            if not issubclass(structure.kind, list | tuple | dict):
+                lines.append(f"{name} = {self.name(trees.members_of)}({name})")
             if not parts:
                 lines.append(f"if {name}: return MISS")
                 return
@@ -174,13 +250,15 @@ class _LauncherWriter:
         unpack("args", call.structure.children[0], checks_type=False)
         unpack("kwargs", call.structure.children[1], checks_type=False)
         for index, (name, leaf) in enumerate(zip(leaves, call.leaves, strict=True)):
-            if index not in call.varying:
+            if index in call.numbers:
+                lines.append(f"a{index} = {name}")
+            elif index not in call.arrays:
                 known = self.name(leaf)
                 lines.append(
                     f"if {name} is not {known} and not same_atom({name}, {known}): return MISS"
                 )
-        found = [leaves[index] for index in call.varying]
-        found += [f"{self.name(place.container)}[{self.name(place.key)}]" for place in call.places]
+        found = [leaves[index] for index in call.arrays]
+        found += map(self.capture.guards.source_of, call.tensor_places)
         return lines + [f"v{position} = {source}" for position, source in enumerate(found)]
 
     def _holder(self, holder: Tensor | int) -> str:
@@ -190,7 +268,8 @@ class _LauncherWriter:
         capture = self.capture
         tests = [condition.expression for condition in capture.guards.conditions]
         tests += [
-            f"{self.name(t)}._array is {self.name(array)}" for t, array in capture.peeked.items()
+            f"{self.name(t)}._array is {self.name(array)}"
+            for t, array in capture.concretized.items()
         ]
         for kind, holder, _ in capture.effects:
             if kind == "in place" and isinstance(holder, Tensor) and holder._view_of is not None:
@@ -207,9 +286,11 @@ class _LauncherWriter:
         shape, dtype = self.name(var.shape), self.name(var.dtype)
         admit = f"admit({x}, {shape}, {dtype})"
         fits = f"{x}.shape == {shape} and {x}.dtype is {dtype} and {x}.flags.c_contiguous"
-        if source.kind == "live":
-            mapping, key = map(self.name, source.holder)
-            return [f"{x} = array({mapping}[{key}], {dtype})", f"if {x}.ndim: return MISS"]
+        if source.kind == "symbol":
+            is_array = source.holder in self.capture.symbolic_arrays
+            return [f"{x} = {source.holder}", f"{x} = {admit}"] * is_array or [
+                f"{x} = array({source.holder}, {dtype})"
+            ]
         if source.kind == "grad":
             return [f"{x} = raw({self._holder(source.holder)}._grad)", f"{x} = {admit}"]
         if source.kind == "tensor":
@@ -238,23 +319,31 @@ class _LauncherWriter:
         holders = dict.fromkeys(effect.holder for effect in self.capture.effects)
         state = {holder: None for holder in holders if isinstance(holder, Tensor)}
         changed = "".join(f"v{i}, " for i, _ in inputs if i in holders)
-        lines, arrays = [], self.name(self.capture.guards.arrays)
+        guards, symbols = (
+            self.capture.guards,
+            "".join(f"{s}, " for s in self.capture.symbolic_arrays),
+        )
+        lines, arrays, aliased = [], self.name(guards.arrays), self.name(_ALIASED)
+        if guards.compares_identity:
+            given = "".join(f"v{i}, " for i, _ in inputs) + symbols
+            older = self.name(set(map(id, [*guards.tensors, *guards.arrays])))
+            lines.append(f"if {self.name(_are_aliased)}(({given}), {older}): return {aliased}")
         for i, value in inputs:
             if i in holders and isinstance(value, np.ndarray):
                 others = "".join(f"v{j}, " for j, _ in inputs if j != i)
-                lines.append(f"refuse_shared(v{i}, ({others}*{arrays},))")
-                lines.append(f"if not v{i}.flags.writeable: return ALARM")
+                lines.append(f"refuse_shared(v{i}, ({others}{symbols}*{arrays},))")
+                lines.append(f"if not v{i}.flags.writeable: return {self.name(_READ_ONLY)}")
         if changed:
             rest = "".join(f"v{i}, " for i, _ in inputs if i not in holders)
             graded = [holder for holder, present in self.capture.grads_read.items() if present]
             rest += "".join(f"{self._holder(holder)}._grad, " for holder in graded)
             reached = self.name(self.capture.guards.tensors)
-            lines.append(f"if overlaps(({changed}), ({rest}*{reached},)): return ALARM")
+            lines.append(f"if overlaps(({changed}), ({rest}*{reached},)): return {aliased}")
         changed_ids = self.name(set(map(id, state)))
         for i, value in inputs:
             if state and isinstance(value, Tensor):
                 is_view = f"v{i}._view_of is not None and owner(v{i}) in {changed_ids}"
-                lines.append(f"if v{i} in {self.name(state)} or {is_view}: return ALARM")
+                lines.append(f"if v{i} in {self.name(state)} or {is_view}: return {aliased}")
         return lines
 
     def _run(self) -> list[str]:
@@ -276,7 +365,8 @@ class _LauncherWriter:
         cleared = [
             effect for i, effect in numbered if i in grads and isinstance(effect.holder, Tensor)
         ]
-        lines += [f"{self._holder(effect.holder)}._grad = None" for effect in cleared]
+        if not self.capture.branches:  # another path may need it
+            lines += [f"{self._holder(effect.holder)}._grad = None" for effect in cleared]
         for outputs, indices in (("session.next_state", state), ("session.grads", grads)):
             if indices:
                 lines += [
@@ -290,15 +380,28 @@ class _LauncherWriter:
         ]
         arrays = [f"x{i}" for i in range(len(self.capture.sources))]
         arrays += [f"y{i}" for i in range(len(variables))]
+        run = [f"failed = session.run((session.header, {', '.join(arrays)}))"]
+        if self.capture.branches:  # a NumPy step may refuse the values of a path not taken
+            run = ["try:", *_indented(run), "except Exception:", "    return MISS"]
         return [
             *lines,
-            f"alarm = session.run((session.header, {', '.join(arrays)}))",
+            *run,
             "session.state, session.next_state = session.next_state, session.state",
             "sessions.append(session)",
-            "if alarm: return ALARM",
         ]
 
     # After it
+
+    def _verify(self) -> list[str]:
+        """Whether the results count. Until the commit, nothing else sees their arrays."""
+        lines, branches = ["if trials.count != trial: return INTERRUPTED"], self.capture.branches
+        if branches:
+            numbered = enumerate(branches, self.results + len(self.effects))
+            found = "".join(f"{self.name(branch.convert)}(y{i}), " for i, branch in numbered)
+            expected = self.name(tuple(branch.outcome for branch in branches))
+            lines.append(f"path = ({found})")
+            lines.append(f"if path != {expected}: return {self.name(_departure)}({expected}, path)")
+        return [*lines, f"if failed: return {self.name(_FAILED_CHECK)}"]
 
     def _commit(self) -> list[str]:
         """Plain assignments come first: Ctrl-C cannot strike between them."""
@@ -329,30 +432,42 @@ class _LauncherWriter:
         return assignments, [f"if {holder}._views: refresh({holder}, before_{y})"]
 
     def _return(self) -> list[str]:
-        capture, values, number = self.capture, [], 0
-        for index, result in enumerate(capture.results):
-            if type(result) is not Var:
-                values.append(self.name(result) + ".copy()" * isinstance(result, np.ndarray))
-                continue
-            if index in capture.differentiable:
-                values.append(self._differentiable(index, f"y{number}"))
-            elif index in capture.number_results:
-                values.append(f"y{number}.item()")
-            elif capture.gives_arrays:
-                values.append(f"y{number}" + "[()]" * (not result.shape))
-            else:
-                values.append(f"{'wrap' if result.shape else 'scalar'}(y{number})")
-            number += 1
+        capture = self.capture
+        positions = [index for index, result in enumerate(capture.results) if type(result) is Var]
+        arrays = {index: f"y{number}" for number, index in enumerate(positions)}
+        # One result may have been computed from another, whose Tensor it then needs.
+        positions.sort(key=lambda index: capture.results[index].number)
+        positions += [index for index in range(len(capture.results)) if index not in arrays]
+        lines = [f"r{index} = {self._result(index, arrays.get(index))}" for index in positions]
         if capture.structure.kind is None:
-            return [f"return {values[0]}"]
-        return [f"return {self.name(capture.structure)}.build([{', '.join(values)}])"]
+            return [f"return {lines[0].removeprefix('r0 = ')}"]
+        values = ", ".join(f"r{index}" for index in range(len(capture.results)))
+        return [*lines, f"return {self.name(capture.structure)}.build([{values}])"]
+
+    def _result(self, index: int, y: str | None) -> str:
+        capture, result = self.capture, self.capture.results[index]
+        if type(result) is Computed:
+            return result.variable
+        if type(result) is Repeated:
+            return f"r{result.position}" + ".copy()" * capture.gives_arrays
+        if y is None:
+            is_new = isinstance(result, np.ndarray) and id(result) not in map(
+                id, capture.guards.arrays
+            )
+            return self.name(result) + ".copy()" * is_new
+        if index in capture.differentiable:
+            return self._differentiable(index, y)
+        if capture.gives_arrays:
+            return y + "[()]" * (not result.shape)
+        return f"{'wrap' if result.shape else 'scalar'}({y})"
 
     def _differentiable(self, index: int, y: str) -> str:
-        capture = self.capture
-        attach = Differentiator(capture, index, self.jit)
+        attach = Differentiator(self.capture, index, self.jit)
         holders = [
             self._holder(source.holder) if source.kind in ("argument", "tensor") else "None"
-            for source in capture.sources
+            for source in self.capture.sources
         ]
         arrays = [f"x{i}" for i in range(len(holders))]
+        holders += [f"r{position}" for position in attach.earlier_results]
+        arrays += [f"r{position}._array" for position in attach.earlier_results]
         return f"{self.name(attach)}({y}, [{', '.join(holders)}], [{', '.join(arrays)}])"

@@ -1,0 +1,244 @@
+"""Runs a function twice. The Tensors that both trials use are state; the rest must be alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinygrad_ko import trees
+from tinygrad_ko.compiler.capture.errors import JitError, MustRunEagerly, NeedsPlainValues
+from tinygrad_ko.compiler.capture.guards import Guards, role_of, same_array, same_atom
+from tinygrad_ko.compiler.capture.trace import Branch, Source, Trace
+from tinygrad_ko.compiler.capture.trials import ADVICE, Call, Computed, Effect, Trial, trial_lock
+from tinygrad_ko.core.op import registry
+from tinygrad_ko.core.tensor import Tensor
+from tinygrad_ko.core.types import Array
+from tinygrad_ko.program.ir import Equation, Program, Var, renamed
+from tinygrad_ko.program.trace import without_values
+
+
+@dataclass
+class Capture:
+    """All that is needed to compile a call, and to know when the code applies again."""
+
+    call: Call
+    #: Its outputs are the results that are variables, those of the effects, and of the branches.
+    program: Program
+    guards: Guards
+    statements: list[str]  # the launcher's arithmetic on symbols, with the conditions on them
+    symbolic_arrays: list[str]
+    sources: list[Source]  # one for each of `program.inputs`
+    grads_read: dict[Tensor | int, bool]  # whether each gradient was there
+    concretized: dict[Tensor, Array]
+    effects: list[Effect]
+    branches: list[Branch]
+    results: list[Any]
+    structure: trees.Structure
+    differentiable: dict[int, bool]
+    finds_tensors: bool  # or makes them, apart from those among its arguments
+    gives_arrays: bool
+
+    def forget_arguments(self) -> None:
+        """Let go of the traced call's arrays, which may be views of a whole data set."""
+        self.call.leaves.clear()
+        self.sources = [source._replace(array=None) for source in self.sources]
+
+
+def capture(attempts: Sequence[Call]) -> Capture:
+    """Trace the first of `attempts` that can be traced, leaving all Tensors as they were.
+
+    Each attempt has fewer stand-ins, since a function may need a plain value for one.
+    """
+    with trial_lock.held():
+        for call in attempts[:-1]:
+            with suppress(Exception, NeedsPlainValues):
+                return _capture(call)
+        try:
+            return _capture(attempts[-1])
+        except NeedsPlainValues:
+            raise MustRunEagerly("it uses a value that an earlier trace left behind") from None
+
+
+def _capture(call: Call) -> Capture:
+    trials = [Trial(call, None)]
+    try:
+        trials[0].run()
+        for may_retry in (True, False):
+            first = trials[-1]
+            trials.append(second := Trial(call, first))
+            with np.errstate(all="ignore"):
+                second.run()
+            _keep_what_was_filled(first.trace, second.trace)
+            _refuse_changes(first, second)
+            if not (difference := _difference(first, second)):
+                break
+            if not may_retry or _work(first.trace) != _work(second.trace):  # else it filled a cache
+                raise JitError(
+                    f"Two runs of {call.name} from the same state differ in {difference}. {ADVICE}"
+                )
+        return _combine(first, second)
+    except BaseException:
+        for trial in reversed(trials):
+            trial.guards.undo()
+            if trial.guards.has_caches:  # which cannot be undone, and may hold a placeholder
+                with suppress(Exception), np.errstate(all="ignore"):
+                    trial.trace.evaluate()
+        raise
+
+
+def _keep_what_was_filled(first: Trace, second: Trace) -> None:
+    """A table or a cache that the first call made and filled keeps its values."""
+    for tensor, array in first.written.items():
+        if first.is_new(tensor) and tensor not in second.written:
+            tensor._array = array
+    if first.lacks_values(list(second.guards.tensors)):
+        first.evaluate()
+
+
+def _refuse_changes(first: Trial, second: Trial) -> None:
+    name = first.call.name
+    if generator := first.guards.generator_used() or second.guards.generator_used():
+        raise JitError(f"{name} draws from {generator}, which jit would freeze. {ADVICE}")
+    if broken := second.guards.broken():
+        raise JitError(f"{name} changes Python state: {broken[0].subject}. {ADVICE}")
+
+
+def _work(trace: Trace) -> tuple[int, list[str]]:
+    """How many writes to older Tensors a run made, and the ops that depend on its arguments."""
+    dependent = {source.var for source in trace.sources if source.kind == "argument"}
+    names = []
+    for equation in trace.primitives:
+        if any(type(x) is Var and x in dependent for x in equation.operands):
+            dependent.update(equation.results)
+            names.append(equation.op.name)
+    return sum(n for tensor, n in trace.write_counts.items() if not trace.is_new(tensor)), names
+
+
+def _same_value(a: Any, b: Any) -> bool:
+    """Whether two static parameters or results are alike, though perhaps made twice."""
+    if a is b:
+        return True
+    if type(a) is type(b) is Program:
+        return a.is_like(b)
+    if type(a) is type(b) is Var:
+        return a == b
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return same_array(a, b)
+    if type(a) is type(b) and isinstance(a, dict):
+        return list(a) == list(b) and all(_same_value(a[key], b[key]) for key in a)
+    if type(a) is type(b) and isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_same_value, a, b))
+    return not isinstance(a, Tensor) and same_atom(a, b)
+
+
+def _first_equation_difference(
+    first: Sequence[Equation], second: Sequence[Equation], same: Any
+) -> str:
+    for a, b in zip(first, second, strict=False):
+        operands = tuple([same.get(x, x) if type(x) is Var else x for x in a.operands])
+        if a.op.name != b.op.name:
+            return f"their ops: {a.op.name}, then {b.op.name}"
+        if operands != b.operands and not _same_value(operands, b.operands):
+            return f"the inputs of {a.op.name}"
+        if not _same_value(a.params, b.params) and not any(map(callable, a.params.values())):
+            return f"the parameters of {a.op.name}"
+        same.update(zip(a.results, b.results, strict=False))
+    return "" if len(first) == len(second) else "the number of their ops"
+
+
+def _difference(first: Trial, second: Trial) -> str:
+    pairs = list(zip(first.trace.sources, second.trace.sources, strict=False))
+    same = {a.var: b.var for a, b in pairs}
+    if difference := _first_equation_difference(
+        first.trace.primitives, second.trace.primitives, same
+    ):
+        return difference
+    if len(first.trace.sources) != len(second.trace.sources):
+        return "the Tensors that they use"
+    for a, b in pairs:
+        is_input = a.kind in ("argument", "grad") or (a.kind == "tensor" and a.holder is b.holder)
+        if a.kind != b.kind or not (is_input or _same_value(a.array, b.array)):
+            return f"an array of shape {b.var.shape}"
+    results = [[same.get(x) if type(x) is Var else x for x in first.results], second.results]
+    results = [[None if type(x) is Computed else x for x in each] for each in results]
+    if first.structure != second.structure or not _same_value(*results):
+        return "their results, which may be Tensors and constants in containers and objects"
+    return ""
+
+
+def _refuse_what_eager_mode_must_do(trial: Trial, earlier: set[Tensor]) -> None:
+    trace = trial.trace
+    for value, stand_in in zip(trial.call.inputs(), trial.stand_ins, strict=True):
+        in_a_graph = isinstance(value, Tensor) and role_of(value._node) not in ((), (True,))
+        if in_a_graph and stand_in in trace.grads_touched:
+            raise MustRunEagerly("its backward pass goes on into the graph of an argument")
+    if not (earlier | set(trial.stand_ins)).isdisjoint(trial.tracked_state):
+        raise MustRunEagerly("it stores a value that is still to be differentiated in a Tensor")
+    for equation in trace.primitives if trace.branches else ():
+        if equation.op not in registry:
+            raise MustRunEagerly(
+                f"it branches on a computed value, and {equation.op.name} must not run on a path "
+                "that turns out not to be taken"
+            )
+    for tensor, (_, message) in trace.concretized.items():
+        if tensor in earlier and tensor in trace.written:
+            raise JitError(message)
+
+
+def _combine(first: Trial, second: Trial) -> Capture:
+    call, trace, guards = second.call, second.trace, second.guards
+    positions: dict[Tensor, int] = {tensor: i for i, tensor in enumerate(second.stand_ins)}
+    earlier = {s.holder for s in first.trace.sources if s.kind == "tensor"}
+    earlier.update(first.trace.written, first.trace.grads_touched)
+    _refuse_what_eager_mode_must_do(second, earlier)
+
+    program, sources, aliases = Program([], [], []), [], dict[Var, Var]()
+    for source in trace.sources:
+        if source.kind == "array" or (source.kind == "tensor" and source.holder not in earlier):
+            if source.alias is not None:
+                aliases[source.var] = aliases.get(source.alias, source.alias)
+            else:
+                assert source.array is not None
+                program.constants[source.var] = source.array
+            continue
+        if source.kind == "tensor":
+            program.state.append(source.var)
+        if source.kind == "grad":
+            source = source._replace(holder=positions.get(source.holder, source.holder))
+        sources.append(source)
+        program.inputs.append(source.var)
+
+    guards.keep_dtypes(but={source.holder for source in sources if source.kind == "tensor"})
+    effects = [e for e in second.effects if isinstance(e.holder, int) or e.holder in earlier]
+    outputs = [x for x in second.results if type(x) is Var]
+    outputs += [effect.var for effect in effects if effect.var is not None]
+    outputs += [branch.var for branch in trace.branches]
+    program.outputs = [aliases.get(var, var) for var in outputs]
+    program.equations = without_values(renamed(trace.equations, aliases), program.outputs)
+    grads_read = {
+        positions.get(tensor, tensor): grad is not None
+        for tensor, grad in trace.grads_read.items()
+        if tensor in positions or tensor in earlier
+    }
+    finds_tensors = trace.made_tensors or bool(program.state or call.tensor_places)
+    return Capture(
+        call,
+        program,
+        guards,
+        trace.script.lines,
+        trace.script.arrays,
+        sources,
+        grads_read,
+        {tensor: tensor._array for tensor in trace.concretized if tensor in earlier},
+        effects,
+        trace.branches,
+        [aliases.get(x, x) if type(x) is Var else x for x in second.results],
+        second.structure,
+        second.differentiable,
+        finds_tensors,
+        gives_arrays=not finds_tensors and not any(isinstance(x, Tensor) for x in call.leaves),
+    )
