@@ -138,7 +138,7 @@ def _flatten(
     keys, items = (), tree
     if not isinstance(tree, list | tuple):
         members = members_of(tree)
-        keys, items = tuple(members), members.values()  # type: ignore[assignment]
+        keys, items = tuple(members), members.values()
     children = [_flatten(item, leaves, skip_none, is_branch, depth + 1) for item in items]
     return Structure(type(tree), keys, tuple(children))
 

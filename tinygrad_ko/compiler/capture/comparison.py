@@ -14,6 +14,7 @@ from tinygrad_ko.compiler.capture.errors import JitError, MustRunEagerly, NeedsP
 from tinygrad_ko.compiler.capture.guards import Guards, role_of, same_array, same_atom
 from tinygrad_ko.compiler.capture.trace import Branch, Source, Trace
 from tinygrad_ko.compiler.capture.trials import ADVICE, Call, Computed, Effect, Trial, trial_lock
+from tinygrad_ko.control.branches import repeated_while
 from tinygrad_ko.core.op import registry
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Array
@@ -151,7 +152,9 @@ def _first_equation_difference(
 
 
 def _difference(first: Trial, second: Trial) -> str:
-    pairs = list(zip(first.trace.sources, second.trace.sources, strict=False))
+    # State that the first run makes is met earlier there, compared with the symbols.
+    ordered = [sorted(run.trace.sources, key=lambda s: s.kind) for run in (first, second)]
+    pairs = list(zip(*ordered, strict=False))
     same = {a.var: b.var for a, b in pairs}
     if difference := _first_equation_difference(
         first.trace.primitives, second.trace.primitives, same
@@ -170,6 +173,15 @@ def _difference(first: Trial, second: Trial) -> str:
     return ""
 
 
+def _is_harmless(equation: Equation, may_be_astray: bool) -> bool:
+    """Whether `equation` has no effect, and ends whatever values a wrong path gives it."""
+    bodies = [body for body in equation.params.values() if type(body) is Program]
+    inner = [part for body in bodies for part in body.primitives()]
+    if equation.op not in registry or (may_be_astray and equation.op is repeated_while):
+        return False
+    return all(_is_harmless(part, may_be_astray) for part in inner)
+
+
 def _refuse_what_eager_mode_must_do(trial: Trial, earlier: set[Tensor]) -> None:
     trace = trial.trace
     for value, stand_in in zip(trial.call.inputs(), trial.stand_ins, strict=True):
@@ -179,7 +191,8 @@ def _refuse_what_eager_mode_must_do(trial: Trial, earlier: set[Tensor]) -> None:
     if not (earlier | set(trial.stand_ins)).isdisjoint(trial.tracked_state):
         raise MustRunEagerly("it stores a value that is still to be differentiated in a Tensor")
     for equation in trace.primitives if trace.branches else ():
-        if equation.op not in registry:
+        is_later = equation.results[0].number > trace.branches[0].var.number
+        if not _is_harmless(equation, is_later):
             raise MustRunEagerly(
                 f"it branches on a computed value, and {equation.op.name} must not run on a path "
                 "that turns out not to be taken"

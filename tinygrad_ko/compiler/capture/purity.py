@@ -30,7 +30,7 @@ ATOMS = (
 )  # fmt: skip
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 #: These never change, and do nothing but pass on to the objects that they refer to.
-WRAPPERS = (
+WRAPPERS: tuple[type, ...] = (
     types.MethodType, types.MappingProxyType, types.GenericAlias, types.UnionType, slice, property,
     classmethod, staticmethod, functools.partial, operator.itemgetter, np.ufunc,
     type({}.keys()), type({}.values()), type({}.items()),

@@ -230,7 +230,7 @@ class Reach:
     def _visit_running(
         self, function: FunctionType, code: CodeType, cells: dict[str, Place], subject: str
     ) -> None:
-        parts = {"__code__": code, "__defaults__": function.__defaults__}
+        parts: dict[str, Any] = {"__code__": code, "__defaults__": function.__defaults__}
         parts["__kwdefaults__"] = function.__kwdefaults__
         if not is_library_code(code, _module_of(function)):
             for part, value in parts.items():

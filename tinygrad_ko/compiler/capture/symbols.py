@@ -135,7 +135,7 @@ class Script:
         return result
 
     def _source(self, value: Any) -> str:
-        kind = type(value)
+        kind: type = type(value)
         if issubclass(kind, Symbol) and value._script is self:
             return self.name_of(value)
         if kind in (tuple, list):

@@ -104,7 +104,8 @@ class Trial:
 
     def __init__(self, call: Call, earlier: Trial | None) -> None:
         self.call = call
-        self.trace = Trace(call.follows_live, call.most_tiny_tensors, earlier and earlier.trace)
+        before = earlier.trace if earlier else None
+        self.trace: Trace = Trace(call.follows_live, call.most_tiny_tensors, before)
         self.guards = self.trace.guards
         self.stand_ins: list[Tensor] = []
         self.effects: list[Effect] = []
