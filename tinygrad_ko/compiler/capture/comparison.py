@@ -152,8 +152,14 @@ def _first_equation_difference(
 
 
 def _difference(first: Trial, second: Trial) -> str:
-    # State that the first run makes is met earlier there, compared with the symbols.
-    ordered = [sorted(run.trace.sources, key=lambda s: s.kind) for run in (first, second)]
+    # State is paired by identity: the run that makes it meets it earlier than the other does.
+    found = [{s.holder for s in run.trace.sources if s.kind == "tensor"} for run in (first, second)]
+    state = found[0] & found[1]
+
+    def order(source: Source) -> tuple[str, int]:
+        return source.kind, id(source.holder) if source.holder in state else 0
+
+    ordered = [sorted(run.trace.sources, key=order) for run in (first, second)]
     pairs = list(zip(*ordered, strict=False))
     same = {a.var: b.var for a, b in pairs}
     if difference := _first_equation_difference(

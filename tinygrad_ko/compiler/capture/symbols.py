@@ -136,7 +136,7 @@ class Script:
 
     def _source(self, value: Any) -> str:
         kind: type = type(value)
-        if issubclass(kind, Symbol) and value._script is self:
+        if isinstance(value, Symbol) and value._script is self:
             return self.name_of(value)
         if kind in (tuple, list):
             items = "".join(f"{self._source(item)}, " for item in value)
