@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -25,11 +26,11 @@ def prepared(
     if compile is False:
         return lambda *batch: function(*objective.own_rows(batch))
 
-    @tk.jit
+    @functools.partial(tk.jit, defer=False)
     def gathering(indices: Value, *arrays: Value) -> Tensor:  # all threads fetch the rows
         return function(*[tk.gather(array, indices) for array in arrays])
 
-    compiled = tk.jit(function)
+    compiled = tk.jit(function, defer=False)
     kinds: dict[tuple[tk.Shape, ...], tuple[str, int]] = {}
 
     def is_compiled(batch: Batch) -> bool:

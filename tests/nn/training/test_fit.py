@@ -176,14 +176,14 @@ def test_a_weight_that_is_no_parameter_is_not_passed_over_in_silence():
         fit(model)
 
 
-@pytest.mark.parametrize("habit", ["keeps its output", "branches on a value"])
+@pytest.mark.parametrize("habit", ["keeps its output", "reads a value"])
 def test_a_model_that_cannot_be_compiled_trains_eagerly_with_a_warning(habit):
     class Habitual(nn.Sequential):
         def forward(self, x):
             y = super().forward(x)
             if habit == "keeps its output":
                 self.y = y
-            return y / 2 if habit == "branches on a value" and y.max() > 1 else y
+            return y / 2 if habit == "reads a value" and y.max().item() > 1 else y
 
     expected, model = Habitual(network()), Habitual(network())
     fit(expected, seed=1, epochs=2)

@@ -66,7 +66,7 @@ _PURE_MODULES = _TRUSTED | {
 _PURE_BUILTINS = frozenset({
     "abs", "all", "any", "ascii", "bin", "callable", "chr", "divmod", "format", "hash", "hex", "id",
     "isinstance", "issubclass", "iter", "len", "locals", "max", "min", "next", "oct", "ord", "pow",
-    "repr", "round", "sorted", "sum", "__build_class__",
+    "repr", "round", "sorted", "sum", "__build_class__", "compile", "eval", "exec",
 })  # fmt: skip
 #: The parts of the pure modules that use files, or read attributes unseen.
 _IMPURE = frozenset(map(id, (

@@ -29,6 +29,8 @@ class Reads:
         #: For each piece of code that has run, with its globals, the lines still to be read.
         self._unread: dict[tuple[int, int], dict[int | None, Line]] = {}
         self._running: list[tuple[CodeType, dict[str, Any]]] = []  # so that the ids stay theirs
+        #: The globals that were passed to `exec` or `eval`: the function had all that is in them.
+        self._given_scopes: set[int] = set()
         self._importer: FrameType | None = None
         self._interruption: Interruption | None = None
 
@@ -56,6 +58,9 @@ class Reads:
         if (id(code), id(frame.f_globals)) not in self._unread:
             self._unread[id(code), id(frame.f_globals)] = dict(lines_of(code, code.co_filename))
             self._running.append((code, frame.f_globals))
+            caller = frame.f_back
+            if code.co_name == "<module>" and caller and frame.f_globals is not caller.f_globals:
+                self._given_scopes.add(id(frame.f_globals))
             with self._noting_interruption(frame):
                 self._reach.notice(code)
         return self._on_line
@@ -130,8 +135,13 @@ class Reads:
         """Follow `np.linalg.norm` as far as it goes through modules, and nothing else in them."""
         scope, name, attributes = frame.f_globals, use.path.root, list(use.path.attributes)
         subject, is_fixed = name, is_library
+        is_given = id(scope) in self._given_scopes
+        is_top_level = frame.f_code.co_name == "<module>" and frame.f_locals is not scope
+        if (is_given and name in scope) or (is_top_level and name in frame.f_locals):
+            self._attributes(attributes, is_library)
+            return False
         if name not in scope:
-            if not is_library or name not in frame.f_builtins:
+            if not is_given and not (is_library and name in frame.f_builtins):
                 self._reach.absent(scope, name)
             scope, is_fixed = frame.f_builtins, True
             if name not in scope:
@@ -146,6 +156,9 @@ class Reads:
             subject = f"{subject}.{name}"
             value = self._reach.variable(scope, name, subject, is_library)
         self._attributes(attributes, is_library)
+        if any(value is function for function in (eval, exec, locals, vars)):
+            for variable in frame.f_code.co_freevars:
+                self._reach.notice(("cell", variable))
         arguments = None if attributes else use.arguments
         if any(value is accessor for accessor in (*purity.BY_NAME, *purity.ALL_NAMES)):
             values = [_value_at(frame, line, path) for path in arguments or [None]]
