@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
