@@ -36,6 +36,7 @@ def describe(launch: Launch, plan: Plan) -> str:
         work = f"{'tiles' if kernel.panel else 'dot products'} ({rows}) × {columns} over {inner}"
     else:
         kind = "transposition" if is_transposition(kernel) else "loop"
+        kind = "Winograd transform" if launch.statements[0].kind == "transform" else kind
         work = f"{'reduction' if kernel.carried else kind} {_lengths(list(kernel.shape))}"
     calls = dict.fromkeys(statement.call for statement in launch.statements)
     equations = plan.program.equations

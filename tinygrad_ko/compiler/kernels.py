@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from tinygrad_ko.compiler.ir import Buffer, DType, Statement
+from tinygrad_ko.compiler.ir import Buffer, DType, Statement, View
 from tinygrad_ko.compiler.routines import Jobs
 from tinygrad_ko.core.types import Shape
 
@@ -22,6 +22,17 @@ class Instruction(NamedTuple):
     inputs: tuple[int, ...] = ()
     pointer: int | None = None
     detail: Any = None  # a literal's bytes, or the op that combines
+    offset: int = 0  # of a load or a store from its pointer, in elements
+
+
+Matrix = tuple[tuple[float, ...], ...]
+
+
+class Transform(NamedTuple):
+    """Multiplies each of the last axes by a matrix. A result that is not finite raises `alarm`."""
+
+    matrices: tuple[Matrix, ...]
+    alarm: View | None
 
 
 class Loop(NamedTuple):

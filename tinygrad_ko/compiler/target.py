@@ -35,6 +35,12 @@ class Target(NamedTuple):
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 
+    def cycles_per_byte(self, resident_bytes: float) -> float:
+        """What one core pays, beyond its instructions, for data among so many bytes in use."""
+        if resident_bytes <= self.l2_bytes // 2:
+            return 0
+        return 1 / 32 if resident_bytes <= self.l3_bytes else 1 / 8
+
 
 @functools.cache
 def _vector_bytes(features: str) -> int:

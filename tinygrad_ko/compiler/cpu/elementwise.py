@@ -80,6 +80,7 @@ _LIBRARY = {
 }  # fmt: skip
 _FLOAT_ONLY: dict[str, Emitter] = {
     "divide": operator.truediv,
+    "multiply_add": Vector.multiply_add,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "exp": maths.exp,
     "expm1": maths.expm1,

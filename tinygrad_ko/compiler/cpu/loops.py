@@ -124,7 +124,8 @@ class _LoopEmitter(LoopNest):
 
     def _store(self, value: Vector, step: Instruction, pointers: list[str], count: int) -> None:
         assert step.pointer is not None
-        self.writer.store(value, pointers[step.pointer], count, self.loop.strides[step.pointer][-1])
+        place = self.writer.moved(pointers[step.pointer], step.dtype, step.offset)
+        self.writer.store(value, place, count, self.loop.strides[step.pointer][-1])
 
     def _body(self, pointers: list[str], count: int, carried: list[Vector]) -> list[Vector]:
         values: dict[int, Vector] = dict(self.hoisted)
@@ -157,6 +158,7 @@ class _LoopEmitter(LoopNest):
             return writer.load_each(places, step.dtype, self.lanes)
         if offsets:
             pointer = self._indexed(pointer, step, offsets[0], 0)
+        pointer = writer.moved(pointer, step.dtype, step.offset)
         return writer.load(pointer, step.dtype, self.lanes, count, stride)
 
     def _indexed(self, pointer: str, step: Instruction, offsets: Vector, lane: int) -> str:

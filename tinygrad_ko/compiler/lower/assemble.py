@@ -16,9 +16,6 @@ from tinygrad_ko.compiler.ir import Buffer, DType, View, dense_strides
 from tinygrad_ko.compiler.lower.build import Builder
 from tinygrad_ko.core.types import Shape
 
-#: Fewer elements than this are zeroed along with their margins, in one kernel.
-_WORTH_SPARING = 1 << 15
-
 
 class _Piece(NamedTuple):
     """`source`, walked in order, fills a buffer from `start` up to `end`."""
@@ -44,7 +41,8 @@ class Assembler:
         order = largest.order() if len(largest.shape) == len(shape) else None
         result = self._made[memo] = self._builder.empty(shape, largest.dtype, order)
         pairs = [(result.sliced(key), x) for key, x in zip(keys, pieces, strict=True) if x.size]
-        if len(pairs) == 1 and self._pad(result, *pairs[0]):
+        if len(pairs) == 1 and pairs[0][0].strides == result.strides:
+            self._builder.pad(result, *pairs[0])
             overlaps = False
         else:
             overlaps = self._fill(result.buffer, pairs)
@@ -54,29 +52,6 @@ class Assembler:
             found = [_Piece(*bounds, x.permuted(order)) for bounds, order, _, x in runs]
             self._pieces[result.buffer] = sorted(found, key=lambda piece: piece.start)
         return result
-
-    def _pad(self, whole: View, place: View, source: View) -> bool:
-        """Write `source` and zero the margins alone, if it is a large box inside `whole`."""
-        is_box = len(place.shape) == len(whole.shape) and place.strides == whole.strides
-        if not is_box or place.size < max(_WORTH_SPARING, whole.size // 2):
-            return False
-        zero, rest = self._builder.constant(0, whole.dtype), whole
-        for axis in whole.order():
-            dims = list(zip(rest.shape, rest.strides, strict=True))
-            (length, stride), kept = dims[axis], place.shape[axis]
-            before = place.offset // stride % length
-            after = length - kept - before
-            sides = [(1, before, 0), (1, after, length - after)]
-            for count, thickness, start in [(2, before, 0)] if before == after else sides:
-                dims[axis] = (thickness, stride)
-                margins = rest.with_dims(
-                    [*dims, (count, (length - after) * stride)], start * stride
-                )
-                self._builder.write(margins, zero, disjoint=True)
-            dims[axis] = (kept, stride)
-            rest = rest.with_dims(dims, before * stride)
-        self._builder.write(place, source, disjoint=True)
-        return True
 
     def _fill(self, buffer: Buffer, pairs: Sequence[tuple[View, View]]) -> bool:
         """Write each source to its place, and zeros elsewhere. Returns whether any overlap."""

@@ -42,6 +42,9 @@ class Builder:
         self.target, self.threads = target, threads
         #: What one call leaves for the next, in the caches of the threads that wrote it.
         self.state: set[Buffer] = set()
+        #: Weights that the calls leave as they are, and what follows from those alone.
+        self.steady: set[Buffer] = set()
+        self._ages: dict[Buffer, int] = {}  # the serial of the buffer whose layout each has taken
         self.statements: list[Statement] = []
         self.call = 0
         #: Set by a kernel that meets something which only eager mode can deal with.
@@ -83,8 +86,8 @@ class Builder:
         """`op` of broadcast operands, laid out like the largest and oldest of them."""
         shape = broadcast_shapes(*(x.shape for x in operands))
         views = [x.broadcast(shape) for x in operands]
-        if order is None:
-            order = min(views, key=lambda x: (-x.distinct, x.buffer.serial)).order()
+        model = min(views, key=lambda x: (-x.distinct, self._age(x.buffer)))
+        order = model.order() if order is None else order
         varies = [any(x.strides[axis] for x in views) for axis in range(len(shape))]
         own = tuple([n if varied else 1 for n, varied in zip(shape, varies, strict=True)])
         views = [x._replace(shape=own) for x in views]
@@ -95,7 +98,12 @@ class Builder:
         if key not in self.made:
             buffer = self.made[key] = Buffer(dtype, math.prod(own))
             self.add("map", op, View.of(buffer, (buffer.size,)), *sources)
+            if model.distinct == buffer.size:
+                self._ages[buffer] = self._age(model.buffer)
         return View.of(self.made[key], own, order).broadcast(shape)
+
+    def _age(self, buffer: Buffer) -> int:
+        return self._ages.get(buffer, buffer.serial)
 
     def _aligned(self, view: View, order: Shape) -> View:
         if not is_transposed(view.permuted(order)):
@@ -134,6 +142,25 @@ class Builder:
                 self.add("map", "add", target, target, source)
             else:
                 self.add("map", "copy", target, source, detail="disjoint" if disjoint else None)
+
+    def pad(self, whole: View, place: View, source: View) -> None:
+        """Write `source` to its `place`, a box within the dense `whole`, and zeros around it."""
+        zero, rest = self.constant(0, whole.dtype), whole
+        is_small = place.size < max(self.target.l2_bytes // 4, whole.size // 2)
+        if is_small and place.size < whole.size:  # one kernel, where the margins take several
+            self.write(whole, zero)
+        for axis in () if is_small else whole.order():
+            dims = list(zip(rest.shape, rest.strides, strict=True))
+            (length, stride), kept = dims[axis], place.shape[axis]
+            before = place.offset // stride % length
+            after = length - kept - before
+            sides = [(1, before, 0), (1, after, length - after)]
+            for count, thickness, start in [(2, before, 0)] if before == after else sides:
+                dims[axis], apart = (thickness, stride), (length - after) * stride
+                self.write(rest.with_dims([*dims, (count, apart)], start * stride), zero)
+            dims[axis] = (kept, stride)
+            rest = rest.with_dims(dims, before * stride)
+        self.write(place, source, disjoint=True)
 
     def relaid(self, view: View, order: Sequence[int] | None = None) -> View:
         """A dense copy of `view` with its axes in `order`."""

@@ -18,6 +18,8 @@ from tinygrad_ko.compiler.lower.contraction_costs import (
     partial_sums,
     should_split_columns,
 )
+from tinygrad_ko.compiler.lower.winograd import lower_winograd
+from tinygrad_ko.compiler.lower.winograd_costs import cheapest_tiling
 
 #: The longest inner product taken in one go: a panel of this many rows stays in the L2 cache.
 _LONGEST_RUN = 1024
@@ -36,6 +38,8 @@ def _lower(builder: Builder, problem: Problem, zero_wins: bool) -> View:
     method = cheapest_method(problem, builder.target)
     if method.form == "loop":
         return _as_loop(builder, problem, zero_wins)
+    if found := cheapest_tiling(builder, problem, method.cycles):
+        return lower_winograd(builder, *found)
     terms, run = problem.count(inner), _LONGEST_RUN * (1 if method.form == "outer" else 4)
     label, blocks = inner[0], partial_sums(method.problem, builder.threads, run)
     length = problem.dim(label)[0]

@@ -171,6 +171,21 @@ def _layout_cycles(problem: Problem) -> float:
     return 0 if last == columns[-1] else problem.count(batch + rows + columns) * 4 * _TRANSPOSE
 
 
+def widest_panel(target: Target) -> int:
+    """In vectors."""
+    return 4 if target.registers > 16 else 2
+
+
+def panel_cycles(height: int, across: int, vectors: int, target: Target) -> float:
+    """For one term of one row that is `across` vectors wide, in panels of `vectors`."""
+
+    def panel(n: int) -> float:
+        tall = min(height, (target.registers - n - 1) // max(n, 1), 12)
+        return max(tall * n / 2, (tall + n) / 1.7, 4) / tall if n else 0
+
+    return across // vectors * panel(vectors) + panel(across % vectors)
+
+
 def _outer_method(problem: Problem, target: Target) -> Method:
     """Each step broadcasts elements of `a` and multiplies them into vectors of columns of `b`."""
     batch, rows, columns, inner = problem.groups()
@@ -181,13 +196,9 @@ def _outer_method(problem: Problem, target: Target) -> Method:
     across = math.ceil(width / lanes)
 
     def step_cycles(vectors: int) -> float:
-        def panel(n: int) -> float:
-            tall = min(height, (target.registers - n - 1) // max(n, 1), 12)
-            return max(tall * n / 2, (tall + n) / 1.7, 4) / tall if n else 0
+        return panel_cycles(height, across, vectors, target)
 
-        return across // vectors * panel(vectors) + panel(across % vectors)
-
-    widest = (4 if target.registers > 16 else 2) * (2 if height <= 2 else 1)
+    widest = widest_panel(target) * (2 if height <= 2 else 1)
     vectors = min(range(min(widest, across), 0, -1), key=step_cycles)
     repeats = problem.count(batch + columns) / width
     cycles = repeats * height * (terms * step_cycles(vectors) + across) + _layout_cycles(problem)

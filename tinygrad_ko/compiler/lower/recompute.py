@@ -108,7 +108,7 @@ class _Families:
             level = max((levels[x.buffer] for x in statement.sources), default=0)
             for source in statement.sources:
                 root = self._roots.get(source.buffer, source.buffer)
-                if now - born[source.buffer] > far:
+                if now - born[source.buffer] > far or level > levels[source.buffer]:
                     long_lived[root].add(source.buffer)
                 is_outsider = self._roots.get(statement.target.buffer) is not root
                 if root is not source.buffer and is_outsider and not statement.other_targets:
@@ -120,7 +120,7 @@ class _Families:
                 levels[view.buffer], born[view.buffer] = max(level, levels[view.buffer]), now
 
         for root, readers in uses.items():
-            if len(long_lived[root]) < 2 and len({level for _, _, level in readers}) < 2:
+            if len(long_lived[root]) < 2:
                 continue  # keeping the root would take as much memory as keeping what is needed
             numbers: dict[tuple[int, int], int] = {}
             start = last = readers[0][1]

@@ -17,6 +17,7 @@ from tinygrad_ko.compiler.ir import BOOL, Buffer, Statement, View
 from tinygrad_ko.compiler.kernels import Axis, Contraction, Instruction, Launch, Loop, Pointer
 from tinygrad_ko.compiler.lower.build import is_transposed
 from tinygrad_ko.compiler.routines import Jobs
+from tinygrad_ko.compiler.schedule.transforms import transform_body
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.core.types import Shape
 
@@ -70,7 +71,7 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
     for position in reversed(range(len(statements))):
         statement = statements[position]
         buffer = statement.target.buffer
-        is_loop = statement.kind not in ("contract", "jobs", "loop", "numpy")
+        is_loop = statement.kind not in ("contract", "transform", "jobs", "loop", "numpy")
         is_open = is_loop and (statement.op != "copy" or _is_plain_copy(statement))
         group = None
         is_sole_writer = writers[buffer] == 1 and statement.target.is_whole()
@@ -98,6 +99,8 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
             launches.append(Launch(None, pointers, [root]))
         elif root.kind == "jobs":
             launches.append(_jobs_launch(root))
+        elif root.kind == "transform":
+            launches.append(_transform_launch(root, target))
         elif root.kind == "contract":
             launches.append(_contraction_launch(root, alarm, target))
         else:
@@ -236,6 +239,24 @@ def _jobs_launch(statement: Statement) -> Launch:
     pointers.append(Pointer(Buffer(BOOL, units * room), 0, True, room, True))
     cycles = kernel.length * kernel.routine.cycles
     return Launch(kernel, pointers, [statement], kernel.length, units, granule, cycles)
+
+
+def _transform_launch(statement: Statement, target: Target) -> Launch:
+    (matrices, alarm), views = statement.detail, (*statement.sources, statement.target)
+    count = len(statement.target.shape) - len(matrices)
+    shape, strides = statement.target.shape[:count], [view.strides[:count] for view in views]
+    within = [view.strides[count:] for view in views]
+    body = transform_body(matrices, statement.target.dtype, *within, alarm is not None)
+    pointers = [
+        _pointer(view, writes, zip(view.shape[1:], view.strides[1:], strict=True), view.strides[0])
+        for view, writes in zip(views, (False, True), strict=True)
+    ]
+    if alarm is not None:
+        pointers.append(Pointer(alarm.buffer, 0, True, 0, False))
+        strides.append((0,) * count)
+    cycles = math.prod(shape) / target.lanes(statement.target.dtype.itemsize) * len(body) / 2
+    loop = Loop(shape, tuple(strides), body)
+    return Launch(loop, pointers, [statement], shape[0], shape[0], cycles=cycles)
 
 
 def _contraction_launch(statement: Statement, alarm: Buffer, target: Target) -> Launch:

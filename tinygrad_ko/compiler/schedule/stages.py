@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from tinygrad_ko.compiler.ir import Buffer
 from tinygrad_ko.compiler.kernels import Contraction, Launch, Loop, Pointer
+from tinygrad_ko.compiler.lower.winograd_costs import ROWS_PER_TASK
 
 #: Handing less work than this to another thread costs more than it saves.
 _CYCLES_WORTH_SHARING = 6_000
@@ -188,6 +189,11 @@ def _shared_bytes(launch: Launch) -> int:
     return sum(p.buffer.nbytes for p in launch.pointers if not p.step)
 
 
+def _is_stacked(kernel: Contraction) -> bool:
+    """Whether a task takes its rows of many small products, whose operands stream by in turn."""
+    return kernel.split == "rows" and bool(kernel.outer)
+
+
 def _stage_for(launch: Launch) -> Stage:
     touched = {p.buffer: min(abs(p.step) * launch.units, p.buffer.size) for p in launch.pointers}
     own_bytes = sum(buffer.dtype.itemsize * size for buffer, size in touched.items())
@@ -195,7 +201,7 @@ def _stage_for(launch: Launch) -> Stage:
     if isinstance(kernel, Contraction) and kernel.split == "rows":
         # Each task reads all of the other operand, so it needs enough rows to make that pay.
         rows = 24 if _shared_bytes(launch) < _CHAINED_OPERAND_BYTES else 96
-        most = min(most, kernel.height // rows)
+        most = min(most, kernel.height // (ROWS_PER_TASK if _is_stacked(kernel) else rows))
     most = max(most, 1)
     return Stage([launch], launch.units, min(math.ceil(own_bytes / _TASK_BYTES), most), most)
 
@@ -204,7 +210,7 @@ def _can_join(host: Stage, new: Stage, threads: int, is_adjacent: bool) -> bool:
     (launch,) = new.launches
     if launch.kernel is None:
         return False
-    is_product = isinstance(launch.kernel, Contraction)
+    is_product = isinstance(launch.kernel, Contraction) and not _is_stacked(launch.kernel)
     is_large = is_product and _shared_bytes(launch) > _CHAINED_OPERAND_BYTES
     is_light = launch.cycles < 2e6 or _shared_bytes(launch) <= 1 << 16
     if is_large or not (is_adjacent or is_light):
@@ -213,7 +219,9 @@ def _can_join(host: Stage, new: Stage, threads: int, is_adjacent: bool) -> bool:
     least = max(host.least_tasks, new.least_tasks)
     most = min(host.most_tasks, new.most_tasks, units)
     balanced = units % threads == 0 or units >= 4 * threads or units == host.units == new.units
-    return least <= 24 * max(most, min(threads, units)) and balanced
+    # Examples that outgrow the L2 cache still gain from a chain, but not at the price of few tasks.
+    slack = 32 if most >= 4 * threads else 4
+    return least <= slack * max(most, min(threads, units)) and balanced
 
 
 def _narrow(host: Stage, new: Stage) -> None:
