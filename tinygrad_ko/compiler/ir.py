@@ -195,7 +195,7 @@ class Statement:
 
     For the kinds "map", "reduce", "scan", "scatter" and "check", all views have the same number
     of elements and are walked in step; a reduction's target has stride 0 along the reduced axes.
-    A "contract", "transform", "jobs", "loop" or "numpy" statement keeps its particulars in `detail`.
+    The kinds "contract", "transform", "jobs", "loop" and "numpy" keep particulars in `detail`.
     """
 
     kind: str

@@ -35,11 +35,12 @@ class Target(NamedTuple):
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 
-    def cycles_per_byte(self, resident_bytes: float) -> float:
-        """What one core pays, beyond its instructions, for data among so many bytes in use."""
-        if resident_bytes <= self.l2_bytes // 2:
-            return 0
-        return 1 / 32 if resident_bytes <= self.l3_bytes else 1 / 8
+    def cycles_per_byte(self, resident_bytes: float, threads: int) -> float:
+        """What one core pays, beyond its instructions, for data among so many bytes per thread."""
+        # The chance of a miss grows with the share of a cache that the data takes.
+        l2_misses = min(resident_bytes / (2 * self.l2_bytes), 1)
+        l3_misses = min(resident_bytes * threads / self.l3_bytes, 1)
+        return l2_misses / 48 + l3_misses / 10
 
 
 @functools.cache

@@ -23,6 +23,8 @@ from tinygrad_ko.compiler.lower.winograd_costs import cheapest_tiling
 
 #: The longest inner product taken in one go: a panel of this many rows stays in the L2 cache.
 _LONGEST_RUN = 1024
+#: So many rows are better shared among tasks than an outer axis of the columns is.
+_TALL = 128
 
 
 def lower_contraction(builder: Builder, problem: Problem, zero_wins: bool) -> View:
@@ -101,6 +103,7 @@ def _as_tiles(builder: Builder, parts: list[Problem], method: Method, zero_wins:
         if problem.along and problem.count(rows) > builder.target.registers:
             # No operand is worth keeping in the cache, so the image is read in order.
             outer, row_axes = outer + row_axes[:-1], row_axes[-1:]
+        by_outer = bool(outer) and (bool(batch or problem.along) or problem.count(rows) < _TALL)
         kernel = Contraction(
             out.dtype,
             outer,
@@ -110,7 +113,7 @@ def _as_tiles(builder: Builder, parts: list[Problem], method: Method, zero_wins:
             panel,
             panel_stride,
             adds=index > 0,
-            split="outer" if outer else "columns" if splits_columns else "rows",
+            split="outer" if by_outer else "columns" if splits_columns else "rows",
             reports_nan=zero_wins,
         )
         sources = (problem.a, problem.b, out) if index else (problem.a, problem.b)

@@ -165,8 +165,6 @@ def _loop_cycles(problem: Problem, lanes: int) -> float:
 def _layout_cycles(problem: Problem) -> float:
     """What it will cost later if the result is not laid out as plain code would expect."""
     batch, rows, columns, _ = problem.groups()
-    if len(problem.dims(rows)) > 1:  # windows of an image: channels innermost suit all that follows
-        return 0
     last = [label for label in problem.out_labels if label in batch + rows + columns][-1]
     return 0 if last == columns[-1] else problem.count(batch + rows + columns) * 4 * _TRANSPOSE
 
@@ -210,7 +208,8 @@ def _outer_method(problem: Problem, target: Target) -> Method:
     if packs:
         rate = _COPY if stride == 1 else _TRANSPOSE if 1 in problem.b.strides else _GATHER
         cycles += problem.b.size * rate / max(problem.b_uses // 2, 1)
-    return Method(cycles * (1.5 if len(column_dims) > 1 else 1), "outer", problem, vectors, packs)
+    is_cramped = len(column_dims) > 1 and across < 2 * widest  # as along the rows of an image
+    return Method(cycles * (1.5 if is_cramped else 1), "outer", problem, vectors, packs)
 
 
 def _depthwise_methods(problem: Problem, target: Target) -> list[Method]:

@@ -17,7 +17,7 @@ _MOST_POINTS = {4: 6, 8: 4}
 #: What a transform costs for each point of each vector, and a copy for each vector, in cycles.
 _TRANSFORM, _COPY, _TRANSPOSE = 2.5, 2.0, 5.0
 #: A smaller gain is within the error of these estimates, or not worth compiling for.
-_SHARE_WORTH_SAVING, _CYCLES_WORTH_SAVING = 0.1, 700_000
+_SHARE_WORTH_SAVING, _CYCLES_WORTH_SAVING = 0.2, 700_000
 #: How many rows of a product a task takes, where it must read all of the other operand.
 ROWS_PER_TASK = 32
 
@@ -107,7 +107,7 @@ def _correlations(problem: Problem) -> Iterator[Correlation]:
     most = _MOST_POINTS[problem.a.dtype.itemsize] - 1
     for is_gradient in (False, True) * (not batch and len(columns) == 1):
         shorts, longs = (rows, list(inner)) if is_gradient else (inner, list(rows))
-        pairs, strides = [], {}
+        pairs, strides = list[tuple[str, str]](), {}
         for short in reversed(shorts):
             length, step, _ = problem.dim(short)
             for long in longs if step and len(pairs) < 2 else ():
@@ -123,7 +123,7 @@ def _correlations(problem: Problem) -> Iterator[Correlation]:
                     longs.remove(long)
                     break
         channels = [x + "%" if x in strides else x for x in shorts if strides.get(x) != 1]
-        if pairs and channels:
+        if pairs and channels and all(problem.dim(label)[1] != 1 for label in longs):
             places, offsets = zip(*pairs, strict=True)
             a_only, summed = (channels, longs) if is_gradient else (longs, channels)
             groups = (places, offsets, tuple(a_only), tuple(columns), tuple(summed))
@@ -166,7 +166,7 @@ class _Estimates:
     def _moving(self, vectors: float, resident: float) -> float:
         """To read or write `vectors`, from the cache that holds `resident` of them."""
         size = self.target.vector_bytes
-        return vectors * size * self.target.cycles_per_byte(resident * size)
+        return vectors * size * self.target.cycles_per_byte(resident * size, self.builder.threads)
 
     def _idle(self, units: int) -> float:
         """By how much the threads' uneven shares of `units` slow them."""
@@ -189,7 +189,7 @@ class _Estimates:
                 filters * (_TRANSFORM + copies * math.prod(c.taps) / points) * (not is_steady)
             )
             # Steady filters come from memory, since the other layers' push them out of the cache.
-            stored = self._moving(filters, math.inf if is_steady else 2 * filters)
+            stored = self._moving(filters, math.inf if is_steady else filters)
 
             units = self.batch if self.batch > 1 else max(round(tiles**0.5), 1)
             height = min(
@@ -203,12 +203,12 @@ class _Estimates:
             )
             own = points * (self.image_vectors + self.out_vectors)
             cycles += self._moving(2 * tiles * own, height * own)
-            cycles += self._moving(filters * tiles / height, 2 * filters) / 2 + stored
+            cycles += self._moving(filters * tiles / height, filters) / 2 + stored
             yield Tiling(cycles * self._idle(units) + preparing, (), panel, "rows")
 
             cycles = points * panels * self._product(tiles, self.channels, vectors, vectors)
-            cycles += stored if is_steady else self._moving(2 * filters, 2 * filters / panels)
-            cycles += self._moving(image * (1 + panels / 2), 4 * image)
+            cycles += stored if is_steady else self._moving(2 * filters, filters / panels)
+            cycles += self._moving(image * (1 + panels / 2), image)
             cycles += self._moving(2 * tiles * points * panels * vectors, tiles * points * vectors)
             if panels > 1:
                 yield Tiling((cycles + preparing) * self._idle(panels), (), panel, "outer")
@@ -229,11 +229,11 @@ class _Estimates:
             if blocks > 1:
                 sums = blocks * filters * math.prod(c.taps) / points
                 cycles += self._moving(2 * (both + blocks * filters), both / blocks + filters)
-                cycles += self._moving(2 * sums, 4 * sums)
+                cycles += self._moving(2 * sums, sums)
                 yield Tiling(cycles * self._idle(blocks), (), panel, "outer", blocks)
                 continue
-            cycles += self._moving(2 * both, 4 * both)
-            yield Tiling(cycles + self._moving(2 * filters, 4 * filters), (), panel, "outer")
+            cycles += self._moving(2 * both, both)
+            yield Tiling(cycles + self._moving(2 * filters, filters), (), panel, "outer")
             tasks = max(self.outputs / ROWS_PER_TASK, self.builder.threads)
-            cycles += self._moving(tasks * tiles * points * across, 2 * both) / 2
+            cycles += self._moving(tasks * tiles * points * across, both / 2) / 2
             yield Tiling(cycles + self._moving(2 * filters, filters / tasks), (), panel, "rows")

@@ -1,12 +1,10 @@
-"""The body of a loop that multiplies a small tile by a constant matrix along each of its axes."""
+"""The body of a loop that multiplies a small tile by a constant matrix along one or two axes."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from tinygrad_ko.compiler.ir import BOOL, DType
 from tinygrad_ko.compiler.kernels import Instruction, Matrix
@@ -25,17 +23,14 @@ def transform_body(
     If it `checks`, a result that is not finite raises the alarm at pointer 2.
     """
     body = _Body(dtype)
-    tile = np.empty([len(matrix[0]) for matrix in matrices], int)
-    places = np.tensordot(source, np.indices(tile.shape), 1)
-
-    def load(line: Sequence[int]) -> list[int]:
-        return [body.add("load", pointer=0, offset=int(offset)) for offset in line]
-
+    height, width = len(matrices[0][0]), len(matrices[1][0]) if len(matrices) > 1 else 1
     # Line by line, each loaded just before its use and stored just after, to spare registers.
-    tile = np.apply_along_axis(lambda line: body.times(matrices[0], load(line)), 0, places)
-    lines = tile.reshape(-1, tile.shape[-1]).tolist()
-    total = None
-    for row, line in enumerate(lines):
+    columns, total = [], None
+    for column in range(width):
+        offsets = [row * source[0] + column * source[-1] for row in range(height)]
+        values = [body.add("load", pointer=0, offset=offset) for offset in offsets]
+        columns.append(body.times(matrices[0], values))
+    for row, line in enumerate(zip(*columns, strict=True)):
         results = body.times(matrices[1], line) if len(matrices) > 1 else line
         for column, value in enumerate(results):
             body.add("store", value, pointer=1, offset=row * target[0] + column * target[-1])
