@@ -76,8 +76,10 @@ def test_any_tiling_of_any_shape(seed, monkeypatch):
     inputs, outputs = rng.integers(9, 100 if rank < 3 else 30, 2)
     padding = rng.integers(0, 3, rank).tolist()
 
+    function = (F.conv1d, F.conv2d, F.conv3d)[rank - 1]
+
     def convolve(x, w):
-        return getattr(F, f"conv{rank}d")(x, w, stride=stride, padding=padding)
+        return function(x, w, stride=stride, padding=padding)
 
     shapes = (rng.integers(1, 7), inputs, *lengths), (outputs, inputs, *kernel)
     assert transforms(check(convolve, operands(convolve, rng, *shapes, dtype))) >= 6

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from tinygrad_ko.compiler.ir import Buffer, DType, Statement, View
+from tinygrad_ko.compiler.ir import Buffer, DType, Statement
 from tinygrad_ko.compiler.routines import Jobs
 from tinygrad_ko.core.types import Shape
 
@@ -29,10 +29,10 @@ Matrix = tuple[tuple[float, ...], ...]
 
 
 class Transform(NamedTuple):
-    """Multiplies each of the last axes by a matrix. A result that is not finite raises `alarm`."""
+    """Multiplies each of the last axes by a matrix."""
 
     matrices: tuple[Matrix, ...]
-    alarm: View | None
+    reports_nan: bool  # or an infinity, which the direct form would keep to fewer results
 
 
 class Loop(NamedTuple):

@@ -226,11 +226,11 @@ class _Winograd:
     def _transform(
         self, source: View, target: View, matrices: Sequence[Matrix], is_result: bool = False
     ) -> None:
-        rank, alarm = len(matrices), View.of(self.builder.alarm, ())
+        rank = len(matrices)
         dims = merged(zip(source.shape[:-rank], source.strides, target.strides, strict=False))
         source = source.with_dims([(n, step) for n, step, _ in dims] + _dims(source)[-rank:])
         target = target.with_dims([(n, step) for n, _, step in dims] + _dims(target)[-rank:])
-        detail = Transform(tuple(matrices), alarm if is_result else None)
+        detail = Transform(tuple(matrices), reports_nan=is_result)
         self.builder.add("transform", "winograd", target, source, detail=detail)
 
     def _multiply(

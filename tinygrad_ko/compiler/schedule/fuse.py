@@ -100,7 +100,7 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
         elif root.kind == "jobs":
             launches.append(_jobs_launch(root))
         elif root.kind == "transform":
-            launches.append(_transform_launch(root, target))
+            launches.append(_transform_launch(root, alarm, target))
         elif root.kind == "contract":
             launches.append(_contraction_launch(root, alarm, target))
         else:
@@ -241,18 +241,18 @@ def _jobs_launch(statement: Statement) -> Launch:
     return Launch(kernel, pointers, [statement], kernel.length, units, granule, cycles)
 
 
-def _transform_launch(statement: Statement, target: Target) -> Launch:
-    (matrices, alarm), views = statement.detail, (*statement.sources, statement.target)
+def _transform_launch(statement: Statement, alarm: Buffer, target: Target) -> Launch:
+    (matrices, checks), views = statement.detail, (*statement.sources, statement.target)
     count = len(statement.target.shape) - len(matrices)
     shape, strides = statement.target.shape[:count], [view.strides[:count] for view in views]
     within = [view.strides[count:] for view in views]
-    body = transform_body(matrices, statement.target.dtype, *within, alarm is not None)
+    body = transform_body(matrices, statement.target.dtype, *within, checks)
     pointers = [
         _pointer(view, writes, zip(view.shape[1:], view.strides[1:], strict=True), view.strides[0])
         for view, writes in zip(views, (False, True), strict=True)
     ]
-    if alarm is not None:
-        pointers.append(Pointer(alarm.buffer, 0, True, 0, False))
+    if checks:
+        pointers.append(Pointer(alarm, 0, True, 0, False))
         strides.append((0,) * count)
     cycles = math.prod(shape) / target.lanes(statement.target.dtype.itemsize) * len(body) / 2
     loop = Loop(shape, tuple(strides), body)
