@@ -31,6 +31,8 @@ def without_summaries(table: pd.DataFrame, note: Note) -> pd.DataFrame:
     is_data[labelled] = False  # for now, so that no total counts towards another
 
     def summarises(row: int, start: int, stop: int) -> bool:
+        if row not in labelled and len(table) > 1000 and _is_ordinary(table, row):
+            return False
         others = np.flatnonzero(is_data[start:stop]) + start
         return _summarises(table, numbers, row, others[others != row], row in labelled)
 
@@ -69,6 +71,14 @@ def _labelled_rows(table: pd.DataFrame) -> dict[int, str]:
             places = np.flatnonzero(column.isin(labels))
             rows.update(zip(places.tolist(), column.iloc[places], strict=True))
     return rows if len(rows) <= 1000 else {}  # so many are a category of the data
+
+
+def _is_ordinary(table: pd.DataFrame, row: int) -> bool:
+    """Whether the row is full and too small for a sum. A sample spares reading long columns."""
+    sample = table.iloc[[row, *range(100, 300)]]
+    columns = (read_numbers(sample[name]).values for name in table)
+    is_small = not any(v[0] >= np.nansum(v[1:]) > 0 or (v < 0).any() for v in columns)
+    return is_small and not any(map(is_blank, table.iloc[row]))
 
 
 def _summarises(

@@ -130,6 +130,11 @@ def test_rows_that_only_resemble_totals_or_units_stay(read, text):
     assert len(read(text)) == text.count("\n") - 1
 
 
+def test_the_sums_of_a_long_table_are_found_too(read):
+    rows = [["n", "m", "kind"], *([str(n % 7), str(n % 5), "a"] for n in range(1400))]
+    assert len(read(text_of(rows))) == len(read(text_of([*rows, ["4200", "2800", "all"]]))) == 1400
+
+
 def test_rows_keep_their_numbers_and_an_all_missing_row_is_a_row(read):
     assert list(read("title\n\na,b\n1,2\n\n,\n3,4\n").index) == [4, 6, 7]
 
