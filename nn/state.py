@@ -61,8 +61,8 @@ def load_state(
     taken = {name: fetch(name) for name in sources.values() if isinstance(values[name], Tensor)}
     for target, name in sources.items():
         array = taken[name] if name in taken else fetch(name)
-        if array.nbytes > 2**24:  # frees the old values first; untouched zeros take no memory
-            target.data = tk.zeros(target.shape, target.dtype)
+        if array.nbytes > 2**24:  # frees the old values first
+            target.data = tk.broadcast_to(tk.zeros((), target.dtype), target.shape)
         target.data = array.astype(target.dtype, copy=False)
     return keys
 

@@ -15,6 +15,8 @@ from nn.diagnosis import Diagnosis
 from nn.training import layout
 
 _INITS = ["zeros", "0.01", "1", "lecun", "he"]
+#: Lectures and books know both variances under one name.
+_TITLES = {"lecun": "Xavier, 1/fan_in", "xavier": "Xavier, 2/(in+out)", "he": "He, 2/fan_in"}
 _EXPERIMENT = [*((init, "tanh") for init in _INITS[:4]), ("lecun", "relu"), ("he", "relu")]
 
 
@@ -52,7 +54,7 @@ def compare_inits(
             linear = nn.Linear(width, width, bias=False, weight_init=initializers[name])
             model.add_module(str(number), linear)
             model.add_module(f"{kind}{number}", activations[kind]())
-        name = name if name[0].isalpha() else f"normal, std {name}"
+        name = _TITLES.get(name.lower(), name) if name[0].isalpha() else f"normal, std {name}"
         found = results[f"{name}; {kind}"] = nn.diagnose(model, x)
         first, last = found.layers[0].std, found.layers[-1].std
         print(f"{name:<20}{kind:<12}{first:>16.3g}{last:>10.3g}  {found.verdict}")

@@ -16,6 +16,7 @@ from nn.diagnosis.report import Diagnosis, LayerStatistics
 from nn.diagnosis.verdict import Measured, judge
 from nn.diagnosis.watching import RECURRENT, Use, Watcher
 from nn.module import Module
+from nn.training import TwoLayerNet
 from tinygrad_ko import Array, Tensor
 
 _RANGES = {
@@ -26,7 +27,11 @@ _SWITCHING_OFF = ("relu", "relu6", "rnn_relu", "maximum", "gelu", "silu", "mish"
 
 
 def diagnose(
-    model: Module, x: Any, t: Any = None, *, loss: Callable[[Any, Any], Tensor] | None = None
+    model: Module | TwoLayerNet,
+    x: Any,
+    t: Any = None,
+    *,
+    loss: Callable[[Any, Any], Tensor] | None = None,
 ) -> Diagnosis:
     """Measure each layer of `model` on the batch `x`, and judge whether it can learn.
 
@@ -35,6 +40,7 @@ def diagnose(
     Without `t` they come from a random direction at the output. The model runs in its present
     mode; its gradients, buffers, attributes and the random state are left as they were.
     """
+    model = model.as_module() if isinstance(model, TwoLayerNet) else model
     if not isinstance(model, Module):
         raise TypeError(f"diagnose needs an nn.Module, not a {type(model).__name__}.")
     inputs = [_as_input(value) for value in (x if isinstance(x, tuple) else (x,))]

@@ -12,6 +12,7 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.module import Module
+from nn.training import TwoLayerNet
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,13 @@ class Summary:
         return "\n".join([*lines, f"{total}, {filesize.decimal(self.nbytes)}"])
 
 
-def summary(model: Module, *args: Any, depth: int | None = None) -> Summary:
+def summary(model: Module | TwoLayerNet, *args: Any, depth: int | None = None) -> Summary:
     """List the modules of `model`, down to `depth` levels, with their parameter counts.
 
     Given `args`, it also calls the model for the output shapes. That call leaves running
     statistics and the random state as they were.
     """
+    model = model.as_module() if isinstance(model, TwoLayerNet) else model
     outputs: dict[int, list[list[tk.Shape]]] = defaultdict(list)
 
     def note(module: Module, inputs: Any, output: Any) -> None:

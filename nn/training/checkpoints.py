@@ -21,14 +21,15 @@ from nn.training.checkpoint_format import Checkpoint as Checkpoint
 from nn.training.checkpoint_format import CheckpointFile, to_chunks
 from nn.training.files import PathLike, write_atomically
 from nn.training.tensor_files import StoredTensors
+from nn.training.two_layer_net import TwoLayerNet
 from tinygrad_ko import Array, Tensor, Value
 
 Model: TypeAlias = Module | Mapping[Any, Any]
 
 
 def save(
-    path: PathLike | Model,
-    model: Model | PathLike,
+    path: PathLike | Model | TwoLayerNet,
+    model: Model | TwoLayerNet | PathLike,
     optimizer: Optimizer | None = None,
     scheduler: LRScheduler | None = None,
     *,
@@ -43,6 +44,7 @@ def save(
     """
     if isinstance(model, str | os.PathLike):
         path, model = model, path
+    model = model.params if isinstance(model, TwoLayerNet) else model
     if not isinstance(path, str | os.PathLike) or not isinstance(model, Module | Mapping):
         kinds = f"{type(path).__name__} and a {type(model).__name__}"
         raise TypeError(f"Pass a path and an nn.Module or a dict, not a {kinds}.")
@@ -109,7 +111,7 @@ def load(path: PathLike) -> dict[Any, Any]: ...
 @overload
 def load(
     path: PathLike,
-    model: Model,
+    model: Model | TwoLayerNet,
     optimizer: Optimizer | None = None,
     scheduler: LRScheduler | None = None,
     *,
@@ -117,7 +119,7 @@ def load(
 ) -> Checkpoint: ...
 def load(
     path: PathLike,
-    model: Model | None = None,
+    model: Model | TwoLayerNet | None = None,
     optimizer: Optimizer | None = None,
     scheduler: LRScheduler | None = None,
     *,
@@ -131,6 +133,7 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"Pass the path first, not a {type(path).__name__}.")
+    model = model.params if isinstance(model, TwoLayerNet) else model
     if not isinstance(model, Module | Mapping) and (model, optimizer, scheduler) != (None,) * 3:
         raise TypeError(f"Pass the path and then an nn.Module, not a {type(model).__name__}.")
     with opened(path) as file:

@@ -10,6 +10,8 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional import cross_entropy_error
+from nn.layers import Sequential, Sigmoid, Softmax
+from nn.module import Module, Parameter
 from nn.training.measures import accuracy
 from tinygrad_ko import Array, Value
 
@@ -17,11 +19,22 @@ from tinygrad_ko import Array, Value
 _CALLS_BEFORE_COMPILING = 200
 
 
+class Affine(Module):
+    """The book's layer: `x @ W + b`."""
+
+    def __init__(self, W: Array, b: Array) -> None:
+        self.W, self.b = Parameter(W), Parameter(b)
+
+    def forward(self, x: Value) -> Value:
+        return tk.matmul(x, self.W) + self.b
+
+
 class TwoLayerNet:
     """Affine, sigmoid, affine, softmax. `x` is (N, input_size); `t` is labels or one-hot rows.
 
     `params` holds plain ndarrays, to be updated by hand. As in the book, `np.random.seed` decides
-    the first weights.
+    the first weights. `tk.draw`, `nn.summary`, `nn.diagnose`, `nn.save` and `nn.load` take it as
+    they take a Module.
     """
 
     def __init__(
@@ -34,6 +47,20 @@ class TwoLayerNet:
             "b2": np.zeros(output_size),
         }
         self._calls: Counter[tk.Shape] = Counter()
+
+    def as_module(self) -> Sequential:
+        """A Module with a copy of the present `params`."""
+        W1, b1, W2, b2 = (self.params[key] for key in ("W1", "b1", "W2", "b2"))
+        module = Sequential()
+        module.add_module("affine1", Affine(W1, b1))
+        module.add_module("sigmoid", Sigmoid())
+        module.add_module("affine2", Affine(W2, b2))
+        module.add_module("softmax", Softmax(-1))
+        return module
+
+    def __call__(self, x: Value) -> Value:
+        """`predict`, through layers that a diagram can show."""
+        return self.as_module()(x)
 
     def predict(self, x: Value) -> Value:
         """The probability of each class: (N, output_size)."""

@@ -33,3 +33,8 @@ def test_a_wrong_name_lists_the_right_ones(capsys, option, listed):
 def test_a_network_that_would_exhaust_memory_is_refused(capsys):
     status, printed = run(capsys, "--depth", 1000, "--width", 20000)
     assert status == 1 and "over the limit" in printed.err
+
+
+def test_the_variance_of_one_over_fan_in_is_called_xavier(capsys, tmp_path):
+    _, printed = run(capsys, "--depth", 2, "--width", 20, "--out", tmp_path)
+    assert [line[:16] for line in printed.out.splitlines()[4:6]] == ["Xavier, 1/fan_in"] * 2

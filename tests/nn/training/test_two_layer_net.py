@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+import nn
+import tinygrad_ko as tk
 from nn import TwoLayerNet
 from nn.data import load_mnist, load_mnist_sample
 
@@ -61,3 +63,22 @@ def test_a_single_row_is_a_batch_of_one():
     assert network.predict(x).sum() == pytest.approx(1)
     assert network.accuracy(x, best) == network.accuracy(x, np.eye(3)[best]) == 1
     assert network.loss(x, best) == pytest.approx(network.loss(x[None], [best]))
+
+
+def test_it_is_drawn_summarised_diagnosed_and_saved_like_a_module(tmp_path):
+    np.random.seed(0)
+    network, x = TwoLayerNet(6, 4, 3, 1.0), np.random.rand(20, 6)
+    network.params["b2"] += [1, 2, 3]
+    np.testing.assert_allclose(network(x).numpy(), network.predict(x))
+    assert "affine2" in tk.draw(network, x).source
+    assert nn.summary(network, x).parameters == 43
+    found = nn.diagnose(network, x, np.arange(20) % 3)
+    assert [(layer.units, layer.activation) for layer in found.layers] == [
+        (4, "sigmoid"),
+        (3, None),
+    ]
+    nn.save(tmp_path / "net", network)
+    nn.load(tmp_path / "net", other := TwoLayerNet(6, 4, 3))
+    np.testing.assert_array_equal(other.predict(x), network.predict(x), strict=True)
+    with pytest.raises(ValueError, match=r"W1 has shape \(6, 4\)"):
+        nn.load(tmp_path / "net", TwoLayerNet(6, 5, 3))
