@@ -1,6 +1,7 @@
 """Networks, spelled as in PyTorch, on the tinygrad_ko engine."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from nn import data as data
@@ -11,10 +12,12 @@ from nn import utils as utils
 from nn.diagnosis import *
 from nn.layers import *
 from nn.module import *
+from nn.torch_names import lend_names as _lend_names
 from nn.training import *
 from tinygrad_ko import register_library as _register_library
 
 _register_library(__file__)
+_lend_names(sys.modules[__name__])
 
 if TYPE_CHECKING:
     from nn import tables as tables

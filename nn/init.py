@@ -25,6 +25,7 @@ class Options(TypedDict, total=False):
 
     weight_init: Spec
     bias_init: Spec
+    device: object
     dtype: DTypeLike | None
 
 
@@ -52,13 +53,44 @@ def ones() -> Initializer:
 
 
 def normal(std: float = 1.0, mean: float = 0.0) -> Initializer:
-    """Gaussian, whatever the size of the layer."""
+    """Gaussian, whatever the size of the layer.
+
+    >>> nn.Linear(3, 2, weight_init=nn.init.normal(std=0.01)).weight.shape
+    (2, 3)
+    """
     return lambda shape, rng: rng.normal(mean, std, shape)
 
 
 def uniform(a: float = 0.0, b: float = 1.0) -> Initializer:
     """Uniform between `a` and `b`."""
     return lambda shape, rng: rng.uniform(a, b, shape)
+
+
+def trunc_normal(
+    mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+) -> Initializer:
+    """Gaussian, with only the draws between `a` and `b`, which are values and not deviations."""
+    if not (a < b and std > 0):
+        raise ValueError(f"trunc_normal needs a < b and std > 0, not {a}, {b} and {std}.")
+    low, high = (a - mean) / std, (b - mean) / std
+    peak = min(max(low, 0), high)
+    reach = math.hypot(peak, 9)  # beyond it, the density is below 1e-17 of the peak's
+
+    def accepted(count: int, rng: np.random.Generator) -> tk.Array:
+        if low <= -1 and high >= 1:
+            draws = rng.normal(size=count)
+            return draws[(low <= draws) & (draws <= high)]
+        draws = rng.uniform(max(low, -reach), min(high, reach), count)
+        return draws[rng.random(count) < np.exp((peak - draws) * (peak + draws) / 2)]
+
+    def initialize(shape: tk.Shape, rng: np.random.Generator) -> tk.Array:
+        parts, missing = [np.zeros(0)], math.prod(shape)
+        while missing:
+            parts.append(accepted(missing, rng))
+            missing -= len(parts[-1])
+        return mean + std * np.concatenate(parts).reshape(shape)
+
+    return initialize
 
 
 def _scaled(unit: Initializer, variance: Callable[[int, int], float]) -> Initializer:
@@ -75,7 +107,12 @@ def lecun_normal() -> Initializer:
 
 
 def xavier_normal() -> Initializer:
-    """Gaussian with variance 2 / (fan_in + fan_out), for tanh and sigmoid."""
+    """Gaussian with variance 2 / (fan_in + fan_out), for tanh and sigmoid.
+
+    >>> weight = nn.init.xavier_normal()((100, 100), np.random.default_rng(0))
+    >>> print(weight.var().round(3))
+    0.01
+    """
     return _scaled(normal(), lambda fan_in, fan_out: 2 / (fan_in + fan_out))
 
 
@@ -85,7 +122,12 @@ def xavier_uniform() -> Initializer:
 
 
 def he_normal() -> Initializer:
-    """Gaussian with variance 2 / fan_in, for ReLU."""
+    """Gaussian with variance 2 / fan_in, for ReLU.
+
+    >>> weight = nn.init.he_normal()((100, 200), np.random.default_rng(0))
+    >>> print(weight.var().round(3))
+    0.01
+    """
     return _scaled(normal(), lambda fan_in, fan_out: 2 / fan_in)
 
 
@@ -111,6 +153,7 @@ NAMES: dict[str, Callable[[], Initializer]] = {
     "ones": ones,
     "normal": normal,
     "uniform": uniform,
+    "trunc_normal": trunc_normal,
     "lecun": lecun_normal,
     "lecun_normal": lecun_normal,
     "xavier": xavier_normal,
@@ -160,7 +203,11 @@ def fill_(tensor: tk.Tensor, spec: Spec, gain: float = 1.0) -> tk.Tensor:
 
 
 def constant_(tensor: tk.Tensor, val: float) -> tk.Tensor:
-    """Fill with `val`."""
+    """Fill with `val`.
+
+    >>> nn.init.constant_(nn.Linear(3, 2).bias, 0.5).tolist()
+    [0.5, 0.5]
+    """
     return fill_(tensor, constant(val))
 
 
@@ -175,7 +222,12 @@ def ones_(tensor: tk.Tensor) -> tk.Tensor:
 
 
 def normal_(tensor: tk.Tensor, mean: float = 0.0, std: float = 1.0) -> tk.Tensor:
-    """Fill from `normal`."""
+    """Fill `tensor` with Gaussian draws, unrecorded, and return it.
+
+    >>> weight = nn.init.normal_(nn.Linear(200, 200).weight, std=0.02)
+    >>> round(weight.std().item(), 2)
+    0.02
+    """
     return fill_(tensor, normal(std, mean))
 
 
@@ -184,13 +236,47 @@ def uniform_(tensor: tk.Tensor, a: float = 0.0, b: float = 1.0) -> tk.Tensor:
     return fill_(tensor, uniform(a, b))
 
 
+def trunc_normal_(
+    tensor: tk.Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+) -> tk.Tensor:
+    """Fill with Gaussian draws that lie between the values `a` and `b`.
+
+    >>> weight = nn.init.trunc_normal_(tk.empty(100, 100), std=0.02, a=-0.04, b=0.04)
+    >>> bool(abs(weight).max() <= 0.04)
+    True
+    """
+    return fill_(tensor, trunc_normal(mean, std, a, b))
+
+
+def eye_(tensor: tk.Tensor) -> tk.Tensor:
+    """Fill a matrix with the identity."""
+    if tensor.ndim != 2:
+        raise ValueError(f"eye_ fills a matrix, not the shape {tensor.shape}.")
+    return fill_(tensor, lambda shape, rng: np.eye(shape[0], shape[1]))
+
+
+def dirac_(tensor: tk.Tensor, groups: int = 1) -> tk.Tensor:
+    """Fill the weight of a convolution so that it passes its channels on unchanged."""
+    if tensor.ndim < 3 or len(tensor) % groups:
+        raise ValueError(f"dirac_: {tensor.shape} is no convolution's weight in {groups} groups.")
+    values = np.zeros(tensor.shape)
+    identity = np.tile(np.eye(len(tensor) // groups, tensor.shape[1]), (groups, 1))
+    np.moveaxis(values, (0, 1), (-2, -1))[tuple(n // 2 for n in tensor.shape[2:])] = identity
+    return fill_(tensor, lambda shape, rng: values)
+
+
 def xavier_normal_(tensor: tk.Tensor, gain: float = 1.0) -> tk.Tensor:
     """Fill from `xavier_normal`."""
     return fill_(tensor, xavier_normal(), gain)
 
 
 def xavier_uniform_(tensor: tk.Tensor, gain: float = 1.0) -> tk.Tensor:
-    """Fill from `xavier_uniform`."""
+    """Fill uniformly within ±gain * sqrt(6 / (fan_in + fan_out)), and return `tensor`.
+
+    >>> weight = nn.init.xavier_uniform_(nn.Linear(400, 200).weight)
+    >>> round(weight.max().item(), 2)
+    0.1
+    """
     return fill_(tensor, xavier_uniform(), gain)
 
 
@@ -203,8 +289,8 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     """The factor on the weights that keeps variances steady through `nonlinearity`."""
     slope = 0.01 if param is None else param
     squares = {
-        "linear": 1,
-        "sigmoid": 1,
+        **dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d", "sigmoid"), 1),
+        "selu": 9 / 16,
         "tanh": 25 / 9,
         "relu": 2,
         "leaky_relu": 2 / (1 + slope**2),
@@ -223,7 +309,15 @@ def _per_fan(unit: Initializer, mode: str) -> Initializer:
 def kaiming_normal_(
     tensor: tk.Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> tk.Tensor:
-    """Fill from `he_normal`, adjusted for a leaky slope `a` or another nonlinearity."""
+    """Fill with Gaussian draws of deviation gain / sqrt(fan), and return `tensor`.
+
+    `mode` chooses the fan. The gain is that of `nonlinearity` with the negative slope `a`: by
+    default sqrt(2), for ReLU.
+
+    >>> weight = nn.init.kaiming_normal_(nn.Linear(200, 200).weight, nonlinearity="relu")
+    >>> round(weight.std().item(), 2)
+    0.1
+    """
     return fill_(tensor, _per_fan(normal(), mode), calculate_gain(nonlinearity, a))
 
 

@@ -7,32 +7,17 @@ from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 import tinygrad_ko as tk
+from nn.hooks import Hook, WatchedCall
+from nn.parameter import Parameter, adapt, adaptable
 from nn.state import IncompatibleKeys, load_state
 
 __all__ = ["Module", "Parameter"]
 
 Item = TypeVar("Item")
-Hook = Callable[..., Any]
 
 _callers: ContextVar[tuple[int, ...]] = ContextVar("callers", default=())
-
-
-class Parameter(tk.Tensor):
-    """A Tensor that a Module learns. Arrays of floats keep their dtype; the rest become float32."""
-
-    def __init__(
-        self,
-        data: Any,
-        requires_grad: bool = True,
-        dtype: DTypeLike | None = None,
-        name: str | None = None,
-    ) -> None:
-        if dtype is None and not (hasattr(data, "dtype") and np.dtype(data.dtype).kind == "f"):
-            dtype = np.float32
-        super().__init__(data, requires_grad, dtype, name)
 
 
 class Module:
@@ -40,11 +25,23 @@ class Module:
 
     Parameters and modules are plain attributes. They are found by looking, also inside lists,
     tuples and dicts, so there is nothing to register and `super().__init__()` is optional.
+
+    >>> class Scaled(nn.Module):
+    ...     def __init__(self):
+    ...         self.linear = nn.Linear(4, 2)
+    ...         self.gain = nn.Parameter(1.0)
+    ...     def forward(self, x):
+    ...         return self.gain * self.linear(x)
+    >>> model = Scaled()
+    >>> model(tk.ones(5, 4)).shape, [name for name, _ in model.named_parameters()]
+    ((5, 2), ['gain', 'linear.weight', 'linear.bias'])
     """
 
     training = True
     _forward_pre_hooks: Sequence[Hook] = ()
     _forward_hooks: Sequence[Hook] = ()
+    _backward_pre_hooks: Sequence[Hook] = ()
+    _backward_hooks: Sequence[Hook] = ()
     _is_saved: Mapping[str, bool] = {}  # the name of each buffer, and whether it is persistent
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -61,29 +58,65 @@ class Module:
         if name in self._is_saved and value is not None:
             value = tk.as_tensor(value)  # anything else would drop out of `state_dict`
         object.__setattr__(self, name, value)
+        if adaptable and isinstance(value, Module | Parameter | list | tuple | dict):
+            adapt(self._all_parameters())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._forward_hooks or self._forward_pre_hooks:
-            return self._call_with_hooks(args, kwargs)
-        return tk.call_in_scope(self, self.forward, *args, **kwargs)
+        try:
+            if (
+                self._forward_hooks
+                or self._forward_pre_hooks
+                or self._backward_hooks
+                or self._backward_pre_hooks
+            ):
+                return self._call_with_hooks(args, kwargs)
+            return tk.call_in_scope(self, self.forward, *args, **kwargs)
+        except (ValueError, IndexError, TypeError) as error:
+            _name_the_layer(error, self)
+            raise
 
     def _call_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for hook in tuple(self._forward_pre_hooks):
             if (changed := hook(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
+        watch = None
+        if self._backward_hooks or self._backward_pre_hooks:
+            watch = WatchedCall(self, self._backward_pre_hooks, self._backward_hooks)
+            args = watch.inputs(args)
         output = tk.call_in_scope(self, self.forward, *args, **kwargs)
         for hook in tuple(self._forward_hooks):
             if (changed := hook(self, args, output)) is not None:
                 output = changed
-        return output
+        return output if watch is None else watch.outputs(output)
 
     def register_forward_pre_hook(self, hook: Hook) -> tk.HookHandle:
         """Call `hook(module, args)` before each call. A result replaces the arguments."""
         return self._add_hook("_forward_pre_hooks", hook)
 
     def register_forward_hook(self, hook: Hook) -> tk.HookHandle:
-        """Call `hook(module, args, output)` after each call. A result replaces the output."""
+        """Call `hook(module, args, output)` after each call. A result replaces the output.
+
+        >>> layer = nn.Linear(4, 2)
+        >>> handle = layer.register_forward_hook(lambda module, args, out: print(out.shape))
+        >>> output = layer(tk.ones(5, 4))
+        (5, 2)
+        >>> handle.remove()
+        """
         return self._add_hook("_forward_hooks", hook)
+
+    def register_full_backward_pre_hook(self, hook: Hook) -> tk.HookHandle:
+        """Call `hook(module, grad_output)` as the backward pass enters. A result replaces it."""
+        return self._add_hook("_backward_pre_hooks", hook)
+
+    def register_full_backward_hook(self, hook: Hook) -> tk.HookHandle:
+        """Call `hook(module, grad_input, grad_output)` once the backward pass has gone through.
+
+        These tuples have a gradient, or None, for each positional argument and for each output.
+        A result replaces `grad_input`.
+        """
+        return self._add_hook("_backward_hooks", hook)
+
+    register_backward_hook = register_full_backward_hook
 
     def _add_hook(self, kind: str, hook: Hook) -> tk.HookHandle:
         hooks = vars(self).setdefault(kind, [])
@@ -93,7 +126,13 @@ class Module:
     # Members
 
     def register_buffer(self, name: str, tensor: tk.Value, persistent: bool = True) -> None:
-        """Set an attribute that is state but is not learnt. If `persistent`, it is saved too."""
+        """Set an attribute that is state but is not learnt. If `persistent`, it is saved too.
+
+        >>> layer = nn.Identity()
+        >>> layer.register_buffer("steps", tk.tensor(0))
+        >>> list(layer.state_dict()), list(layer.parameters())
+        (['steps'], [])
+        """
         self._is_saved = {**self._is_saved, name: persistent}
         setattr(self, name, tensor)
 
@@ -142,7 +181,12 @@ class Module:
         self, prefix: str = "", recurse: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """Each parameter once, under its first name, such as `encoder.0.weight`."""
+        if adaptable and not tk.is_traced():  # members may have come into a plain list unnoticed
+            adapt(self._all_parameters())
         return self._gather(lambda module: module._own(Parameter), prefix, recurse)
+
+    def _all_parameters(self) -> Iterator[Parameter]:
+        return (each for module in self.modules() for _, each in module._own(Parameter))
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True
@@ -159,7 +203,11 @@ class Module:
         return (module for _, module in self.named_modules())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
-        """`named_parameters` without the names."""
+        """Each parameter once, as an optimizer takes them; without `recurse`, only its own.
+
+        >>> sum(p.size for p in nn.Linear(4, 2).parameters())
+        10
+        """
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[tk.Tensor]:
@@ -173,6 +221,13 @@ class Module:
                 return module
         raise AttributeError(f"{type(self).__name__} has no module named {target!r}.")
 
+    def get_parameter(self, target: str) -> Parameter:
+        """The parameter at a dotted path, such as `encoder.0.weight`."""
+        found = self.state_dict(keep_vars=True).get(target)
+        if not isinstance(found, Parameter):
+            raise AttributeError(f"{type(self).__name__} has no parameter named {target!r}.")
+        return found
+
     # State
 
     def _own_state(self) -> list[tuple[str, tk.Tensor]]:
@@ -184,6 +239,9 @@ class Module:
 
         Further training does not change a snapshot, but a write to it reaches the module.
         A tied weight stands under each of its names.
+
+        >>> list(nn.Sequential(nn.Linear(4, 2), nn.ReLU()).state_dict())
+        ['0.weight', '0.bias']
         """
         tensors = {
             prefix + _joined(path, name): tensor
@@ -201,6 +259,9 @@ class Module:
         """Take the values of Tensors or arrays: all of them or, with an error that says why, none.
 
         One name of a tied weight is enough. Unless `strict`, names may be missing or unknown.
+
+        >>> nn.Linear(2, 1).load_state_dict({"weight": np.ones((1, 2))}, strict=False).missing_keys
+        ['bias']
         """
         return load_state(self.state_dict(keep_vars=True), state_dict, strict, type(self).__name__)
 
@@ -232,10 +293,11 @@ class Module:
         fn(self)
         return self
 
-    def zero_grad(self) -> None:
-        """Forget the gradients."""
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the gradients or, without `set_to_none`, make those that exist zero."""
         for parameter in self.parameters():
-            parameter.grad = None
+            forgets = set_to_none or parameter.grad is None
+            parameter.grad = None if forgets else tk.zeros_like(parameter)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or thaw every parameter."""
@@ -243,16 +305,31 @@ class Module:
             parameter.requires_grad_(requires_grad)
         return self
 
-    def to(self, dtype: DTypeLike) -> Self:
-        """Cast the floating-point parameters and buffers in place. `to("cpu")` does nothing."""
-        if isinstance(dtype, str) and dtype == "cpu":
+    def to(self, *targets: Any, **options: Any) -> Self:
+        """Cast the floating-point parameters and buffers in place. The device "cpu" does nothing.
+
+        It takes the arguments of `Tensor.to`.
+
+        >>> nn.Linear(2, 1).to(np.float64).weight.dtype
+        dtype('float64')
+        """
+        dtypes = {tk.zeros(0, kind).to(*targets, **options).dtype for kind in ("f4", "f8")}
+        if len(dtypes) > 1:  # no dtype was named
             return self
-        if isinstance(dtype, str) and dtype not in np.sctypeDict or np.dtype(dtype).kind != "f":
-            raise TypeError(f'A module moves to a floating-point dtype or "cpu", not to {dtype!r}.')
-        for tensor in (*self.parameters(), *self.buffers()):
-            if tensor.dtype.kind == "f":
+        if (dtype := dtypes.pop()).kind in "biu":
+            raise TypeError(f'A module moves to a floating-point dtype or "cpu", not to {dtype}.')
+        for tensor in (*self._all_parameters(), *self.buffers()):
+            if tensor.is_floating_point():
                 tensor.cast_(dtype)
         return self
+
+    def cuda(self, device: object = None) -> Self:
+        """An error: there is no device but the CPU."""
+        return self.to("cuda")
+
+    def half(self) -> Self:
+        """`to(np.float16)`."""
+        return self.to(np.float16)
 
     def cpu(self) -> Self:
         """The module itself: there is no other device."""
@@ -285,6 +362,19 @@ class Module:
         lines = [settings] if settings else []
         lines += [f"({name}): {child._describe(above)}" for name, child in children]
         return "\n".join([f"{type(self).__name__}(", *lines]).replace("\n", "\n  ") + "\n)"
+
+
+def _name_the_layer(error: Exception, module: Module) -> None:
+    """Have an error that leaves `module` say which of the layers below it raised it."""
+    inner, message = vars(error).setdefault("_layer", (id(module), str(error)))
+    for path, layer in module.named_modules():
+        if path and id(layer) == inner:
+            settings = "" if any(True for _ in layer.children()) else f"({layer.extra_repr()})"
+            place = f"In {type(module).__name__}.{path}: {type(layer).__name__}{settings}"
+            if type(error).__str__ is BaseException.__str__:
+                error.args = (f"{message}\n{place}",)
+            else:  # it words its own message
+                error.__notes__ = [place]
 
 
 def _search(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 import tinygrad_ko as tk
 from tinygrad_ko import Value
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 BLOCK_SIZE = 2**19
 
@@ -19,6 +21,11 @@ def floating(x: Value, like: Value = None) -> Value:
     if x.dtype.kind == "f":
         return x
     return tk.astype(x, like.dtype if like is not None and like.dtype.kind == "f" else np.float32)
+
+
+def float_tensor(x: Value) -> tk.Tensor:
+    """`floating`, as a Tensor."""
+    return tk.as_tensor(floating(x))
 
 
 def widened(x: Value) -> Value:
@@ -101,7 +108,7 @@ def joined(function: Callable[..., Value], runs: list[slice | None], *arrays: Va
     return out
 
 
-def named(function: Callable[..., Value], name: str) -> Callable[..., Value]:
+def named(function: Function, name: str) -> Function:
     """`function`, made by a factory, under the name that users know it by."""
     function.__name__ = function.__qualname__ = name
     return function

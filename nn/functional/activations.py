@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from numpy.typing import DTypeLike
+
 import tinygrad_ko as tk
 from nn.functional._shared import applied, floating
 from tinygrad_ko import Value, sigmoid, tanh
@@ -19,18 +21,39 @@ _CUBIC_TERM = 0.044715 * _LINEAR_TERM
 
 
 def relu(input: Value, inplace: bool = False) -> Value:
-    """`max(x, 0)`. Here and below, `inplace` writes the result into `input`."""
+    """`max(x, 0)`. Here and below, `inplace` writes the result into `input`.
+
+    >>> F.relu(tk.tensor([-1.0, 2.0]))
+    Tensor([0., 2.])
+    """
     return tk.apply_in_place(tk.relu, input) if inplace else tk.relu(input)
 
 
-def softmax(input: Value, dim: int = -1) -> Value:
-    """Probabilities that sum to 1 over `dim`."""
-    return tk.softmax(input, dim)
+def _scores(name: str, input: Value, dim: int | None, dtype: DTypeLike | None) -> tuple[Value, int]:
+    x = tk.as_array(input) if dtype is None else tk.astype(input, dtype, copy=False)
+    if dim is None and x.ndim > 2:  # PyTorch would guess another axis than the last
+        raise TypeError(f"{name} of shape {x.shape} needs an axis. Pass dim=-1 for the last.")
+    return x, -1 if dim is None else dim
 
 
-def log_softmax(input: Value, dim: int = -1) -> Value:
-    """The logarithm of `softmax`, without the loss of small probabilities."""
-    return tk.log_softmax(input, dim)
+def softmax(input: Value, dim: int | None = None, dtype: DTypeLike | None = None) -> Value:
+    """`exp(x) / sum(exp(x))`: probabilities that sum to 1 over the axis `dim`.
+
+    For a vector or a matrix, `dim` is by default the last axis. `dtype` casts the input first.
+
+    >>> F.softmax(tk.tensor([0.0, np.log(3)]), dim=-1)
+    Tensor([0.25, 0.75])
+    """
+    return tk.softmax(*_scores("softmax", input, dim, dtype))
+
+
+def log_softmax(input: Value, dim: int | None = None, dtype: DTypeLike | None = None) -> Value:
+    """`x - log(sum(exp(x)))` over `dim`: the logarithm of `softmax`, exact for small values too.
+
+    >>> F.log_softmax(tk.tensor([0.0, -1000.0]), dim=-1)
+    Tensor([    0., -1000.])
+    """
+    return tk.log_softmax(*_scores("log_softmax", input, dim, dtype))
 
 
 def _leaky_relu_rule(grad: Value, out: Value, x: Value, slope: float) -> Value:
@@ -92,24 +115,37 @@ def _silu(x: Value) -> Value:
 
 
 def silu(input: Value, inplace: bool = False) -> Value:
-    """`x * sigmoid(x)`, also called swish."""
+    """`x * sigmoid(x)`, also called swish.
+
+    >>> F.silu(tk.tensor([-1.0, 1.0])).round(3)
+    Tensor([-0.269,  0.731])
+    """
     return applied(_silu, input, inplace)
 
 
-@tk.composite(lambda grad, out, x: tk.chain(grad, sigmoid(x)), family=ELEMENTWISE)
-def _softplus(x: Value) -> Value:
-    return tk.maximum(x, 0) + tk.log1p(tk.exp(-abs(x)))
+def _softplus_rule(grad: Value, out: Value, x: Value, threshold: float | None = None) -> Value:
+    return tk.chain(
+        grad, sigmoid(x) if threshold is None else tk.where(x > threshold, 1, sigmoid(x))
+    )
+
+
+@tk.composite(_softplus_rule, family=ELEMENTWISE, name="softplus")
+def softplus_op(x: Value, threshold: float | None = None) -> Value:
+    out = tk.maximum(x, 0) + tk.log1p(tk.exp(-abs(x)))
+    return out if threshold is None else tk.where(x > threshold, x, out)
 
 
 def softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
-    """`log(1 + exp(beta * x)) / beta`. It cannot overflow, so `threshold` has no effect."""
-    x = floating(input)
-    return _softplus(x) if beta == 1 else _softplus(x * float(beta)) / float(beta)
+    """`log(1 + exp(beta * x)) / beta`, and x itself where `beta * x > threshold`."""
+    x, beta, threshold = floating(input), float(beta), float(threshold)
+    if beta == 1:
+        return softplus_op(x, threshold=threshold)
+    return softplus_op(x * beta, threshold=threshold) / beta
 
 
 def logsigmoid(input: Value) -> Value:
     """`log(sigmoid(x))`, without the loss of small probabilities."""
-    return -_softplus(-floating(input))
+    return -softplus_op(-floating(input))
 
 
 def _normal_cdf(x: Value, approximate: str) -> Value:
@@ -133,7 +169,11 @@ def _gelu(x: Value, approximate: str) -> Value:
 
 
 def gelu(input: Value, approximate: str = "none") -> Value:
-    """x times the normal distribution function at x; `approximate="tanh"` is GPT-2's form."""
+    """x times the normal distribution function at x; `approximate="tanh"` is GPT-2's form.
+
+    >>> F.gelu(tk.tensor([-1.0, 1.0])).round(3)
+    Tensor([-0.159,  0.841])
+    """
     if approximate not in ("none", "tanh"):
         raise ValueError(f'gelu: approximate is "none" or "tanh", not {approximate!r}.')
     return _gelu(floating(input), approximate=approximate)

@@ -57,7 +57,12 @@ def _hits(labels: Value, classes: int) -> Value:
 
 
 def one_hot(tensor: Value, num_classes: int = -1) -> Value:
-    """Labels (...) as rows (..., num_classes) of int64. By default, the largest label decides."""
+    """Labels (...) as rows (..., num_classes) of int64. By default, the largest label decides.
+
+    >>> F.one_hot(tk.tensor([0, 2]), num_classes=3)
+    Tensor([[1, 0, 0],
+            [0, 0, 1]])
+    """
     labels = tk.as_array(tensor)
     if labels.dtype.kind == "f":
         raise TypeError(f"one_hot takes integer labels, not {labels.dtype}.")
@@ -168,6 +173,12 @@ def cross_entropy(
     """Softmax, then the negative log-likelihood, of logits (N, C, ...).
 
     `target` is integer labels (N, ...), or one-hot rows or probabilities shaped like the logits.
+
+    loss = -sum(target * log_softmax(input)) over the classes. `nn.CrossEntropyLoss` describes the
+    options.
+
+    >>> F.cross_entropy(tk.tensor([[0.0, np.log(3)]]), tk.tensor([0])).exp().round(6)
+    Tensor(4.)
     """
     check_reduction(reduction)
     if not 0 <= label_smoothing <= 1:
@@ -203,7 +214,11 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Value:
-    """The negative of each label's log-probability: (N, C, ...) with labels (N, ...)."""
+    """The negative of each label's log-probability: (N, C, ...) with labels (N, ...).
+
+    >>> F.nll_loss(tk.tensor([[-0.1, -2.3]]), tk.tensor([1]))
+    Tensor(2.3)
+    """
     x, target, shape = _as_rows("nll_loss", floating(input), target)
     if target.ndim != 1:
         raise ValueError(f"nll_loss takes labels of shape {shape}. For one-hot rows, use argmax.")

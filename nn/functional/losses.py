@@ -6,7 +6,7 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._shared import floating
-from nn.functional.activations import softplus
+from nn.functional.activations import softplus_op
 from tinygrad_ko import Value
 
 __all__ = [
@@ -43,7 +43,8 @@ def weighed(weight: Value, loss: Value) -> Value:
         return tk.chain(weight, loss)
 
 
-def _pair(loss: str, input: Value, target: Value) -> tuple[Value, Value]:
+def paired(loss: str, input: Value, target: Value) -> tuple[Value, Value]:
+    """The prediction as floats, and a target of exactly its shape."""
     target = tk.as_array(target)
     x = floating(input, target)
     if x.shape != target.shape:
@@ -77,18 +78,24 @@ def _squared_error(x: Value, target: Value) -> Value:
 
 
 def mse_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
-    """The mean of `(input - target) ** 2`."""
-    return reduced(_squared_error(*_pair("mse_loss", input, target)), reduction)
+    """The mean of `(input - target) ** 2`.
+
+    The two have one shape. `reduction` is "mean", "sum" or "none".
+
+    >>> F.mse_loss(tk.tensor([1.0, 2.0]), tk.tensor([1.0, 4.0]), reduction="none")
+    Tensor([0., 4.])
+    """
+    return reduced(_squared_error(*paired("mse_loss", input, target)), reduction)
 
 
 def sum_squares_error(y: Value, t: Value) -> Value:
     """Half the sum of `(y - t) ** 2`, as in *Deep Learning from Scratch*."""
-    return 0.5 * tk.sum(_squared_error(*_pair("sum_squares_error", y, t)))
+    return 0.5 * tk.sum(_squared_error(*paired("sum_squares_error", y, t)))
 
 
 def l1_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
     """The mean of `abs(input - target)`."""
-    x, target = _pair("l1_loss", input, target)
+    x, target = paired("l1_loss", input, target)
     return reduced(abs(x - target), reduction)
 
 
@@ -106,7 +113,7 @@ def huber_loss(input: Value, target: Value, reduction: str = "mean", delta: floa
     """Half the squared error up to `delta`, and growing linearly beyond."""
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be positive, not {delta}.")
-    x, target = _pair("huber_loss", input, target)
+    x, target = paired("huber_loss", input, target)
     return reduced(_huber(x - target, delta=float(delta)), reduction)
 
 
@@ -153,7 +160,7 @@ def binary_cross_entropy(
     even where p has been rounded to 0 or 1. Otherwise such a p costs at most 100.
     """
     name = "binary_cross_entropy"
-    p, target = _pair(name, input, target)
+    p, target = paired(name, input, target)
     logit = tk.input_of(p, tk.sigmoid) if _may_be_saturated(p) else None
     p = _probabilities(p, f"{name} takes probabilities, but got {{}}. Use {name}_with_logits.")
     target = _probabilities(target, f"{name}: targets lie between 0 and 1, but one is {{}}.")
@@ -171,7 +178,7 @@ def binary_cross_entropy(
     family=ELEMENTWISE,
 )
 def _binary_cross_entropy_with_logits(x: Value, target: Value) -> Value:
-    return softplus(-abs(x)) + weighed(tk.where(x < 0, target, 1 - target), abs(x))
+    return softplus_op(-abs(x)) + weighed(tk.where(x < 0, target, 1 - target), abs(x))
 
 
 def binary_cross_entropy_with_logits(
@@ -182,16 +189,22 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Value = None,
 ) -> Value:
-    """`binary_cross_entropy` of `sigmoid(input)`, exact for logits of any size."""
+    """`binary_cross_entropy` of `sigmoid(input)`, exact for logits of any size.
+
+    `target` has the shape of `input`. `pos_weight` scales the term of the positive class.
+
+    >>> F.binary_cross_entropy_with_logits(tk.tensor([-800.0]), tk.tensor([1.0]))
+    Tensor(800.)
+    """
     name = "binary_cross_entropy_with_logits"
-    x, target = _pair(name, input, target)
+    x, target = paired(name, input, target)
     refuse_output_of("sigmoid", x, name)
     target = _probabilities(target, f"{name}: targets lie between 0 and 1, but one is {{}}.")
     if pos_weight is None:
         losses = _binary_cross_entropy_with_logits(x, target)
     else:
         positive = target * _weights(name, pos_weight, x)
-        losses = weighed(positive, softplus(-x)) + weighed(1 - target, softplus(x))
+        losses = weighed(positive, softplus_op(-x)) + weighed(1 - target, softplus_op(x))
     return reduced(losses if weight is None else losses * _weights(name, weight, x), reduction)
 
 
@@ -202,7 +215,7 @@ def kl_div(
 
     `reduction="batchmean"` gives the divergence per example; "mean" also averages over classes.
     """
-    x, target = _pair("kl_div", input, target)
+    x, target = paired("kl_div", input, target)
     if log_target:
         p = tk.exp(target)
         losses = weighed(p, tk.where(p == 0, 0, target) - x)

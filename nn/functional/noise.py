@@ -7,9 +7,10 @@ import numpy as np
 import tinygrad_ko as tk
 from nn.functional._geometry import batched
 from nn.functional._shared import applied
+from nn.functional.plain_activations import SELU_ALPHA, SELU_SCALE
 from tinygrad_ko import Value
 
-__all__ = ["dropout", "dropout1d", "dropout2d"]
+__all__ = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d"]
 
 
 @tk.composite(
@@ -37,7 +38,13 @@ def _drop(input: Value, p: float, training: bool, inplace: bool, shared_axes: in
 
 
 def dropout(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
-    """In training, zero each element with probability `p` and scale the rest by 1 / (1 - p)."""
+    """In training, zero each element with probability `p` and scale the rest by 1 / (1 - p).
+
+    Unlike `nn.Dropout`, it must be told when not to: pass `training=self.training`.
+
+    >>> sorted(set(F.dropout(tk.ones(100), p=0.5).tolist()))
+    [0.0, 2.0]
+    """
     return _drop(input, p, training, inplace, 0)
 
 
@@ -51,3 +58,21 @@ def dropout2d(input: Value, p: float = 0.5, training: bool = True, inplace: bool
     """`dropout` of whole channels of (N, C, H, W)."""
     batched("dropout2d", tk.as_array(input), 2)
     return _drop(input, p, training, inplace, 2)
+
+
+def dropout3d(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
+    """`dropout` of whole channels of (N, C, D, H, W)."""
+    batched("dropout3d", tk.as_array(input), 3)
+    return _drop(input, p, training, inplace, 3)
+
+
+def alpha_dropout(
+    input: Value, p: float = 0.5, training: bool = False, inplace: bool = False
+) -> Value:
+    """`dropout` for `selu`: it drops to selu's least value, and keeps the mean and the variance."""
+    if check_probability(p) in (0, 1) or not training:
+        return dropout(input, p, training, inplace)
+    least = -SELU_ALPHA * SELU_SCALE
+    scale = ((1 - p) * (1 + p * least**2)) ** -0.5
+    keep = tk.random.random(np.shape(input), np.float32) >= p
+    return applied(lambda x: (tk.where(keep, x, least) - p * least) * scale, input, inplace)

@@ -73,10 +73,20 @@ _SEQUENCE_OPS = {
 
 
 def run_sequence(
-    kind: str, x: Value, state: Values, weights: Values, reverse: bool
+    kind: str, x: Value, state: Values, weights: Values, reverse: bool, mask: Value = None
 ) -> tuple[Value, Values]:
-    """One layer in one direction over (T, N, in): all hidden states, and the last state."""
+    """One layer in one direction over (T, N, in): all hidden states, and the last state.
+
+    Where `mask`, (T, N, 1), is false, a step leaves the state as it is.
+    """
     w_ih, w_hh, b_ih, b_hh = weights
+    if mask is not None:
+
+        def step(old: Values, now: Values) -> tuple[Values, Value]:
+            new = CELLS[kind].step(now[0], linear(old[-1], w_hh, b_hh), *old)
+            return [tk.where(now[1], *pair) for pair in zip(new, old, strict=True)], new[-1]
+
+        return tk.scan(step, list(state), (linear(x, w_ih, b_ih), mask), reverse=reverse)[::-1]
     bias = [] if b_hh is None else [b_hh]
     if bias and kind != "gru":  # only there does a gate stand between the two biases
         b_ih = b_ih + bias.pop()

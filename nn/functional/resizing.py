@@ -10,7 +10,8 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._geometry import Size, padded, padded_lengths, per_axis
-from nn.functional._shared import floating
+from nn.functional._shared import floating, refuse_options
+from nn.functional.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from tinygrad_ko import Array, Value
 
 __all__ = ["interpolate", "pad"]
@@ -26,6 +27,10 @@ def pad(input: Value, pad: Sequence[int], mode: str = "constant", value: float |
     """Pad by (left, right, top, bottom, ...), from the last axis backwards; negative numbers crop.
 
     `mode` is "constant", "reflect", "replicate" or "circular".
+
+    >>> F.pad(tk.tensor([[1, 2]]), (1, 0, 0, 1))
+    Tensor([[0, 1, 2],
+            [0, 0, 0]])
     """
     x = tk.as_array(input)
     if len(pad) % 2 or len(pad) > 2 * x.ndim:
@@ -37,7 +42,12 @@ def pad(input: Value, pad: Sequence[int], mode: str = "constant", value: float |
         return padded(x, margins, value or 0)
     if mode not in _NUMPY_MODES:
         raise ValueError(f"pad: the mode is constant, {', '.join(_NUMPY_MODES)}; not {mode!r}.")
-    return tk.pad(x, ((0, 0),) * (x.ndim - len(margins)) + margins, _NUMPY_MODES[mode])
+    added = tuple((max(before, 0), max(after, 0)) for before, after in margins)
+    removed = tuple((min(before, 0), min(after, 0)) for before, after in margins)
+    widths = ((0, 0),) * (x.ndim - len(margins)) + added
+    if mode == "circular":  # as in PyTorch, what is cropped does not come round
+        return tk.pad(padded(x, removed), widths, "wrap")
+    return padded(tk.pad(x, widths, _NUMPY_MODES[mode]), removed)
 
 
 def interpolate(
@@ -46,22 +56,35 @@ def interpolate(
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> Value:
     """Resample (N, C, *spatial) to `size`, or by `scale_factor`.
 
-    `mode` is "nearest", "nearest-exact", "linear", "bilinear", "trilinear" or "bicubic". With
-    `align_corners`, the centres of the first and last elements stay in place, not their edges.
+    `mode` is "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic" or "area".
+    With `align_corners`, the centres of the first and last elements stay in place, not their
+    edges. With `recompute_scale_factor`, a factor only chooses the size.
+
+    >>> F.interpolate(tk.tensor([[[1.0, 3.0]]]), scale_factor=2, mode="linear")
+    Tensor([[[1. , 1.5, 2.5, 3. ]]])
     """
+    refuse_options("interpolate", antialias=antialias)
     x = tk.as_array(input)
     rank = x.ndim - 2
     if rank < 1 or 0 in x.shape[2:]:
         raise ValueError(f"interpolate takes (N, C, *spatial), but got shape {x.shape}.")
-    modes = [*_PICKING, *(name for name, axes in _BLENDING.items() if axes == rank)]
+    modes = [*_PICKING, "area", *(name for name, axes in _BLENDING.items() if axes == rank)]
     if mode not in modes:
         raise ValueError(f"interpolate: {x.shape} takes the mode {', '.join(modes)}; not {mode!r}.")
-    if align_corners and mode in _PICKING:
+    if align_corners and mode not in _BLENDING:
         raise ValueError(f"interpolate: align_corners has no meaning in the mode {mode!r}.")
-    for axis, (count, step) in enumerate(_grid(x.shape[2:], size, scale_factor), 2):
+    grid = _grid(x.shape[2:], size, scale_factor)
+    counts = [count for count, _ in grid]
+    if mode == "area":
+        return (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](x, counts)
+    if recompute_scale_factor:
+        grid = _grid(x.shape[2:], counts, None)
+    for axis, (count, step) in enumerate(grid, 2):
         if mode in _PICKING:
             x = _picked(x, axis, count, step, _PICKING[mode])
             continue
@@ -101,13 +124,13 @@ def _blended(x: Value, axis: int, places: Array, cubic: bool) -> Value:
     for shift in range(-1, 3) if cubic else range(2):
         neighbours = np.floor(places).astype(int) + shift
         distance = abs(places - neighbours)
-        weights = (_cubic(distance) if cubic else 1 - distance).astype(x.dtype)
+        weights = (cubic_weight(distance) if cubic else 1 - distance).astype(x.dtype)
         values = tk.take(x, neighbours.clip(0, x.shape[axis] - 1), axis)
         terms.append(values * weights.reshape(-1, *[1] * (x.ndim - 1 - axis)))
     return functools.reduce(operator.add, terms)
 
 
-def _cubic(distance: Array) -> Value:
+def cubic_weight(distance: Value) -> Value:
     """Keys's kernel, with a = -0.75."""
     near = (1.25 * distance - 2.25) * distance**2 + 1
-    return np.where(distance <= 1, near, -0.75 * (distance - 1) * (distance - 2) ** 2)
+    return tk.where(distance <= 1, near, -0.75 * (distance - 1) * (distance - 2) ** 2)

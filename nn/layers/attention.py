@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 import tinygrad_ko as tk
 from nn import functional as F
 from nn import init
+from nn.functional._shared import refuse_options
 from nn.functional.noise import check_probability
 from nn.layers.containers import ModuleList
 from nn.layers.linear import Linear
@@ -25,8 +26,8 @@ from nn.module import Module
 from tinygrad_ko import Value
 
 __all__ = [
-    "MultiheadAttention", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder",
-    "TransformerEncoderLayer",
+    "MultiheadAttention", "Transformer", "TransformerDecoder", "TransformerDecoderLayer",
+    "TransformerEncoder", "TransformerEncoderLayer",
 ]  # fmt: skip
 
 
@@ -36,6 +37,15 @@ class MultiheadAttention(Module):
     The output has the query's shape. The weights are (N, L, S), the mean over the heads, or None.
     `key_padding_mask` is (N, S), and `attn_mask` (L, S) or (N * num_heads, L, S). `is_causal`
     makes the causal mask if none is given.
+
+    Each of the `num_heads` heads computes softmax(q @ k.T / sqrt(d)) @ v from its own projections,
+    of width d = embed_dim / num_heads. Inputs are (L, N, E), or (N, L, E) with `batch_first`.
+
+    >>> attention = nn.MultiheadAttention(16, num_heads=4, batch_first=True)
+    >>> x = tk.randn(2, 5, 16)
+    >>> output, weights = attention(x, x, x, is_causal=True)
+    >>> output.shape, weights.shape
+    ((2, 5, 16), (2, 5, 5))
     """
 
     def __init__(
@@ -44,14 +54,19 @@ class MultiheadAttention(Module):
         num_heads: int,
         dropout: float = 0.0,
         bias: bool = True,
-        *,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
+        *,
         weight_init: init.Spec = "lecun",
         bias_init: init.Spec = "zeros",
+        device: object = None,
         dtype: DTypeLike | None = None,
     ) -> None:
+        tk.check_device(device)
+        refuse_options("MultiheadAttention", add_bias_kv=add_bias_kv, add_zero_attn=add_zero_attn)
         if num_heads < 1 or embed_dim % num_heads:
             raise ValueError(f"A width of {embed_dim} does not split into {num_heads} heads.")
         self.embed_dim, self.num_heads = embed_dim, num_heads
@@ -164,6 +179,13 @@ class TransformerEncoderLayer(_TransformerLayer):
     """Self-attention, then a two-layer network, each with a residual connection and a LayerNorm.
 
     It keeps its input's shape. `norm_first` normalises before each block, as GPT-2 does.
+
+    Inputs are (L, N, d_model), or (N, L, d_model) with `batch_first`. `nhead` is the number of
+    heads, and `dim_feedforward` the width of the hidden layer.
+
+    >>> layer = nn.TransformerEncoderLayer(16, nhead=4, dim_feedforward=64, batch_first=True)
+    >>> layer(tk.randn(2, 5, 16), is_causal=True).shape
+    (2, 5, 16)
     """
 
     _attentions = ("self_attn",)
@@ -215,7 +237,14 @@ class _Repeated(Module):
 class TransformerEncoder(_Repeated):
     """`num_layers` copies of `encoder_layer`, then `norm`."""
 
-    def __init__(self, encoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
+    def __init__(
+        self,
+        encoder_layer: Module,
+        num_layers: int,
+        norm: Module | None = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+    ) -> None:
         super().__init__(encoder_layer, num_layers, norm)
 
     def forward(
@@ -223,9 +252,9 @@ class TransformerEncoder(_Repeated):
         src: Value,
         mask: Value = None,
         src_key_padding_mask: Value = None,
-        is_causal: bool = False,
+        is_causal: bool | None = None,
     ) -> Value:
-        return self._through_layers(src, mask, src_key_padding_mask, is_causal)
+        return self._through_layers(src, mask, src_key_padding_mask, bool(is_causal))
 
 
 class TransformerDecoder(_Repeated):
@@ -236,3 +265,84 @@ class TransformerDecoder(_Repeated):
 
     def forward(self, tgt: Value, memory: Value, *args: Any, **kwargs: Any) -> Value:
         return self._through_layers(tgt, memory, *args, **kwargs)
+
+
+class Transformer(Module):
+    """An encoder and a decoder: `model(src, tgt)` gives an output in the shape of `tgt`.
+
+    It has no embeddings and no output layer. Its matrices start as Xavier's uniform draws.
+
+    >>> model = nn.Transformer(16, 2, 1, 1, dim_feedforward=32, batch_first=True)
+    >>> mask = model.generate_square_subsequent_mask(5)
+    >>> model(tk.ones(4, 7, 16), tk.ones(4, 5, 16), tgt_mask=mask).shape
+    (4, 5, 16)
+    """
+
+    def __init__(
+        self,
+        d_model: int = 512,
+        nhead: int = 8,
+        num_encoder_layers: int = 6,
+        num_decoder_layers: int = 6,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Value], Value] = "relu",
+        custom_encoder: Module | None = None,
+        custom_decoder: Module | None = None,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        **options: Unpack[init.Options],
+    ) -> None:
+        self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
+        sizes = (d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps)
+
+        def stack(kind: Callable[..., Module], layer: Callable[..., Module], count: int) -> Module:
+            norm = LayerNorm(d_model, layer_norm_eps, bias=bias, dtype=options.get("dtype"))
+            layers = kind(layer(*sizes, batch_first, norm_first, bias, **options), count, norm)
+            for parameter in layers.parameters():  # the copies must not start alike
+                if parameter.ndim > 1:
+                    init.fill_(parameter, options.get("weight_init", "xavier_uniform"))
+            return layers
+
+        self.encoder = custom_encoder or stack(
+            TransformerEncoder, TransformerEncoderLayer, num_encoder_layers
+        )
+        self.decoder = custom_decoder or stack(
+            TransformerDecoder, TransformerDecoderLayer, num_decoder_layers
+        )
+
+    def forward(
+        self,
+        src: Value,
+        tgt: Value,
+        src_mask: Value = None,
+        tgt_mask: Value = None,
+        memory_mask: Value = None,
+        src_key_padding_mask: Value = None,
+        tgt_key_padding_mask: Value = None,
+        memory_key_padding_mask: Value = None,
+        src_is_causal: bool | None = None,
+        tgt_is_causal: bool | None = None,
+        memory_is_causal: bool = False,
+    ) -> Value:
+        memory = self.encoder(
+            src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal
+        )
+        return self.decoder(
+            *(tgt, memory),
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=bool(tgt_is_causal),
+            memory_is_causal=memory_is_causal,
+        )
+
+    @staticmethod
+    def generate_square_subsequent_mask(
+        sz: int, device: object = None, dtype: DTypeLike | None = None
+    ) -> tk.Tensor:
+        """The causal mask (sz, sz): -inf above the diagonal, and 0 elsewhere."""
+        return tk.torch.full((sz, sz), -np.inf, device=device, dtype=dtype).triu(1)

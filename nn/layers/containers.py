@@ -42,7 +42,12 @@ class _Container(Module):
 
 
 class ModuleList(_Container):
-    """A list of modules. A plain list works as well."""
+    """A list of modules. A plain list works as well.
+
+    >>> blocks = nn.ModuleList(nn.Linear(4, 4, bias=False) for _ in range(2))
+    >>> list(blocks.state_dict())
+    ['0.weight', '1.weight']
+    """
 
     def __init__(self, modules: Iterable[Any] | None = None) -> None:
         self.extend(modules or ())
@@ -98,7 +103,12 @@ class ModuleList(_Container):
 
 
 class Sequential(ModuleList):
-    """Calls its modules in turn. Give them one by one, or as a dict to name them."""
+    """Calls its modules in turn. Give them one by one, or as a dict to name them.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+    >>> model(tk.ones(5, 4)).shape, model[:2](tk.ones(5, 4)).shape
+    ((5, 3), (5, 8))
+    """
 
     def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
         if len(modules) == 1 and isinstance(modules[0], Mapping):

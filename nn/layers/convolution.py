@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
+import numpy as np
 from numpy.typing import DTypeLike
 
+import tinygrad_ko as tk
 from nn import functional as F
 from nn import init
-from nn.functional._geometry import Size, per_axis
+from nn.functional._geometry import Size, per_axis, spans
 from nn.functional.convolution import margins_for
 from nn.module import Module
 from tinygrad_ko import Value
 
-__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d"]
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 
 
 class _Filters(Module):
@@ -56,8 +58,10 @@ class _Conv(_Filters):
         *,
         weight_init: init.Spec = "lecun",
         bias_init: init.Spec = "zeros",
+        device: object = None,
         dtype: DTypeLike | None = None,
     ) -> None:
+        tk.check_device(device)
         super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
         if padding_mode not in (modes := ("zeros", "reflect", "replicate", "circular")):
             raise ValueError(f"padding_mode is one of {', '.join(modes)}, not {padding_mode!r}.")
@@ -80,7 +84,11 @@ class _Conv(_Filters):
 
 
 class Conv1d(_Conv):
-    """(N, in_channels, L) -> (N, out_channels, L'). See `Conv2d`."""
+    """(N, in_channels, L) -> (N, out_channels, L'). See `Conv2d`.
+
+    >>> nn.Conv1d(4, 8, kernel_size=5)(tk.ones(2, 4, 100)).shape
+    (2, 8, 96)
+    """
 
     _rank, _function = 1, F.conv1d
 
@@ -90,6 +98,13 @@ class Conv2d(_Conv):
 
     H' = (H + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1, or H with
     `padding="same"`. The weight is (out_channels, in_channels / groups, *kernel_size).
+
+    Each output is the bias plus the sum of a window of the input times one filter. `kernel_size`,
+    `stride`, `padding` and `dilation` are one number or a pair. `groups` splits the channels into
+    sets that do not mix. `padding_mode` is "zeros", "reflect", "replicate" or "circular".
+
+    >>> nn.Conv2d(3, 16, kernel_size=3, stride=2, padding=1)(tk.ones(8, 3, 32, 32)).shape
+    (8, 16, 16, 16)
     """
 
     _rank, _function = 2, F.conv2d
@@ -113,20 +128,36 @@ class _ConvTranspose(_Filters):
         groups: int = 1,
         bias: bool = True,
         dilation: Size = 1,
+        padding_mode: str = "zeros",
         *,
         weight_init: init.Spec = "lecun",
         bias_init: init.Spec = "zeros",
+        device: object = None,
         dtype: DTypeLike | None = None,
     ) -> None:
+        tk.check_device(device)
         super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
+        if padding_mode != "zeros":
+            raise ValueError(f'A transposed convolution pads with "zeros", not {padding_mode!r}.')
         self.padding = per_axis(padding, self._rank, "padding", least=0)
         self.output_padding = per_axis(output_padding, self._rank, "output_padding", least=0)
         shape = (in_channels, out_channels // groups, *self.kernel_size)
         self.weight = init.parameter(weight_init, shape, dtype)
         self.bias = init.parameter(bias_init, (out_channels,), dtype) if bias else None
 
-    def forward(self, input: Value) -> Value:
-        settings = (self.stride, self.padding, self.output_padding, self.groups, self.dilation)
+    def forward(self, input: Value, output_size: Sequence[int] | None = None) -> Value:
+        extra = self.output_padding
+        if output_size is not None:
+            lengths = np.array(np.shape(input)[-self._rank :])
+            least = (lengths - 1) * self.stride + spans(self.kernel_size, self.dilation)
+            least -= 2 * np.array(self.padding)
+            extra = tuple((output_size[-self._rank :] - least).tolist())
+            if not all(0 <= n < step for n, step in zip(extra, self.stride, strict=True)):
+                raise ValueError(
+                    f"For an input of shape {np.shape(input)}, output_size is from {least} to "
+                    f"{least + self.stride - 1}, not {tuple(output_size)}."
+                )
+        settings = (self.stride, self.padding, extra, self.groups, self.dilation)
         return type(self)._function(input, self.weight, self.bias, *settings)
 
 
@@ -141,6 +172,17 @@ class ConvTranspose2d(_ConvTranspose):
 
     H' = (H - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + output_padding + 1.
     The weight is (in_channels, out_channels / groups, *kernel_size).
+
+    A call may choose among the sizes that a stride leaves open with `output_size=`.
+
+    >>> nn.ConvTranspose2d(16, 3, 4, stride=2, padding=1)(tk.ones(8, 16, 7, 7)).shape
+    (8, 3, 14, 14)
     """
 
     _rank, _function = 2, F.conv_transpose2d
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """(N, in_channels, D, H, W) -> (N, out_channels, D', H', W'). See `ConvTranspose2d`."""
+
+    _rank, _function = 3, F.conv_transpose3d

@@ -11,8 +11,9 @@ from numpy.typing import DTypeLike
 import tinygrad_ko as tk
 from nn import functional as F
 from nn import init
-from nn.functional._shared import with_shape
+from nn.functional._shared import refuse_options, with_shape
 from nn.functional.noise import check_probability
+from nn.functional.packing import PackedSequence
 from nn.functional.recurrent import CELLS, check_nonlinearity, lstm_state, run_sequence
 from nn.module import Module
 from tinygrad_ko import Value
@@ -33,8 +34,10 @@ class _Recurrent(Module):
         bias: bool,
         weight_init: init.Spec = "lecun",
         bias_init: init.Spec = "zeros",
+        device: object = None,
         dtype: DTypeLike | None = None,
     ) -> None:
+        tk.check_device(device)
         rows = CELLS[self._kind].gates * self.hidden_size
         for name, columns in zip(_WEIGHTS[:2], (inputs, self.hidden_size), strict=True):
             setattr(self, name + suffix, init.parameter(weight_init, (rows, columns), dtype))
@@ -110,8 +113,10 @@ class _Stack(_Recurrent):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
+        proj_size: int = 0,
         **options: Unpack[init.Options],
     ) -> None:
+        refuse_options(type(self).__name__, proj_size=proj_size)
         if num_layers < 1:
             raise ValueError(f"num_layers is at least 1, not {num_layers}.")
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
@@ -125,13 +130,24 @@ class _Stack(_Recurrent):
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
+    def flatten_parameters(self) -> None:
+        """Do nothing: PyTorch needs it only on a GPU."""
+
     def forward(self, input: Value, hx: Any = None) -> tuple[Value, Any]:
+        if not isinstance(input, PackedSequence):
+            return self._forward(input, hx, self.batch_first)
+        output, state = self._forward(input.padded, hx, False, input.mask())
+        return input.holding(output), state
+
+    def _forward(
+        self, input: Value, hx: Any, batch_first: bool, mask: Value = None
+    ) -> tuple[Value, Any]:
         x, is_lstm = tk.as_array(input), self._kind == "lstm"
-        single = x.ndim == 2
-        if x.ndim == 3 and self.batch_first:
+        single = x.ndim == 2 and mask is None
+        if x.ndim == 3 and batch_first:
             x = x.transpose((1, 0, 2))
-        if x.ndim not in (2, 3) or x.shape[-1] != self.input_size or not len(x):
-            layout = "(N, T, {0})" if self.batch_first else "(T, N, {0})"
+        if x.ndim != 3 - single or x.shape[-1] != self.input_size or not len(x):
+            layout = "(N, T, {0})" if batch_first else "(T, N, {0})"
             raise ValueError(
                 f"{type(self).__name__} takes {layout} or (T, {{0}})".format(self.input_size)
                 + f" with at least one step, but got shape {np.shape(input)}."
@@ -144,21 +160,21 @@ class _Stack(_Recurrent):
             state = [with_shape(part, shape, "For this input, the state") for part in given]
         if single:
             x, state = x[:, None], [part[:, None] for part in state]
-        x, state = self._run(x, state)
+        x, state = self._run(x, state, mask)
         if single:
             x, state = x[:, 0], [part[:, 0] for part in state]
-        elif self.batch_first:
+        elif batch_first:
             x = x.transpose((1, 0, 2))
         return x, tuple(state[::-1]) if is_lstm else state[0]
 
-    def _run(self, x: Value, state: list[Value]) -> tuple[Value, list[Value]]:
+    def _run(self, x: Value, state: list[Value], mask: Value) -> tuple[Value, list[Value]]:
         finals: list[Sequence[Value]] = []
         for layer in range(self.num_layers):
             x, outputs = F.dropout(x, self.dropout, self.training and layer > 0), []
             for backward, suffix in enumerate(self._suffixes(layer)):
                 first = [part[len(finals)] for part in state]
                 hidden, final = run_sequence(
-                    self._kind, x, first, self._weights(suffix), bool(backward)
+                    self._kind, x, first, self._weights(suffix), bool(backward), mask
                 )
                 outputs.append(hidden)
                 finals.append(final)
@@ -183,7 +199,15 @@ class RNN(_Stack):
 
 
 class GRU(_Stack):
-    """Gated recurrent units: `output, h_n = gru(x, h_0)`. See `LSTM` for the shapes."""
+    """Gated recurrent units: `output, h_n = gru(x, h_0)`. See `LSTM` for the shapes.
+
+    At each step, the projections of x and of h each split into r, z and n:
+    n = tanh(x_n + sigmoid(x_r + h_r) * h_n), and h = n + sigmoid(x_z + h_z) * (h - n).
+
+    >>> output, h = nn.GRU(10, 20, bidirectional=True)(tk.randn(5, 3, 10))
+    >>> output.shape, h.shape
+    ((5, 3, 40), (2, 3, 20))
+    """
 
     _kind = "gru"
 
@@ -194,6 +218,14 @@ class LSTM(_Stack):
     With D = 2 if `bidirectional`, else 1: x is (T, N, input_size) and the output
     (T, N, D * hidden_size), or (N, T, ...) with `batch_first`. States are
     (D * num_layers, N, hidden_size), and zeros by default. `dropout` acts between layers.
+    Given a `PackedSequence`, it returns one, and each sequence's state at its own end.
+
+    At each step, `weight_ih @ x + bias_ih + weight_hh @ h + bias_hh` splits into i, f, g and o:
+    c = sigmoid(f) * c + sigmoid(i) * tanh(g), and h = sigmoid(o) * tanh(c).
+
+    >>> output, (h, c) = nn.LSTM(10, 20, num_layers=2, batch_first=True)(tk.randn(3, 5, 10))
+    >>> output.shape, h.shape
+    ((3, 5, 20), (2, 3, 20))
     """
 
     _kind = "lstm"

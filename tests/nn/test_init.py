@@ -93,3 +93,19 @@ def test_in_place_forms_draw_like_pytorchs(name, options):
     np.testing.assert_allclose(
         np.quantile(ours, levels), np.quantile(theirs, levels), atol=0.08 * theirs.std()
     )
+
+
+@pytest.mark.parametrize(("a", "b"), [(-2, 2), (0.4, 0.6), (30, 31), (-np.inf, -3)])
+def test_trunc_normal_has_the_truncated_distribution(a, b):
+    from scipy import stats
+
+    tk.manual_seed(0)
+    draws = nn.init.trunc_normal_(tk.empty(4000), 0.5, 0.7, a, b).numpy()
+    expected = stats.truncnorm((a - 0.5) / 0.7, (b - 0.5) / 0.7, 0.5, 0.7)
+    assert stats.kstest(draws, expected.cdf).pvalue > 0.01
+
+
+def test_eye_and_dirac_pass_their_input_on():
+    dense, conv, x = nn.Linear(4, 4), nn.Conv1d(4, 4, 3, padding=1, groups=2), tk.randn(1, 4, 4)
+    nn.init.eye_(dense.weight), nn.init.dirac_(conv.weight, groups=2)
+    assert dense(x).tolist() == conv(x).tolist() == x.tolist()

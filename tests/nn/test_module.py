@@ -110,9 +110,10 @@ def test_casting_keeps_identity_and_integer_buffers():
     assert net.double().scale is scale
     assert {value.dtype.name for value in net.state_dict().values()} == {"float64", "int64"}
     assert net.float().to("cpu")(X).dtype == np.float32
-    for target in (int, "cuda"):
-        with pytest.raises(TypeError, match="floating-point"):
-            net.to(target)
+    with pytest.raises(TypeError, match="floating-point"):
+        net.to(int)
+    with pytest.raises(ValueError, match="'cpu', not on 'cuda'"):
+        net.cuda()
 
 
 def test_modes_freezing_and_zero_grad():
@@ -209,3 +210,79 @@ def test_a_module_list_grows_in_place():
     layers = nn.ModuleList([nn.ReLU()])
     layers += [nn.Linear(1, 1)]
     assert list(layers.state_dict()) == ["1.weight", "1.bias"]
+
+
+class Gain(nn.Module):
+    def __init__(self, **options):
+        self.weight = nn.Parameter(np.ones(3), **options)
+
+    def forward(self, x):
+        return x * self.weight
+
+
+class Appending(nn.Module):
+    def __init__(self):
+        self.layers = []
+        self.layers += [Gain(), nn.Linear(3, 3)]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.Sequential(Gain(), nn.Linear(3, 3)),
+        lambda: nn.Sequential(nn.Linear(3, 3), nn.Sequential(copy.deepcopy(Gain()))),
+        lambda: nn.Sequential(Gain()).append(nn.Linear(3, 3)),
+        Appending,
+    ],
+)
+def test_a_parameter_of_numpys_default_dtype_does_not_widen_a_float32_model(build):
+    assert {p.dtype.name for p in build().parameters()} == {"float32"}
+
+
+def test_float64_stays_where_it_is_alone_or_asked_for():
+    assert nn.Sequential(Gain(), Gain())[0].weight.dtype == np.float64
+    for gain in (Gain(dtype=np.float64), Gain().double()):
+        assert nn.Sequential(gain, nn.Linear(3, 3))[0].weight.dtype == np.float64
+
+
+@pytest.mark.parametrize("run", [lambda f: f, tk.jit])
+def test_a_shape_error_names_the_layer(run):
+    model = nn.Sequential(nn.ReLU(), nn.Sequential({"head": nn.Linear(5, 2)}))
+    place = r"in_features.\nIn Sequential.1.head: Linear\(in_features=5, out_features=2\)$"
+    with pytest.raises(ValueError, match=place):
+        run(model)(np.ones((2, 3)))
+    with pytest.raises(np.exceptions.AxisError, match="In Sequential.0: Flatten"):
+        run(nn.Sequential(nn.Flatten(3)))(np.ones((2, 3)))
+
+
+def test_zero_grad_can_keep_zeros():
+    layer = nn.Linear(2, 1)
+    layer.weight.grad = np.ones((1, 2))
+    layer.zero_grad(set_to_none=False)
+    assert (layer.weight.grad.tolist(), layer.bias.grad) == ([[0, 0]], None)
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("tracked", [True, False])
+def test_backward_hooks_see_and_change_what_pytorchs_do(tracked):
+    def run(torch):
+        class Pair(torch.nn.Module):
+            def forward(self, a, scale, b):
+                return self.weight * a * b * scale, a + b * self.weight, "label"
+
+        def hook(module, grad_input, grad_output):
+            seen.append([None if g is None else g.tolist() for g in grad_input + grad_output])
+            return tuple(None if g is None else g * 10 for g in grad_input)
+
+        layer, seen = Pair(), []
+        layer.weight = torch.nn.Parameter(torch.tensor(2.0))
+        layer.register_full_backward_pre_hook(lambda _, grads: (-grads[0], *grads[1:]))
+        handle = layer.register_full_backward_hook(hook)
+        a, b = (torch.tensor([n, 1.0], requires_grad=tracked) for n in (2, 3))
+        for _ in range(2):
+            first, second, _ = layer(a, 4, b)
+            (first.sum() + 5 * second.sum()).backward()
+            handle.remove()
+        return seen, layer.weight.grad.tolist(), [x.grad.tolist() for x in (a, b) if tracked]
+
+    assert run(tk.torch) == run(pytest.importorskip("torch"))

@@ -1,8 +1,11 @@
 """`tinygrad_ko.torch` beyond the sample databases: dtypes, devices, streams and missing names."""
 
+import pickle
+
 import numpy as np
 import pytest
 
+import nn
 import tinygrad_ko as tk
 from tinygrad_ko import torch
 
@@ -22,6 +25,10 @@ from tinygrad_ko import torch
         "torch.div(torch.tensor([-7, 7]), 2, rounding_mode='trunc')",
         "torch.add(torch.arange(2), torch.arange(2), alpha=2)", "torch.var(torch.arange(3.0))",
         "torch.ones(2, device=torch.device('cuda' if torch.cuda.is_available() else 'cpu'))",
+        "torch.arange(4) / 4", "0.5 ** (torch.arange(4)[:, None].T // 2)", "torch.arange(2) * 2",
+        "torch.ones(2) * torch.arange(2)", "torch.ones(2).double() * torch.arange(2)",
+        "torch.ones(()) / (torch.tensor([1, 0]) != 0).sum()", "torch.arange(2) + np.sqrt(2)",
+        "torch.max(torch.eye(2), 1).indices * 0.5", "(torch.arange(2) > 0) & (torch.ones(2) > 0)",
         "torch.linalg.eigh(torch.eye(2) + 1).eigenvectors.abs()",
         "torch.linalg.svd(torch.eye(3, 2) * torch.tensor([1, 2]).float(), False).Vh.abs()",
     ],
@@ -29,7 +36,7 @@ from tinygrad_ko import torch
 def test_values_and_dtypes_are_pytorchs(expression):
     peer = pytest.importorskip("torch")
     ours, theirs = (eval(expression, {"torch": each, "np": np}) for each in (torch, peer))
-    assert type(ours) is tk.Tensor
+    assert repr(ours).startswith("Tensor(") and isinstance(ours, tk.Tensor)
     np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-6, 1e-7, strict=True)
 
 
@@ -37,6 +44,32 @@ def test_draws_are_float32_or_int64():
     floats = torch.rand(2), torch.randn((2,)), torch.normal(0, 1, (2,)), torch.ones(2).bernoulli()
     assert {x.dtype for x in floats} == {torch.float32}
     assert torch.randint(5, (2,)).dtype == torch.randperm(3).dtype == torch.long
+
+
+def test_integers_from_tk_keep_numpys_promotion():
+    x = tk.arange(3)
+    assert torch.as_tensor(x) is x
+    assert (x / 2).dtype == (torch.ones(3) * x).dtype == tk.divide(torch.arange(3), 2).dtype == "f8"
+
+
+def test_a_parameter_meets_integers_in_float32():
+    weight, steps = nn.Parameter(torch.ones(3)), pickle.loads(pickle.dumps(torch.arange(3)))
+    loss = (weight * steps).sum()
+    loss /= steps.sum()
+    assert loss.dtype == torch.float32
+
+
+def test_jit_tells_the_two_kinds_of_integers_apart():
+    halve = tk.jit(lambda x: x / 2)
+    for _ in range(3):
+        for x in (torch.arange(3), tk.arange(3)):
+            assert halve(x).dtype == (x / 2).dtype
+
+
+def test_nn_lends_its_names(tmp_path):
+    assert (torch.nn, torch.optim, torch.utils.data) == (nn, nn.optim, nn.data)
+    torch.save({"w": torch.ones(2)}, tmp_path / "w.pt")
+    assert torch.load(tmp_path / "w.pt", "cpu", weights_only=True)["w"].tolist() == [1, 1]
 
 
 def test_isinstance():

@@ -39,6 +39,8 @@ def converted(value, made):
         return getattr(ours, str(value).removeprefix("torch."))
     if isinstance(value, torch.device | torch.memory_format | torch.layout):
         return ours.device("cpu") if isinstance(value, torch.device) else None
+    if isinstance(value, torch.nn.utils.rnn.PackedSequence):
+        return nn.utils.rnn.PackedSequence(*converted(tuple(value), made))
     if isinstance(value, dict):
         return {key: converted(item, made) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -62,7 +64,7 @@ def as_leaves(value):
 
 
 def flat(result):
-    if isinstance(result, list | tuple):
+    if isinstance(result, list | tuple | nn.utils.rnn.PackedSequence):
         return [leaf for item in result for leaf in flat(item)]
     return [] if result is None else [result]
 
@@ -201,9 +203,11 @@ def lookup(namespace, path):
 
 
 def is_determined(op):
-    """Not memory left unset, the signs of singular vectors, or a choice among subgradients."""
+    """Not unset memory, singular vectors' signs, a subgradient, or two writes to one place."""
     has_vectors = op.name in ("linalg.eigh", "linalg.svd")
-    return not ("empty" in op.name or has_vectors or "subgradients" in op.variant_test_name)
+    has_repeats = "max_unpool" in op.name and op.variant_test_name != "grad"
+    at_a_kink = "subgradients" in op.variant_test_name
+    return not ("empty" in op.name or has_vectors or has_repeats or at_a_kink)
 
 
 def has_numpys_meaning(name, args, kwargs):
@@ -251,13 +255,22 @@ def test_functions(databases):
     tally.check(200)
 
 
+def on_log_probabilities(ctc_loss):
+    """PyTorch's gradient of CTC is that of the loss only once it has passed a log-softmax."""
+    return lambda scores, *args, **kwargs: ctc_loss(scores.log_softmax(-1), *args, **kwargs)
+
+
 def test_functionals(databases):
     tally = Tally()
     for op in databases[0]:
-        if op.name.startswith("nn.functional.") and (mine := lookup(nn, op.name[3:])):
+        if op.name.startswith("nn.functional.") and is_determined(op):
+            calls = lookup(torch, op.name), lookup(nn, op.name.removeprefix("nn."))
             name = f"{op.name} {op.variant_test_name}".strip()
-            for arguments in samples(op):
-                tally.add(name, outcome(lookup(torch, op.name), mine, arguments), *arguments)
+            for args, kwargs in samples(op) if calls[1] else ():
+                if op.name.endswith("embedding_bag"):  # its samples have the weight first
+                    args = args[::-1]
+                pair = map(on_log_probabilities, calls) if "ctc" in name else calls
+                tally.add(name, outcome(*pair, (args, kwargs)), args, kwargs)
     tally.check(70)
 
 
@@ -274,7 +287,12 @@ def module_outcome(info, sample, training):
     pairs = [(x, parameters[name]) for name, x in theirs.named_parameters()]
 
     def with_state(module):
-        return lambda *args, **kwargs: (module(*args, **kwargs), list(module.buffers()))
+        call = on_log_probabilities(module) if hasattr(module, "blank") else module
+        return lambda *args, **kwargs: (call(*args, **kwargs), list(module.buffers()))
+
+    if getattr(mine, "reduction", None) == "mean" and hasattr(mine, "ignore_index"):
+        # Where every label is ignored, PyTorch's mean is NaN and ours is 0.
+        theirs.register_forward_hook(lambda module, args, loss: loss.nan_to_num())
 
     inputs = sample.forward_input.args, sample.forward_input.kwargs
     return outcome(with_state(theirs), with_state(mine), inputs, pairs)

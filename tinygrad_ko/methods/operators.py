@@ -16,16 +16,22 @@ from tinygrad_ko.methods import dispatch, shared
 from tinygrad_ko.methods.dispatch import defers_to
 from tinygrad_ko.methods.table import Methods, numpys
 from tinygrad_ko.methods.updates import overwrite
+from tinygrad_ko.torch_ops.integers import TorchIntegers
 
 Method = Callable[..., Tensor]
 
 _OPERANDS = RAW_TYPES | {Tensor}  # the usual ones, which need no closer look
 
 
-def _operator(name: str) -> Method:
-    op = getattr(ops, name)
+def _leaves_to(other: Any) -> bool:
+    """Whether arithmetic is left to `other`, which may also have a promotion of its own."""
+    return type(other) is TorchIntegers or defers_to(other)
+
+
+def _operator(name: str, is_arithmetic: bool = True) -> Method:
+    op, leaves_to = getattr(ops, name), _leaves_to if is_arithmetic else defers_to
     return lambda self, other: (
-        op(self, other) if type(other) in _OPERANDS or not defers_to(other) else NotImplemented
+        op(self, other) if type(other) in _OPERANDS or not leaves_to(other) else NotImplemented
     )
 
 
@@ -57,7 +63,7 @@ def _augmented(name: str) -> Method:
     def method(self: Tensor, other: Any) -> Any:
         if not is_scalar(self):
             return overwrite(self, op(self, other), name)
-        return NotImplemented if defers_to(other) else op(self, other)
+        return NotImplemented  # so Python goes on to the plain operator
 
     return method
 
@@ -75,11 +81,11 @@ class Operators(Methods):
     __mod__: Method = _operator("remainder")
     __pow__: Method = _operator("power")
     __matmul__: Method = _operator("matmul")
-    __and__: Method = _operator("bitwise_and")
-    __or__: Method = _operator("bitwise_or")
-    __xor__: Method = _operator("bitwise_xor")
-    __lshift__: Method = _operator("left_shift")
-    __rshift__: Method = _operator("right_shift")
+    __and__: Method = _operator("bitwise_and", is_arithmetic=False)
+    __or__: Method = _operator("bitwise_or", is_arithmetic=False)
+    __xor__: Method = _operator("bitwise_xor", is_arithmetic=False)
+    __lshift__: Method = _operator("left_shift", is_arithmetic=False)
+    __rshift__: Method = _operator("right_shift", is_arithmetic=False)
     __radd__: Method = _reflected("add")
     __rsub__: Method = _reflected("subtract")
     __rmul__: Method = _reflected("multiply")
@@ -133,13 +139,26 @@ class Operators(Methods):
     # The graph
 
     def detach(self) -> Tensor:
-        """The present values, outside the graph. Later writes to either do not reach the other."""
+        """The present values, outside the graph. Later writes to either do not reach the other.
+
+        >>> (tk.tensor(2.0, requires_grad=True) * 3).detach()
+        Tensor(6.)
+        """
         return ops.stop_gradient(cast("Tensor", self))
 
     def backward(
         self, gradient: Value = None, retain_graph: bool = False, create_graph: bool = False
     ) -> None:
-        """Add this Tensor's gradient to the `.grad` of each leaf that it was computed from."""
+        """Add this Tensor's gradient to the `.grad` of each leaf that it was computed from.
+
+        A Tensor of several elements needs a `gradient` of its shape. The pass frees the graph,
+        unless `retain_graph`. With `create_graph`, the gradients can be differentiated in turn.
+
+        >>> x = tk.tensor([1.0, 2.0], requires_grad=True)
+        >>> (x**2).sum().backward()
+        >>> x.grad
+        Tensor([2., 4.])
+        """
         tensor = cast("Tensor", self)
         reverse.backward(tensor, gradient, retain_graph, create_graph)
         if tensor.grad_fn is not None:

@@ -4,8 +4,9 @@ Write `from tinygrad_ko import torch`. Layers, optimizers and data come from `im
 which `torch.nn`, `torch.optim` and `torch.utils.data` stand for them too.
 """
 
-import difflib
 import importlib
+from collections.abc import Callable
+from types import FunctionType as _FunctionType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from numpy import inf as inf
 from numpy import nan as nan
 from numpy import pi as pi
 
+from tinygrad_ko import torch_ops as _torch_ops
 from tinygrad_ko.compiler import get_num_threads as get_num_threads
 from tinygrad_ko.compiler import set_num_threads as set_num_threads
 from tinygrad_ko.core.modes import enable_grad as enable_grad
@@ -39,12 +41,22 @@ from tinygrad_ko.torch import linalg as linalg
 from tinygrad_ko.torch.modes import *
 from tinygrad_ko.torch.types import *
 from tinygrad_ko.torch_ops import *
+from tinygrad_ko.torch_ops.integers import marking as _marking
+
+globals().update(
+    (name, _marking(member))
+    for name, member in vars(_torch_ops).items()
+    if isinstance(member, _FunctionType)
+)
 
 bool, uint8, int8, int16, int32, int64 = map(np.dtype, ("?", "u1", "i1", "i2", "i4", "i8"))
 float16, float32, float64, complex64, complex128 = map(np.dtype, ("f2", "f4", "f8", "c8", "c16"))
 short, int, long, half, float, double = int16, int32, int64, float16, float32, float64
 cfloat, cdouble = complex64, complex128
 contiguous_format = preserve_format = channels_last = strided = None  # layout is not the user's job
+
+#: How to get each name that a package on top of the engine provides, such as `torch.optim`.
+borrowed: dict[str, Callable[[], Any]] = {}
 
 _ADVICE = {
     "nn optim utils distributions save load": "It is there after `import nn`",
@@ -62,6 +74,8 @@ _ADVICE = {
 
 
 def _missing(name: str) -> AttributeError:
+    import difflib
+
     advice = [text for names, text in _ADVICE.items() if name in names.split()]
     if hasattr(np, name):
         advice.append(f"np.{name} takes Tensors, with NumPy's meaning")
@@ -75,6 +89,8 @@ def _missing(name: str) -> AttributeError:
 if not TYPE_CHECKING:
 
     def __getattr__(name):
+        if name in borrowed:
+            return borrowed[name]()
         if name == "bfloat16":
             return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
         raise _missing(name)

@@ -9,6 +9,7 @@ import numpy as np
 from tinygrad_ko import torch_ops
 from tinygrad_ko.core import tensor
 from tinygrad_ko.torch_ops.arguments import DEFAULT_FLOAT, TENSOR_TYPES, Device
+from tinygrad_ko.torch_ops.integers import marked
 
 __all__ = [
     "BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "HalfTensor", "IntTensor",
@@ -34,9 +35,9 @@ class _TensorType(type):
 
     def __call__(cls, *args: Any) -> tensor.Tensor:
         if all(isinstance(length, int | np.integer) for length in args):
-            return torch_ops.zeros(args or 0, dtype=cls.dtype)
+            return marked(torch_ops.zeros(args or 0, dtype=cls.dtype))
         (data,) = args
-        return torch_ops.as_tensor(data, cls.dtype)
+        return marked(torch_ops.as_tensor(data, cls.dtype), args)
 
 
 def _typed(name: str) -> Any:

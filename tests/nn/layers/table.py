@@ -30,6 +30,16 @@ def hiding(*shape):
     return lambda rng: (rng.random(shape) < 0.4) & (np.arange(shape[-1]) > 0)
 
 
+def signs(*shape):
+    return lambda rng: rng.choice([-1, 1], shape)
+
+
+def places(count, *shape):
+    """For each channel of one example, different indices below `count`."""
+    channels, size = shape[1], int(np.prod(shape[2:]))
+    return lambda rng: np.reshape([rng.permutation(count)[:size] for _ in range(channels)], shape)
+
+
 def fixed(value):
     return lambda rng: np.array(value)
 
@@ -88,6 +98,11 @@ WEIGHTS = np.array([0.5, 2.0, 1.0])
 LABELS, IGNORING = ints(3, 5), fixed([0, 2, 1, 1, -100])
 ENCODER = row("TransformerEncoderLayer", 4, 2, 6, 0.0, on=[])
 DECODER = row("TransformerDecoderLayer", 4, 2, 6, 0.0, on=[])
+VOLUME = (1, 2, 3, 4, 3)
+RANKED = {"1d": (2, 2, 4), "2d": (1, 2, 3, 4), "3d": VOLUME}
+PLAIN = """Hardtanh ReLU6 Hardsigmoid Hardswish Hardshrink Softshrink Softsign Tanhshrink Mish SELU
+GLU Softmin"""
+PADS = "Zero Reflection Replication Circular"
 QKV = [(3, 2, 4), (5, 2, 4), (5, 2, 4)]
 
 ROWS = [
@@ -213,6 +228,50 @@ ROWS = [
     row("SmoothL1Loss", beta=0.7, on=[(4, 3)] * 2),
     row("KLDivLoss", reduction="batchmean", on=[(4, 3), between(0.1, 0.9, 4, 3)]),
     row("KLDivLoss", log_target=True, reduction="sum", on=[(4, 3)] * 2),
+    row("PoissonNLLLoss", full=True, on=[(4, 3), between(0, 5, 4, 3)]),
+    row("GaussianNLLLoss", full=True, on=[(4, 3), (4, 3), between(0.5, 2, 4)]),
+    row("MarginRankingLoss", 0.5, on=[(6,), (6,), signs(6)]),
+    row("HingeEmbeddingLoss", on=[(6,), signs(6)]),
+    row("CosineEmbeddingLoss", on=[(6, 3), (6, 3), signs(6)]),
+    row("SoftMarginLoss", on=[(6,), signs(6)]),
+    row("MultiLabelSoftMarginLoss", weight=WEIGHTS, on=[(4, 3), ints(2, 4, 3)]),
+    row("MultiMarginLoss", 2, weight=WEIGHTS, on=[(5, 3), LABELS]),
+    row("TripletMarginLoss", swap=True, on=[(4, 3)] * 3),
+    row("TripletMarginWithDistanceLoss", on=[(4, 3)] * 3),
+    row("CTCLoss", on=[(5, 2, 3), fixed([[1, 1], [2, -1]]), fixed([5, 3]), fixed([2, 1])]),
+    *(row(name, on=between(-7, 7, 3, 4)) for name in PLAIN.split()),
+    row("Threshold", 0.2, -3.0, on=(3, 4)),
+    row("CELU", 0.5, on=(3, 4)),
+    row("Softplus", threshold=0.5, on=(3, 4)),
+    row("Softmax2d", on=(2, 3, 2, 2)),
+    row("Dropout3d", training=False, on=VOLUME),
+    row("AlphaDropout", training=False, on=(3, 4)),
+    row("Bilinear", 3, 2, 4, on=[(5, 3), (5, 2)]),
+    row("CosineSimilarity", on=[(4, 3), (1, 3)]),
+    row("PairwiseDistance", 3, on=[(4, 3)] * 2),
+    row("EmbeddingBag", 5, 3, on=ints(5, 2, 4)),
+    row("EmbeddingBag", 5, 3, mode="max", on=[ints(5, 6), fixed([0, 2, 2])]),
+    row("ConvTranspose3d", 2, 1, 2, stride=(1, 2, 1), on=(1, 2, 2, 2, 2)),
+    row("MaxPool3d", 2, on=VOLUME),
+    row("AvgPool3d", 2, 1, on=VOLUME),
+    row("AdaptiveAvgPool3d", 2, on=VOLUME),
+    row("AdaptiveMaxPool3d", (1, 2, 3), on=VOLUME),
+    *(row(f"LPPool{rank}", 2, 2, on=shape) for rank, shape in RANKED.items()),
+    *(row(f"InstanceNorm{rank}", 2, affine=True, on=shape) for rank, shape in RANKED.items()),
+    row("InstanceNorm1d", 4, track_running_stats=True, on=SIGNAL),
+    row("LocalResponseNorm", 2, 0.5, on=SIGNAL),
+    *(row(f"{kind}Pad{rank}", 1, on=RANKED[rank]) for kind in PADS.split() for rank in RANKED),
+    *(row(f"ConstantPad{rank}", 1, 2.5, on=shape) for rank, shape in RANKED.items()),
+    *(
+        row(f"MaxUnpool{n}d", 2, on=[(1, 2, *[2] * n), places(4**n, 1, 2, *[2] * n)])
+        for n in (1, 2, 3)
+    ),
+    row("PixelShuffle", 2, on=(1, 8, 2, 1)),
+    row("PixelUnshuffle", 2, on=(1, 2, 4, 2)),
+    row("ChannelShuffle", 2, on=SIGNAL),
+    row("Unfold", (2, 3), padding=1, stride=2, on=(1, 2, 4, 4)),
+    row("Fold", (4, 3), 2, padding=(1, 0), on=(1, 8, 10)),
+    row("Transformer", 4, 2, 1, 1, 6, 0.0, on=QKV[:2]),
 ]  # fmt: skip
 
 

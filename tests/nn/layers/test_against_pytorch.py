@@ -49,6 +49,11 @@ def test_layer(row):
     rng = row.rng()
     ours, theirs = row.layer(rng), row.build(torch.nn, torch.tensor).double()
     theirs.load_state_dict({k: torch.tensor(v.numpy()) for k, v in ours.state_dict().items()})
+    if row.name == "Hardsigmoid":  # PyTorch's rule has 1 / 6 in float32
+        theirs.forward = lambda x: torch.nn.functional.relu6(x + 3) / 6
+    if row.name == "CTCLoss":  # PyTorch's gradient is right only once it has passed a log-softmax
+        for layer in (ours, theirs):
+            layer.register_forward_pre_hook(lambda _, args: (args[0].log_softmax(-1), *args[1:]))
     for _ in range(2):
         compare(ours, theirs, *row.arguments(rng))
     assert list(ours.state_dict()) == list(theirs.state_dict())
@@ -168,3 +173,48 @@ def test_normalize():
 
 def test_the_padding_row_of_an_embedding_is_not_learnt():
     compare_function("embedding", [np.array([0, 2, 1, 2]), *normal((3, 2))], padding_idx=-1)
+
+
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
+def test_packed_sequences(kind):
+    def network(library):
+        rnn = library.utils.rnn
+
+        def call(x, *state):
+            packed = rnn.pack_padded_sequence(x, [2, 4, 1], True, enforce_sorted=False)
+            out, last = layers[library](packed, state if kind == "LSTM" else state[0])
+            again = rnn.PackedSequence(out.data * 2, *out[1:])
+            return [*out, last, *rnn.pad_packed_sequence(again, padding_value=7.0)]
+
+        return call
+
+    layers = {x: getattr(x, kind)(3, 2, 2, bidirectional=True).double() for x in (nn, torch.nn)}
+    layers[nn].load_state_dict({k: v.numpy() for k, v in layers[torch.nn].state_dict().items()})
+    x, *state = normal((3, 5, 3), *[(4, 3, 2)] * (1 + (kind == "LSTM")))
+    x[0, 2:] = np.nan  # padding is never read
+    compare(network(nn), network(torch.nn), [x, *state])
+    assert_same(*([p.grad for p in layer.parameters()] for layer in layers.values()))
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_and_unpacking_lists_of_sequences(side):
+    def call(rnn):
+        return lambda *parts: [
+            rnn.pad_sequence(parts, padding_value=-1.0, padding_side=side),
+            rnn.unpack_sequence(rnn.pack_sequence(parts)),
+        ]
+
+    compare(call(nn.utils.rnn), call(torch.nn.utils.rnn), normal((3, 2), (3, 2), (1, 2)))
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_affine_grid(align_corners):
+    compare_function("affine_grid", normal((2, 2, 3)), (2, 1, 3, 4), align_corners)
+    compare_function("affine_grid", normal((1, 3, 4)), (1, 1, 2, 3, 4), align_corners)
+
+
+def test_output_size_of_a_transposed_convolution():
+    layer = nn.ConvTranspose2d(1, 1, 3, stride=2, padding=1)
+    assert layer(tk.ones(1, 1, 4, 4), output_size=(1, 1, 8, 7)).shape == (1, 1, 8, 7)
+    with pytest.raises(ValueError, match=r"from \[7 7\] to \[8 8\]"):
+        layer(tk.ones(1, 1, 4, 4), output_size=(9, 8))

@@ -111,7 +111,7 @@ def test_forward_mode_agrees_with_reverse(row):
     if isinstance(layer, nn.Embedding):
         first, function = (
             layer.weight.numpy(),
-            lambda w: scalar(nn.functional.embedding(*inputs, w)),
+            lambda w: scalar(nn.functional.embedding(inputs[0], w)),
         )
     else:
         first, function = inputs[0], lambda x: scalar(layer(x, *inputs[1:], **call))

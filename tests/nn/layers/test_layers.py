@@ -173,10 +173,36 @@ def test_mistakes_are_explained(mistake, message):
         ({}, "either size or scale_factor"),
         ({"size": 2, "scale_factor": 2}, "either size or scale_factor"),
         ({"scale_factor": 0.1}, "cannot be scaled"),
-        ({"size": 2, "mode": "linear"}, "nearest, nearest-exact, bilinear, bicubic; not"),
+        ({"size": 2, "mode": "linear"}, "nearest, nearest-exact, area, bilinear, bicubic; not"),
         ({"size": 2, "align_corners": True}, "no meaning"),
     ],
 )
 def test_mistakes_in_interpolation_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         nn.Upsample(**options)(np.zeros((1, 1, 3, 3)))
+
+
+def test_alpha_dropout_keeps_mean_and_variance():
+    tk.manual_seed(0)
+    out = nn.AlphaDropout(0.3)(tk.randn(40_000)).numpy()
+    assert np.unique_counts(out).counts.max() / out.size == pytest.approx(0.3, abs=0.01)
+    assert (out.mean(), out.var()) == pytest.approx((0, 1), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: F.softmax(tk.ones(2, 3, 4)), "needs an axis"),
+        (lambda: nn.Embedding(3, 2, max_norm=1.0), "does not support max_norm=1.0"),
+        (lambda: nn.LSTM(3, 2, device="cuda"), "not on 'cuda'"),
+        (lambda: nn.utils.rnn.pack_padded_sequence(tk.ones(3, 2), [1, 2]), "enforce_sorted"),
+        (lambda: nn.utils.rnn.pack_padded_sequence(tk.ones(3, 2), [4, 2]), "from 1 to 3"),
+        (lambda: F.ctc_loss(tk.zeros(3, 2, 4), [1, 2, 3], [3, 3], [1, 1]), "not the sum"),
+        (lambda: F.ctc_loss(tk.zeros(3, 1, 4), [[4]], [3], [1]), "one is 4"),
+        (lambda: F.embedding_bag([0, 1], tk.ones(2, 2), [1]), "offsets rise from 0"),
+        (lambda: F.fold(tk.ones(1, 4, 5), (3, 3), 2), r"takes \(N, C \* 4, 4\)"),
+    ],
+)
+def test_mistakes_with_pytorchs_arguments_are_named(call, message):
+    with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
+        call()

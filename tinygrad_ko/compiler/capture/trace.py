@@ -24,6 +24,7 @@ from tinygrad_ko.core.types import Array, Params, Value
 from tinygrad_ko.core.undo import Journal
 from tinygrad_ko.program.abstract import AbstractTracer
 from tinygrad_ko.program.ir import Var
+from tinygrad_ko.torch_ops.integers import TorchIntegers
 
 _inside_kernel = ContextVar("inside_kernel", default=False)
 
@@ -96,6 +97,8 @@ class Trace(AbstractTracer, Journal):
         """A new Tensor for `value`, which each call will supply."""
         tensor = wrap(np.asarray(raw(value)).view())
         tensor._is_scalar = kind != "grad" and is_scalar(value)
+        if type(value) is TorchIntegers:
+            tensor.__class__ = TorchIntegers
         self.sources.append(Source(self.add_input(tensor), kind, holder, tensor._array))
         return tensor
 

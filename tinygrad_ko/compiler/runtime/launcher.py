@@ -34,6 +34,7 @@ from tinygrad_ko.core.tensor import Tensor, is_scalar, wrap
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.ops import inplace
 from tinygrad_ko.program.ir import Var
+from tinygrad_ko.torch_ops.integers import TorchIntegers
 
 
 class Miss(NamedTuple):
@@ -300,6 +301,9 @@ class _LauncherWriter:
             role = f"role_of({v}._node) != {self.name(role_of(value._node))}"
             role = role if value.requires_grad else f"{v}._node is not None and {role}"
             lines = [f"if not isinstance({v}, Tensor) or {role}: return MISS", f"{x} = {v}._array"]
+            if var.dtype.kind in "biu":  # the class says how they are promoted
+                differs = "is not" if type(value) is TorchIntegers else "is"
+                lines.append(f"if type({v}) {differs} {self.name(TorchIntegers)}: return MISS")
             if not var.shape:  # `+=` changes an array, but replaces a scalar
                 lines.append(f"if {self.name(is_scalar)}({v}) != {is_scalar(value)}: return MISS")
         else:
