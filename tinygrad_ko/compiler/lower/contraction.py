@@ -83,6 +83,7 @@ def _as_tiles(builder: Builder, parts: list[Problem], method: Method, zero_wins:
     panel = method.vectors * builder.target.lanes(out.dtype.itemsize)
 
     splits_columns = should_split_columns(builder, method.problem, panel)
+    joined = _joined_columns(method.problem)
     for index, problem in enumerate(parts):
         inner, panel_stride = problem.groups()[3], panel
         if method.packs and problem.along:
@@ -97,8 +98,7 @@ def _as_tiles(builder: Builder, parts: list[Problem], method: Method, zero_wins:
             dims = merged((*problem.dim(x), s) for x, s in zip(group, strides, strict=True))
             return tuple([Axis(*dim) for dim in dims])
 
-        last = [columns[-1]] if method.packs and len(problem.dims(columns)) > 1 else []
-        column_axes = axes(columns) if not last else axes(columns[:-1]) + axes(last)
+        column_axes = axes(columns[: -len(joined)]) + axes(joined)
         outer, row_axes = axes(batch) + column_axes[:-1], axes(rows)
         if problem.along and problem.count(rows) > builder.target.registers:
             # No operand is worth keeping in the cache, so the image is read in order.
@@ -121,13 +121,19 @@ def _as_tiles(builder: Builder, parts: list[Problem], method: Method, zero_wins:
     return out
 
 
+def _joined_columns(problem: Problem) -> list[str]:
+    """The last labels of the columns, as many as walk through `b` like one axis."""
+    columns = problem.groups()[2]
+    return next(columns[i:] for i in range(len(columns)) if len(problem.dims(columns[i:])) == 1)
+
+
 def _packed(
     builder: Builder, problem: Problem, groups: list[list[str]], panel: int
 ) -> tuple[Problem, int]:
     """The problem with `b` copied into panels of columns, each dense; and a panel's stride."""
     batch, columns, inner = groups
     width, _, stride = problem.dims(columns)[-1]
-    joined = next(columns[i:] for i in range(len(columns)) if problem.count(columns[i:]) == width)
+    joined = _joined_columns(problem)
     outer = batch + columns[: -len(joined)]
     lanes = builder.target.lanes(problem.b.dtype.itemsize)
     panels, left_over = divmod(width, panel)
