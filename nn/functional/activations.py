@@ -60,6 +60,7 @@ def _leaky_relu_rule(grad: Value, out: Value, x: Value, slope: float) -> Value:
     return tk.where(x > 0, grad, grad * slope)
 
 
+@tk.compiled_when_large(32)
 @tk.composite(_leaky_relu_rule, family=ELEMENTWISE)
 def _leaky_relu(x: Value, slope: float) -> Value:
     return tk.maximum(x, x * slope) if 0 < slope <= 1 else tk.where(x > 0, x, x * slope)
@@ -94,6 +95,7 @@ def _elu_rule(grad: Value, out: Value, x: Value, alpha: float) -> Value:
     return tk.chain(grad, tk.where(x > 0, 1, out + alpha))
 
 
+@tk.compiled_when_large(32)
 @tk.composite(_elu_rule, family=ELEMENTWISE)
 def _elu(x: Value, alpha: float) -> Value:
     return tk.maximum(x, 0) + alpha * tk.expm1(tk.minimum(x, 0))
@@ -109,6 +111,7 @@ def _silu_rule(grad: Value, out: Value, x: Value) -> Value:
     return tk.chain(grad, gate + out * (1 - gate))
 
 
+@tk.compiled_when_large(32)
 @tk.composite(_silu_rule, family=ELEMENTWISE)
 def _silu(x: Value) -> Value:
     return x * sigmoid(x)
@@ -129,6 +132,7 @@ def _softplus_rule(grad: Value, out: Value, x: Value, threshold: float | None = 
     )
 
 
+@tk.compiled_when_large(32)
 @tk.composite(_softplus_rule, family=ELEMENTWISE, name="softplus")
 def softplus_op(x: Value, threshold: float | None = None) -> Value:
     out = tk.maximum(x, 0) + tk.log1p(tk.exp(-abs(x)))
@@ -163,6 +167,7 @@ def _gelu_rule(grad: Value, out: Value, x: Value, approximate: str) -> Value:
     return tk.chain(grad, cdf + bump)
 
 
+@tk.compiled_when_large(32)
 @tk.composite(_gelu_rule, family=ELEMENTWISE)
 def _gelu(x: Value, approximate: str) -> Value:
     return _normal_cdf(x, approximate) * x

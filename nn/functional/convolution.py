@@ -6,7 +6,6 @@ the input. So three functions serve all: `_correlate`, `_spread` and `_weight_gr
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -16,15 +15,7 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._geometry import Margins, Size, batched, check_fit, padded, per_axis, spans
-from nn.functional._shared import (
-    add_into,
-    blocks,
-    floating,
-    joined,
-    named,
-    shaped,
-    with_shape,
-)
+from nn.functional._shared import floating, named, shaped, with_shape
 from tinygrad_ko import Shape, Value
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
@@ -56,43 +47,25 @@ def _patches(
     """The windows of `x`, with the channels last."""
     x = _grouped(padded(x, margins), 1, groups)
     windows = tk.windows(x, size=kernel, stride=stride, dilation=dilation)
-    channel, rank = 1 + (groups > 1), len(kernel)
-    patches = windows.transpose((*range(channel), *range(channel + 1, windows.ndim), channel))
-    if type(x) is np.ndarray and groups == 1 and (x.shape[1] < 4 or x.strides[1] != x.itemsize):
-        # NumPy has to copy the windows, and does so fastest in long runs: here, along the rows.
-        order = (*range(1 + rank, patches.ndim), *range(1 + rank))
-        patches = patches.transpose(order).copy().transpose(np.argsort(order))
-    return patches
+    channel = 1 + (groups > 1)
+    return windows.transpose((*range(channel), *range(channel + 1, windows.ndim), channel))
 
 
 def _correlate(x: Value, weight: Value, zero_wins: bool = False, **geometry: Any) -> Value:
     kernel, groups = weight.shape[2:], geometry["groups"]
     spec = "{},{}->{}".format(*_labels(len(kernel), groups))
     filters = _grouped(weight, 0, groups)
-
-    def of_examples(part: Value) -> Value:
-        patches = _patches(part, kernel, **geometry)
-        out = tk.contract(patches, filters, spec=spec, zero_wins=zero_wins)
-        return _channels_first(shaped(out, (*out.shape[: x.ndim - 1], len(weight))))
-
-    return joined(of_examples, blocks(x, weight, growth=math.prod(kernel)), x)
+    out = tk.contract(_patches(x, kernel, **geometry), filters, spec=spec, zero_wins=zero_wins)
+    return _channels_first(shaped(out, (*out.shape[: x.ndim - 1], len(weight))))
 
 
 def _weight_gradient(grad: Value, x: Value, shape: Shape, **geometry: Any) -> Value:
     kernel, groups = shape[2:], geometry["groups"]
     patch, filters, out = _labels(len(kernel), groups)
     spec = f"{out},{patch}->{filters.replace('c', '')}c"  # in the order of the patches
-
-    def of_examples(grad: Value, x: Value) -> Value:
-        grad = _grouped(_channels_last(grad), grad.ndim - 1, groups)
-        return tk.contract(grad, _patches(x, kernel, **geometry), spec=spec, zero_wins=True)
-
-    runs = blocks(x, grad, growth=math.prod(kernel))
-    terms = (
-        of_examples(grad, x) if run is None else of_examples(grad[run], x[run]) for run in runs
-    )
-    summed = functools.reduce(add_into, terms).reshape((shape[0], *kernel, shape[1]))
-    return _channels_first(summed)
+    grad = _grouped(_channels_last(grad), grad.ndim - 1, groups)
+    summed = tk.contract(grad, _patches(x, kernel, **geometry), spec=spec, zero_wins=True)
+    return _channels_first(summed.reshape((shape[0], *kernel, shape[1])))
 
 
 class _Phases(NamedTuple):
@@ -169,31 +142,32 @@ def _spread(
         flipped = filters[(..., *[slice(None, None, -1)] * rank)]
         return tk.contract(patches, flipped, spec=spec, zero_wins=True)
 
-    def of_examples(grad: Value) -> Value:
-        grad, pieces, keys = padded(grad, around), [], []
-        for phases in itertools.product(*axes):
-            pieces.append(of_phases(grad, *phases))
-            keys.append((slice(None), *(key for x in phases for key in (slice(x.steps), x.places))))
-        whole = (len(grad), *shape)
-        if not pieces:  # every window lies in the padding
-            out: Value = np.zeros(whole, np.result_type(grad.dtype, weight.dtype))
-        elif pieces[0].shape == whole:
-            out = pieces[0]
-        else:
-            out = tk.embed(*pieces, keys=tuple(keys), shape=whole)
-        covered = [n * s for n, s in zip(steps, stride, strict=True)]
-        out = _channels_first(out.reshape((len(grad), *covered, math.prod(channels))))
-        return padded(out, tuple((0, n - m) for n, m in zip(lengths, covered, strict=True)))
-
-    return joined(of_examples, blocks(grad, weight, growth=math.prod(weight.shape[2:])), grad)
+    grad, pieces, keys = padded(grad, around), [], []
+    for chosen in itertools.product(*axes):
+        pieces.append(of_phases(grad, *chosen))
+        keys.append((slice(None), *(key for x in chosen for key in (slice(x.steps), x.places))))
+    whole = (len(grad), *shape)
+    if not pieces:  # every window lies in the padding
+        out: Value = np.zeros(whole, np.result_type(grad.dtype, weight.dtype))
+    elif pieces[0].shape == whole:
+        out = pieces[0]
+    else:
+        out = tk.embed(*pieces, keys=tuple(keys), shape=whole)
+    covered = [n * s for n, s in zip(steps, stride, strict=True)]
+    out = _channels_first(out.reshape((len(grad), *covered, math.prod(channels))))
+    return padded(out, tuple((0, n - m) for n, m in zip(lengths, covered, strict=True)))
 
 
 def _with_bias(out: Value, bias: Sequence[Value]) -> Value:
-    return add_into(out, bias[0].reshape((-1,) + (1,) * (out.ndim - 2))) if bias else out
+    return out + bias[0].reshape((-1,) + (1,) * (out.ndim - 2)) if bias else out
 
 
 def _bias_gradient(grad: Value) -> Value:
     return tk.sum(grad, (0, *range(2, grad.ndim)))
+
+
+def _work(x: Value, weight: Value, *bias: Value, **geometry: Any) -> int:
+    return int(x.size // x.shape[1] * weight.size)
 
 
 def _conv_rule(
@@ -212,6 +186,7 @@ def _conv_rule(
     ]
 
 
+@tk.compiled_when_large(_work)
 @tk.composite(joint_rule=_conv_rule)
 def _conv(x: Value, weight: Value, *bias: Value, **geometry: Any) -> Value:
     return _with_bias(_correlate(x, weight, **geometry), bias)
@@ -234,6 +209,7 @@ def _conv_transpose_rule(
     ]
 
 
+@tk.compiled_when_large(_work)
 @tk.composite(joint_rule=_conv_transpose_rule)
 def _conv_transpose(x: Value, weight: Value, *bias: Value, **geometry: Any) -> Value:
     return _with_bias(_spread(x, weight, **geometry), bias)

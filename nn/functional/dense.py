@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 import tinygrad_ko as tk
-from nn.functional._shared import add_into, floating, shaped, with_shape
+from nn.functional._shared import floating, shaped, with_shape
 from tinygrad_ko import Value
 
 __all__ = ["embedding", "linear"]
@@ -27,15 +27,15 @@ def _linear_rule(
     if needed[1]:
         grads[1] = tk.contract(grad, rows(x), spec="no,ni->oi", zero_wins=True)
     if bias and needed[2]:
-        grads[2] = grad.sum(0) if grad.size < 4096 else tk.sum(grad, 0)  # the same, only quicker
+        grads[2] = grad  # which the sweep sums over the rows
     return grads
 
 
+@tk.compiled_when_large(lambda x, weight, *bias: x.size * len(weight), lambda *inputs: 1)
 @tk.composite(joint_rule=_linear_rule)
 def _linear(x: Value, weight: Value, bias: Value = None) -> Value:
     out = tk.contract(rows(x), weight, spec="ni,oi->no")
-    if bias is not None:
-        out = add_into(out, bias)
+    out = out if bias is None else out + bias
     return out if x.ndim == 2 else out.reshape((*x.shape[:-1], len(weight)))
 
 

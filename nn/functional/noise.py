@@ -13,6 +13,7 @@ from tinygrad_ko import Value
 __all__ = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d"]
 
 
+@tk.compiled_when_large(8)
 @tk.composite(
     lambda grad, out, x, keep, scale: tk.masked(grad * scale, keep), family=tk.Family.ELEMENTWISE
 )

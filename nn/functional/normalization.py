@@ -9,7 +9,7 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._geometry import Size, as_shape
-from nn.functional._shared import add_into, floating, laid_out_like, shaped, widened, with_shape
+from nn.functional._shared import floating, shaped, widened, with_shape
 from tinygrad_ko import Shape, Value
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
@@ -30,10 +30,12 @@ def _centred(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
     Subtracting one of the elements first is exact where they lie close together, so the rounding
     of a large mean does not pass for their spread.
     """
-    first = x[tuple([slice(1 if axis in axes else None) for axis in range(x.ndim)])]
+    first = x[
+        tuple([slice(1 if {axis, axis - x.ndim} & {*axes} else None) for axis in range(x.ndim)])
+    ]
     shifted = x - first
     offset = _mean(shifted, axes)
-    return add_into(shifted, -offset), first, offset
+    return shifted - offset, first, offset
 
 
 def _standardized(x: Value, axes: Shape, eps: float, centred: bool) -> tuple[Value, Value]:
@@ -56,7 +58,7 @@ def _normalization(name: str, centred: bool = True) -> tk.Op:
         eps: float,
     ) -> list[Value]:
         unit, factor = _standardized(x, axes, eps, centred)
-        grad, grads = laid_out_like(widened(grad), unit), [None] * len(needed)
+        grad, grads = widened(grad), [None] * len(needed)
         if affine:
             weight = affine[0]
             lengths = (1,) * (x.ndim - weight.ndim) + weight.shape
@@ -68,18 +70,17 @@ def _normalization(name: str, centred: bool = True) -> tk.Op:
             grad = grad * weight
         if needed[0]:
             along = tk.chain(_mean(tk.chain(grad, unit), axes), unit)
-            grads[0] = tk.chain(
-                grad - (add_into(along, _mean(grad, axes)) if centred else along), factor
-            )
+            grads[0] = tk.chain(grad - (along + _mean(grad, axes) if centred else along), factor)
         return grads
 
+    @tk.compiled_when_large(32, lambda x, *affine, axes, eps: len(axes) if axes[0] < 0 else None)
     @tk.composite(joint_rule=rule, name=name)
     def op(x: Value, weight: Value = None, bias: Value = None, *, axes: Shape, eps: float) -> Value:
         out = _standardized(x, axes, eps, centred)[0]
         if weight is not None:
             out = out * weight
         if bias is not None:
-            out = add_into(out, bias)
+            out = out + bias
         dtypes = [each.dtype for each in (x, weight, bias) if each is not None]
         return tk.astype(out, np.result_type(*dtypes), copy=False)
 
@@ -122,7 +123,7 @@ def _batch_norm_rule(
     x = widened(x)
     mean, lost, variance = _channel_moments(x, axes)
     factor, deviations = 1 / tk.sqrt(variance + eps), x - mean
-    grad = laid_out_like(widened(grad), deviations)
+    grad = widened(grad)
     total = tk.sum(grad, axes, keepdims=True)
     moment = tk.sum(tk.chain(grad, deviations), axes, keepdims=True) - tk.chain(total, lost)
     along = tk.chain(moment, factor)
@@ -130,11 +131,12 @@ def _batch_norm_rule(
     if needed[0]:
         share = x.shape[1] / max(x.size, 1)
         slope = tk.chain(along, factor * share)
-        fitted = add_into(tk.chain(slope, deviations), total * share - tk.chain(slope, lost))
+        fitted = tk.chain(slope, deviations) + (total * share - tk.chain(slope, lost))
         grads[0] = tk.chain(grad - fitted, factor * affine[0] if affine else factor)
     return [value if need else None for value, need in zip(grads, needed, strict=False)]
 
 
+@tk.compiled_when_large(32)
 @tk.composite(joint_rule=_batch_norm_rule)
 def _batch_norm(x: Value, *affine: Value, axes: Shape, eps: float) -> Value:
     dtype, x = np.result_type(*[each.dtype for each in (x, *affine)]), widened(x)
@@ -142,7 +144,18 @@ def _batch_norm(x: Value, *affine: Value, axes: Shape, eps: float) -> Value:
     factor = 1 / tk.sqrt(variance + eps)
     scale = factor * affine[0] if affine else factor
     shift = (affine[1] if len(affine) == 2 else 0) - lost * scale
-    return tk.astype(add_into((x - mean) * scale, shift), dtype, copy=False)
+    return tk.astype((x - mean) * scale + shift, dtype, copy=False)
+
+
+@tk.compiled_when_large(16)
+@tk.fused("batch_norm_eval")
+def _batch_norm_by_statistics(
+    x: Value, mean: Value, variance: Value, *affine: Value, eps: float
+) -> Value:
+    factor = (affine[0] if affine else 1) / tk.sqrt(widened(variance) + eps)
+    out = (widened(x) - mean) * factor
+    dtype = np.result_type(*[each.dtype for each in (x, mean, variance, *affine)])
+    return tk.astype(out + affine[1] if len(affine) == 2 else out, dtype, copy=False)
 
 
 def _affine(name: str, weight: Value, bias: Value, given: Shape, wanted: Shape) -> list[Value]:
@@ -163,7 +176,7 @@ def _over_last_axes(
     shape = as_shape(size)
     if x.shape[x.ndim - len(shape) :] != shape:
         raise ValueError(f"{op.name}: an input of shape {x.shape} does not end in {shape}.")
-    axes = tuple(range(x.ndim - len(shape), x.ndim))
+    axes = tuple(range(-len(shape), 0))
     return op(x, *_affine(op.name, weight, bias, shape, shape), axes=axes, eps=float(eps))
 
 
@@ -231,11 +244,8 @@ def batch_norm(
     if not training:
         if len(running) != 2:
             raise ValueError("batch_norm needs running_mean and running_var, or training=True.")
-        mean, variance = (shaped(value, column) for value in running)
-        factor = (affine[0] if affine else 1) / tk.sqrt(widened(variance) + float(eps))
-        out = (widened(x) - mean) * factor
-        dtype = np.result_type(*[each.dtype for each in (x, *running, *affine)])
-        return tk.astype(out + affine[1] if len(affine) == 2 else out, dtype, copy=False)
+        statistics = [shaped(value, column) for value in running]
+        return _batch_norm_by_statistics(x, *statistics, *affine, eps=float(eps))
     count = math.prod([x.shape[axis] for axis in axes])
     if count < 2:
         raise ValueError(
@@ -247,11 +257,17 @@ def batch_norm(
     return _batch_norm(x, *affine, axes=axes, eps=float(eps))
 
 
+@tk.compiled_when_large(32)
+@tk.composite(has_several_results=True)
+def _statistics(x: Value, axes: Shape) -> tuple[Value, Value]:
+    return _channel_moments(widened(x), axes)[::2]
+
+
 @tk.no_grad()
 def _track(x: Value, axes: Shape, count: int, momentum: Value, *running: Value) -> None:
     if len(running) != 2 or not all(isinstance(value, tk.Tensor) for value in running):
         raise TypeError("batch_norm updates running_mean and running_var: pass both, as Tensors.")
-    mean, _, variance = _channel_moments(widened(x), axes)
+    mean, variance = _statistics(x, axes=axes)
     for kept, seen in zip(running, (mean, variance * (count / (count - 1))), strict=True):
         kept.data = kept * (1 - momentum) + seen.reshape(kept.shape) * momentum
 

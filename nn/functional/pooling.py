@@ -13,7 +13,7 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._geometry import Margins, Size, batched, check_fit, padded, per_axis, spans
-from nn.functional._shared import floating, laid_out_like, named, refuse_options, widened
+from nn.functional._shared import floating, named, refuse_options, widened
 from tinygrad_ko import Shape, Value
 
 __all__ = [
@@ -50,7 +50,7 @@ def _overlap_add(grads: Value, shape: Shape, size: Shape, stride: Shape, dilatio
 
 def _max_rule(grad: Value, out: Value, x: Value, margins: Margins = (), **window: Shape) -> Value:
     """The first of equal maxima, or the first NaN, takes the whole gradient. Padding takes none."""
-    grad, size = laid_out_like(grad, out), window["size"]
+    size = window["size"]
     inside = None
     if any(map(any, margins)):
         lengths = [n - sum(pair) for n, pair in zip(x.shape[2:], margins, strict=True)]
@@ -78,6 +78,7 @@ def _max_rule(grad: Value, out: Value, x: Value, margins: Margins = (), **window
     return tk.embed(*pieces, keys=keys, shape=x.shape)
 
 
+@tk.compiled_when_large(16)
 @tk.composite(_max_rule)
 def _max_pool(x: Value, margins: Margins = (), **window: Shape) -> Value:
     """`x` has its `margins` of -inf already."""
@@ -86,10 +87,11 @@ def _max_pool(x: Value, margins: Margins = (), **window: Shape) -> Value:
 
 def _average_rule(grad: Value, out: Value, x: Value, **window: Shape) -> Value:
     size = window["size"]
-    share = (laid_out_like(grad, out) / math.prod(size))[(..., *[None] * len(size))]
+    share = (grad / math.prod(size))[(..., *[None] * len(size))]
     return _overlap_add(tk.broadcast_to(share, grad.shape + size), x.shape, **window)
 
 
+@tk.compiled_when_large(16)
 @tk.composite(_average_rule, family=tk.Family.LINEAR)
 def _avg_pool(x: Value, **window: Shape) -> Value:
     sums = _pool(widened(x), operator.add, tk.sum, **window)

@@ -54,6 +54,9 @@ def _sequence_op(name: str, cell: Cell) -> tk.Op:
     It gives all hidden states (T, N, H), and then the last state.
     """
 
+    @tk.compiled_when_large(
+        lambda x, weight, *_, reverse: x.size * weight.shape[1] + len(x) * 2**13
+    )
     @tk.fused(name, has_several_results=True)
     def op(inputs: Value, weight: Value, *rest: Value, reverse: bool) -> tuple[Value, ...]:
         def step(state: Values, from_input: Value) -> tuple[Values, Value]:

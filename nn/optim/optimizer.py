@@ -94,8 +94,7 @@ class Optimizer:
         if self._is_exact and self._compiled_update is None:
             sizes = [param.size for param in parameters_of(self)]
             if sum(sizes) >= max(_COMPILED_SIZE, _COMPILED_MEAN_SIZE * len(sizes)):
-                # On one thread, as the BLAS has the other cores.
-                self._compiled_update = tk.jit(Optimizer._update_all, threads=1)
+                self._compiled_update = tk.jit(Optimizer._update_all)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients. Until then, each `backward` adds to them."""

@@ -148,7 +148,10 @@ def run_rules(
     op: Op, needed: Sequence[Any], grad: Value, out: Value, args: Sequence[Value], params: Params
 ) -> list[Value]:
     """The gradients of the `needed` inputs of one use of `op`, with their shapes and dtypes."""
-    grads: list[Value] = [None] * len(args)
+    grads: list[Value]
+    if op.accelerator and (grads := op.accelerator.backward(needed, grad, out, args, params)):
+        return grads
+    grads = [None] * len(args)
     if op.joint_rule is not None:
         joint = list(op.joint_rule(list(map(bool, needed)), grad, out, *args, **params))
     for index, need in enumerate(needed):

@@ -12,12 +12,21 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from tinygrad_ko.compiler.capture.errors import JitError
 from tinygrad_ko.compiler.capture.trace import is_tracing
+from tinygrad_ko.compiler.eager import compiled_when_large, numpy_only
 from tinygrad_ko.compiler.threads import get_num_threads, set_num_threads
 
 if TYPE_CHECKING:
     from tinygrad_ko.compiler.function import Compiled
 
-__all__ = ["JitError", "get_num_threads", "is_tracing", "jit", "set_num_threads"]
+__all__ = [
+    "JitError",
+    "compiled_when_large",
+    "numpy_only",
+    "get_num_threads",
+    "is_tracing",
+    "jit",
+    "set_num_threads",
+]
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

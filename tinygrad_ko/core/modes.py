@@ -21,11 +21,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Mode:
     """The state inside one `using` block. It never changes: each block installs a new one."""
 
-    __slots__ = ("block", "differentiating", "frame", "observers", "previous", "records")
+    __slots__ = (
+        "block",
+        "compiles",
+        "differentiating",
+        "frame",
+        "observers",
+        "previous",
+        "records",
+    )
 
     records: bool
     observers: tuple[Observer, ...]  # innermost first
     differentiating: bool  # inside `grad` or its kin
+    compiles: bool  # whether large eager ops run as machine code
     block: using
     frame: FrameType | None  # of the function that the block stands in
     previous: Mode | None
@@ -40,6 +49,7 @@ class Mode:
             mode = _ModeWithGenerator()
         mode.observers = changes.get("observers", self.observers)
         mode.differentiating = changes.get("differentiating", self.differentiating)
+        mode.compiles = changes.get("compiles", self.compiles)
         mode.block, mode.frame, mode.previous = block, frame, self
         return mode
 
@@ -90,7 +100,8 @@ def _holder_of_block(frame: FrameType) -> FrameType:
 
 _ENTERING = frozenset({"__enter__", "__aenter__", "enter_context", "enter_async_context"})
 _PLAIN = Mode()
-_PLAIN.records, _PLAIN.observers, _PLAIN.differentiating, _PLAIN.previous = True, (), False, None
+_PLAIN.records, _PLAIN.compiles, _PLAIN.differentiating = True, True, False
+_PLAIN.observers, _PLAIN.previous = (), None
 current_mode: ContextVar[Mode] = ContextVar("mode", default=_PLAIN)
 
 

@@ -66,6 +66,8 @@ class Op:
     batching_rule: Callable[..., Value] | None = None
     #: Whether some values make the kernel raise, so that it must run even if nothing uses it.
     may_fail: bool = False
+    #: Runs large calls as machine code. See `compiler/eager.py`.
+    accelerator: Any = None
 
     @overload
     def __call__(self, first: Tensor, /, *rest: Value, **params: Any) -> Tensor: ...
@@ -84,7 +86,8 @@ class Op:
                     return self.kernel(*operands, **params)
                 return Op.__call__(self, *map(as_operand, operands), **params)
         if not has_tensor:
-            return self.kernel(*operands, **params)
+            value = self.accelerator and self.accelerator.forward(operands, params)
+            return self.kernel(*operands, **params) if value is None else value
         if current_mode.get().observers:
             return _record_observed(self, operands, params)
         return record(self, operands, params)
@@ -138,6 +141,8 @@ def record(op: Op, operands: Sequence[Value], params: Params, value: Any = None)
         args.append(operand)
         inputs.append(node)
 
+    if value is None and op.accelerator is not None:
+        value = op.accelerator.forward(args, params)
     if value is None:
         try:
             if type(op.kernel) is ufunc and (params or len(args) != op.kernel.nin):

@@ -72,7 +72,7 @@ class AbstractTracer(Tracer):
 
     def run_kernel(self, op: Op, operands: Sequence[Value], params: Params) -> Any:
         """What the kernel gives for the true values."""
-        with using(records=False, observers=()):
+        with using(records=False, observers=(), compiles=False):
             result = record(op, operands, params)
         if isinstance(result, tuple):
             return tuple(map(raw, result))
@@ -163,7 +163,7 @@ class AbstractTracer(Tracer):
             return value
 
         program = Program(list(self.inputs), list(self.primitives), [], self.constants)
-        with using(records=False, observers=()):
+        with using(records=False, observers=(), compiles=False):
             replay(program, list(self.inputs.values()), compute_and_fill)
 
 

@@ -149,7 +149,7 @@ entry:
   %asleep = &%line[3]
   br label %look
 look:
-  %spins = phi i64 [0, %entry], [0, %busy], [0, %sleep], [%spins.next, %idle]
+  %spins = phi i64 [0, %entry], [0, %busy], [0, %sleep], [%more, %linger], [%more, %yield]
   %left = load atomic i64, ptr %line monotonic, align 8
   %front = and i64 %left, 16777215
   %upper = lshr i64 %left, 24
@@ -162,9 +162,17 @@ busy:
   br label %look
 idle:
   {PAUSE}
-  %spins.next = add i64 %spins, 1
+  %more = add i64 %spins, 1
   %tired = icmp ugt i64 %spins, {SPINS_BEFORE_SLEEP}
-  br i1 %tired, label %sleep, label %look
+  br i1 %tired, label %sleep, label %linger
+linger:  ; now and then, another library's threads get the core
+  %turn = and i64 %more, 255
+  %polite = icmp eq i64 %turn, 0
+  br i1 %polite, label %yield, label %look
+yield:
+  %give_way = ptr %pool[3]
+  call i32 %give_way()
+  br label %look
 sleep:
   store atomic i64 1, ptr %asleep seq_cst, align 8
   call i32 %acquire(ptr %lock, i32 1)

@@ -36,6 +36,10 @@ class Workspace:
         needs_numpy = any(stage.launches[0].is_numpy for stage in stages)
         self.run = self._run_with_numpy if needs_numpy else pool.run
 
+    def borrow(self, address: int) -> None:
+        """Have the next native run use the memory at `address` in place of this one's own."""
+        self._bases[self._executable.externals] = self.header[4] = address
+
     def share(self, among_threads: bool) -> None:
         """Whether later runs may use the pool's workers."""
         pool = self._executable.pool

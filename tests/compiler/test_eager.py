@@ -1,0 +1,205 @@
+"""Large eager ops run as machine code, and agree with the NumPy path."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import nn
+import tinygrad_ko as tk
+from nn import functional as F
+from tinygrad_ko.compiler import eager
+from tinygrad_ko.compiler.runtime import single_ops
+
+
+def running(channels):
+    return tk.zeros(channels) + 0.1, tk.ones(channels) * 2
+
+
+def recurrent(kind):
+    layer = kind(3, 4, bidirectional=True).double().requires_grad_(False)
+    return lambda x, weight: layer(x @ weight)[0]
+
+
+def dropped(x):
+    tk.manual_seed(0)
+    return F.dropout(x, 0.3)
+
+
+#: A function, and the shapes of its arguments for a batch of `n`, a length `t` and a width `w`.
+CASES = {
+    "linear": (F.linear, lambda n, t, w: [(n, t, w), (w + 1, w), (w + 1,)]),
+    "matmul": (tk.matmul, lambda n, t, w: [(n * t, w), (w, 5)]),
+    "batched matmul": (lambda a, b: a @ b.mT, lambda n, t, w: [(n, 16, w), (1, 7, w)]),
+    "activations": (
+        lambda x: F.gelu(x) + F.silu(x) + F.elu(x) * F.softplus(x) + F.leaky_relu(x),
+        lambda n, t, w: [(n, t, w)],
+    ),
+    "simple activations": (
+        lambda x: tk.tanh(x) * tk.sigmoid(x.T).T + tk.relu(x[::-1]) + tk.erf(x[:1]),
+        lambda n, t, w: [(n, t, w)],
+    ),
+    "softmax": (lambda x: tk.softmax(x) + tk.log_softmax(x, 1), lambda n, t, w: [(n, t, w)]),
+    "cross_entropy": (
+        lambda x: F.cross_entropy(x, np.arange(len(x)) % 2),
+        lambda n, t, w: [(n * t, w)],
+    ),
+    "dropout": (dropped, lambda n, t, w: [(n, t, w)]),
+    "layer_norm": (
+        lambda x, w, b: F.layer_norm(x, w.shape, w, b) + F.rms_norm(x, w.shape, w),
+        lambda n, t, w: [(n, t, w), (w,), (w,)],
+    ),
+    "batch_norm": (
+        lambda x, w, b: sum(
+            F.batch_norm(x, *running(len(w)), w, b, mode) for mode in (True, False)
+        ),
+        lambda n, t, w: [(n, w, t, 3), (w,), (w,)],
+    ),
+    "group_norm": (lambda x, w: F.group_norm(x, 2, w), lambda n, t, w: [(n, 4, t, w), (4,)]),
+    "conv": (
+        lambda x, w, b: F.max_pool2d(F.conv2d(x, w, b, (1, 2), 1), 2, 1),
+        lambda n, t, w: [(n, w, t, 6), (5, w, 3, 3), (5,)],
+    ),
+    "conv_transpose": (
+        lambda x, w: F.avg_pool1d(F.conv_transpose1d(x, w, stride=2), 3),
+        lambda n, t, w: [(n, w, t), (w, 3, 4)],
+    ),
+    "attention": (
+        lambda q, k: tk.attention(q, k, k * 2) + tk.attention(q, q, q, causal=True),
+        lambda n, t, w: [(n, 2, t, w), (n, 1, t + 3, w)],
+    ),
+    "lstm": (recurrent(nn.LSTM), lambda n, t, w: [(t, n, w), (w, 3)]),
+    "gru": (recurrent(nn.GRU), lambda n, t, w: [(t, n, w), (w, 3)]),
+}
+
+
+class Launches:
+    """Counts native calls. Every op counts as large, and rows are split as finely as can be."""
+
+    def __enter__(self):
+        self.count, self._patch, run = 0, pytest.MonkeyPatch(), single_ops._Kernel.run
+
+        def counted(*args):
+            results = run(*args)
+            self.count += results is not None
+            return results
+
+        self._patch.setattr(single_ops._Kernel, "run", counted)
+        self._patch.setattr(eager, "LARGE", 1)
+        self._patch.setattr(single_ops, "_CALL_ELEMENTS", 2)
+        self._patch.setattr(single_ops, "_CALL_ROWS", 3)
+        return self
+
+    def __exit__(self, *exception):
+        self._patch.undo()
+
+
+def arguments(name, sizes, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.normal(size=shape) for shape in CASES[name][1](*sizes)]
+
+
+def loss_of(name):
+    return lambda *args: tk.sin(CASES[name][0](*args)).sum()
+
+
+def first_order(name, args):
+    return tk.value_and_grad(loss_of(name), tuple(range(len(args))))(*args)
+
+
+def second_order(name, args):
+    return tk.grad(lambda *xs: (tk.grad(loss_of(name))(*xs) ** 2).sum(), len(args) - 1)(*args)
+
+
+def per_example(name, args):
+    batch = np.stack([args[0], -args[0]])
+    return tk.vmap(lambda x: tk.grad(loss_of(name))(x, *args[1:]))(batch)
+
+
+def check(transform, name, args):
+    with Launches() as launches:
+        with tk.numpy_only():
+            expected = transform(name, args)
+        assert not launches.count
+        got = transform(name, args)
+    assert launches.count
+    for a, b in zip(tk.trees.flatten(got)[0], tk.trees.flatten(expected)[0], strict=True):
+        assert_allclose(a, b, rtol=1e-8, atol=1e-10 * max(np.abs(b).max(), 1))
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("transform", [first_order, second_order, per_example])
+def test_compiled_ops_agree_with_numpy(name, transform):
+    check(transform, name, arguments(name, (3, 7, 5)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+@settings(max_examples=6)
+@given(st.tuples(st.integers(2, 9), st.integers(2, 40), st.integers(3, 16)), st.booleans())
+def test_on_any_shape_and_layout(name, sizes, in_fortran_order):
+    args = arguments(name, sizes)
+    check(first_order, name, list(map(np.asfortranarray, args)) if in_fortran_order else args)
+
+
+@given(st.integers(1, 10**6), st.sampled_from([0, 3, 48, 2**14]))
+@settings(max_examples=300)
+def test_pieces_are_few_powers_of_two_that_cover_the_rows(rows, call_cost):
+    pieces = single_ops._pieces(rows, call_cost)
+    assert sum(pieces[:-1]) < rows <= sum(pieces) < 2 * rows and len(pieces) <= 4
+    assert all(n & (n - 1) == 0 for n in pieces)
+
+
+def test_many_lengths_share_a_few_kernels():
+    layer = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.LayerNorm(256))
+    before = single_ops._kernel.cache_info().misses
+    for length in range(40, 160):
+        layer(np.ones((16, length, 64), np.float32)).sum().backward()
+    assert 6 <= single_ops._kernel.cache_info().misses - before <= 45
+
+
+def test_an_unused_infinity_and_a_wrong_shape_act_as_in_numpy():
+    x, w = np.ones((200, 96), np.float32), tk.Tensor(np.ones((96, 96), np.float32), True)
+    x[0] = np.inf
+    (x @ w)[1:].sum().backward()
+    assert (w.grad == 199).all()
+    with pytest.raises(ValueError, match=r"matmul of \(200, 95\) and \(96, 96\)"):
+        x[:, 1:] @ w
+
+
+def large_step(seed):
+    x, w = (np.random.default_rng(seed).normal(size=(n, 96)).astype("f") for n in (300, 128))
+    return tk.grad(lambda w: F.gelu(F.linear(x, w)).sum())(w)
+
+
+def test_the_same_call_gives_the_same_bits_in_threads_and_after_a_fork():
+    expected = list(map(large_step, range(8)))
+    with ThreadPoolExecutor(4) as pool:
+        assert_array_equal(list(pool.map(large_step, range(8))), expected)
+    if hasattr(os, "fork"):
+        context = multiprocessing.get_context("fork")
+        results = context.SimpleQueue()
+        child = context.Process(target=lambda: results.put(large_step(0)))
+        child.start()
+        assert_array_equal(results.get(), expected[0])
+        child.join()
+
+
+def test_small_ops_never_load_llvm_and_large_ones_do():
+    script = """
+import sys, numpy as np, nn
+def step(width):
+    model = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width))
+    model(np.ones((32, width), np.float32)).sum().backward()
+    nn.optim.Adam(model.parameters()).step()
+    print("llvmlite" in sys.modules)
+step(64), step(256)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"False", b"True"]
