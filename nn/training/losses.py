@@ -58,12 +58,6 @@ def default_loss(model: Module, source: Source) -> Measure:
         _check_class_axis(output.shape, target.shape)
     elif not _are_one_hot(targets):
         return F.mse_loss
-    scores = output.numpy()
-    if scores.ndim > 1 and scores.shape[1] > 1 and _sums_to_one(scores, 1):
-        _ask(
-            "The model gives probabilities, and cross-entropy would apply softmax once more",
-            "nn.functional.cross_entropy_error, or remove the model's last softmax",
-        )
     return F.cross_entropy
 
 

@@ -95,7 +95,7 @@ def test_an_activation_applied_twice_is_refused():
 def test_a_softmax_is_refused_without_a_graph_too(dtype, classes):
     x, labels = np.random.default_rng(0).normal(size=(50, 3)).astype(dtype), np.zeros(50, int)
     model = nn.Sequential(nn.Linear(3, classes, dtype=dtype), nn.Softmax())
-    with pytest.raises(ValueError, match="softmax once more"):
+    with pytest.raises(ValueError, match="Pass the logits"):
         nn.evaluate(model, (x, labels))
     with pytest.raises(ValueError, match="Pass the logits"):
         F.cross_entropy(tk.softmax(x), labels)

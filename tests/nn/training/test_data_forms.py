@@ -140,7 +140,6 @@ TOKENS, LABELS = np.stack([X] * 3, 1), np.stack([T] * 3, 1)
         (network(), (TOKENS, LABELS), "classes last"),
         (network(), (TOKENS[:, :2], LABELS[:, :2]), "classes last"),
         (network(), (TOKENS, np.eye(3)[LABELS]), "classes last"),
-        (nn.Sequential(network(), nn.Softmax(1)), (X, T), "softmax once more"),
     ],
 )
 def test_where_two_losses_are_possible_none_is_guessed(model, data, message):
