@@ -40,7 +40,7 @@ def members(of_tensor: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     own = {f"__{name}__": _arithmetic(op, 1) for name, op in _ARITHMETIC.items()}
     own |= {f"__r{name}__": _arithmetic(op, -1) for name, op in _ARITHMETIC.items()}
     for name, member in (of_tensor | own).items():
-        if isinstance(member, property) and name in ("T", "mT", "data"):
+        if isinstance(member, property) and member.fget and name in ("T", "mT", "data"):
             yield name, property(_marking(member.fget), member.fset)
         elif isinstance(member, FunctionType) and not name.startswith("__array"):
             yield name, _marking(member)
