@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from numpy import bool as bool
+from numpy import complex64 as complex64
+from numpy import complex128 as complex128
 from numpy import e as e
 from numpy import float16 as float16
 from numpy import float32 as float32

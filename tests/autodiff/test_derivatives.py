@@ -178,7 +178,7 @@ def test_a_module_gives_gradients_by_name():
         (lambda: tk.grad(np.sin, argnums=1)(1.0), "argnums"),
         (lambda: tk.grad(np.sin, argnums=(0, -1))(1.0), "twice"),
         (lambda: tk.grad(np.sin)("1"), "str"),
-        (lambda: tk.grad(np.sin)(1j), "Complex"),
+        (lambda: tk.grad(np.sin)(1j), "Only a real number"),
         (lambda: tk.grad(lambda x: float(x) ** 2)(1.0), "cut the graph"),
         (lambda: tk.grad(lambda x: np.array([x, x]).sum())(1.0), "cut its graph"),
         (lambda: tk.jvp(np.sin, X, X), "tuples"),

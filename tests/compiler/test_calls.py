@@ -182,8 +182,8 @@ def test_arguments_are_not_kept():
 def test_errors_are_those_of_eager_mode():
     with pytest.raises(ValueError, match=r"matmul of \(6, 4\) and \(6, 4\)"):
         tk.jit(lambda x: x @ x)(X)
-    with pytest.raises(TypeError, match="Complex"):
-        tk.jit(lambda x: x + 1)(X * 1j)
+    with pytest.raises(TypeError, match="imaginary parts"):
+        tk.jit(lambda x: x.astype(float))(X * 1j)
 
 
 def test_explain_and_profile_change_nothing():

@@ -12,7 +12,7 @@ from tinygrad_ko.core.node import ancestors
 
 STEP = 1e-6
 #: Allowed errors, as a share of the largest expected value, or of 1.
-ROUNDING = {np.dtype(np.float64): 1e-12, np.dtype(np.float32): 2e-5, np.dtype(np.float16): 1e-2}
+ROUNDING = {"d": 1e-12, "D": 1e-12, "f": 2e-5, "F": 2e-5, "e": 1e-2}
 DIFFERENCING = 1e-6
 
 
@@ -24,29 +24,40 @@ def assert_same(got, expected, tolerance=None, scale=1.0):
     """Equal shapes, dtypes and values, in each of two lists of arrays."""
     for ours, theirs in zip(map(values, got), map(values, expected), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        if ours.dtype.kind != "f":
+        if ours.dtype.kind not in "fc":
             assert np.array_equal(ours, theirs), (ours, theirs)
             continue
         largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=scale)
-        allowed = (tolerance or ROUNDING[ours.dtype]) * largest
+        allowed = (tolerance or ROUNDING[ours.dtype.char]) * largest
         assert np.isclose(ours, theirs, 0, allowed, equal_nan=True).all(), (ours, theirs)
 
 
 def tensors(arrays):
-    return [tk.Tensor(x, requires_grad=x.dtype.kind == "f") for x in arrays]
+    return [tk.Tensor(x, requires_grad=x.dtype.kind in "fc") for x in arrays]
 
 
 def pattern(like, seed=0):
     """Fixed weights, none near zero and no two equal."""
-    return np.asarray(1.25 + np.sin(seed + 2.4 * np.arange(like.size)).reshape(like.shape))
+    steps = seed + 2.4 * np.arange(like.size).reshape(like.shape)
+    return np.asarray(1.25 + np.sin(steps) + (1j * np.cos(steps) if like.dtype.kind == "c" else 0))
+
+
+def in_precision(x, dtype):
+    """`x` with the precision of the real `dtype`. Integers stay as they are."""
+    kinds = {"f": dtype, "c": np.result_type(dtype, 1j)}
+    return x.astype(kinds.get(x.dtype.kind, x.dtype))
+
+
+def single(x):
+    return in_precision(x, np.float32)
 
 
 def float_results(results):
-    return [y for y in results if y.dtype.kind == "f"]
+    return [y for y in results if y.dtype.kind in "fc"]
 
 
 def weighted(results):
-    return sum((y * pattern(y).astype(y.dtype)).sum() for y in float_results(results))
+    return sum((y * pattern(y).astype(y.dtype)).sum().real for y in float_results(results))
 
 
 class Function:
@@ -97,7 +108,7 @@ def check_values(example):
     spellings = [row.function]
     if example.arrays and row.reference is lookup(np, row.name) and row.name not in UNDISPATCHED:
         spellings.append(row.reference)
-    if callable(getattr(np.empty(0), row.name, None)) and row.name != "sort" and not row.via:
+    if callable(getattr(np.empty(0), row.name, None)) and row.name not in UNLIKE and not row.via:
         spellings.append(getattr(tk.Tensor, row.name))
     for spelling in spellings:
         results = example.call(spelling, tensors(example.arrays))
@@ -107,13 +118,15 @@ def check_values(example):
 
 #: NumPy offers other types no say in these.
 UNDISPATCHED = {"array", "asarray", "full"}
+#: The methods of these names write, take other arguments, or could have PyTorch's meaning.
+UNLIKE = {"sort", "partition", "resize", "compress", "repeat"}
 
 
 def check_dtypes(example):
     """float32 stays float32, and integers are promoted as in NumPy."""
-    narrow = example.with_floats(lambda x: x.astype(np.float32))
+    narrow = example.with_floats(single)
     assert_same(example.ours(*tensors(narrow)), example.theirs(*narrow), scale=10)
-    if example.row.integers:
+    if example.row.integers and not any(map(np.iscomplexobj, example.arrays)):
         whole = example.with_floats(lambda x: np.asarray(np.ceil(x), np.int64))
         with warnings.catch_warnings(action="ignore"):
             assert_same(example.ours(*tensors(whole)), example.theirs(*whole))
@@ -142,7 +155,7 @@ def by_each_rule(loss, inputs):
             ):
                 if grad is not None:
                     grads[parent] = grads.get(parent, 0) + grad
-    return [grads.get(x._node, np.zeros(x.shape)) for x in inputs]
+    return [grads.get(x._node, np.zeros(x.shape, x.dtype)) for x in inputs]
 
 
 def check_reverse(f):
@@ -158,8 +171,8 @@ def check_reverse(f):
     if loss.requires_grad:
         with np.errstate(all="ignore"):
             assert_same(by_each_rule(loss, inputs), expected, DIFFERENCING, f.scale)
-    narrow = tensors(x.astype(np.float32) for x in f.point)
-    rounded = [gradient.astype(np.float32) for gradient in expected]
+    narrow = tensors(map(single, f.point))
+    rounded = list(map(single, expected))
     assert_same(gradients(weighted(f.ours(*narrow)), narrow), rounded, 1e-4, f.scale)
 
 
@@ -175,7 +188,7 @@ def check_second_order(f):
         return tk.grad(curved)(list(floats))
 
     def along(floats):
-        return sum((g * v).sum() for g, v in zip(gradient(*floats), f.direction, strict=True))
+        return sum(np.vdot(g, v).real for g, v in zip(gradient(*floats), f.direction, strict=True))
 
     expected = f.slope(gradient)
     scale = max(f.scale, *(np.abs(g).max(initial=0) / 100 for g in gradient(*f.point)))
@@ -198,7 +211,7 @@ def check_vmap(example):
     """vmap gives what a loop gives, with all the arrays batched and with only one."""
     function, count = results_and_gradients(example), len(example.arrays)
     first, second = example.nudged(), example.nudged(seed=1)
-    second = [x if x.dtype.kind == "f" else x.ravel()[::-1].reshape(x.shape) for x in second]
+    second = [x if x.dtype.kind in "fc" else x.ravel()[::-1].reshape(x.shape) for x in second]
     for mapped in {(True,) * count, *(tuple(i == j for j in range(count)) for i in range(count))}:
         other = [b if m else a for m, a, b in zip(mapped, first, second, strict=True)]
         looped = zip(function(*tensors(first)), function(*tensors(other)), strict=True)
@@ -212,7 +225,7 @@ def check_compiled(example, dtype):
     function = results_and_gradients(example)
     compiled = tk.jit(function)
     for arrays in (example.nudged(), example.nudged(seed=1), example.smooth_point()):
-        inputs = [tk.Tensor(x, dtype=dtype if x.dtype.kind == "f" else None) for x in arrays]
+        inputs = [tk.Tensor(in_precision(x, dtype)) for x in arrays]
         assert_same(compiled(*inputs), function(*inputs), scale=10)
 
 
@@ -223,9 +236,9 @@ def check_unused_results(example):
         with warnings.catch_warnings(action="ignore"):
             try:
                 results = float_results(example.ours(*inputs))
-            except (np.linalg.LinAlgError, ZeroDivisionError):
+            except (ValueError, ZeroDivisionError):  # a singular matrix, or a slice of NaN
                 continue
-            loss = sum(tk.where(False, y, 0.0).sum() for y in results)
+            loss = sum(tk.where(False, y, 0.0).sum().real for y in results)
         for gradient in gradients(loss, [x for x in inputs if x.requires_grad]):
             assert not values(gradient).any(), (poison, gradient)
 

@@ -33,6 +33,8 @@ class Row:
     via: Callable | None = None
     #: Whether integer input means anything.
     integers: bool = True
+    #: Whether complex input is checked too. By default it is, wherever the reference takes it.
+    complex: bool = True
 
     def __post_init__(self):
         self.function = lookup(tk, self.name)
@@ -66,7 +68,7 @@ class Example:
         self.row, self.args, self.kwargs = row, args, kwargs
         self.leaves, self.structure = tk.trees.flatten((args, kwargs))
         self.arrays = [leaf for leaf in self.leaves if isinstance(leaf, np.ndarray)]
-        self.floats = [i for i, array in enumerate(self.arrays) if array.dtype.kind == "f"]
+        self.floats = [i for i, array in enumerate(self.arrays) if array.dtype.kind in "fc"]
 
     def __repr__(self):
         return f"{self.row.name}(*{self.args}, **{self.kwargs})"
@@ -107,6 +109,22 @@ class Example:
         return self.with_floats(
             lambda x: np.asarray(x + np.fromiter(steps, float, x.size).reshape(x.shape))
         )
+
+    def in_complex_numbers(self, only=None):
+        """The same call with imaginary parts, in all float arrays or in one. None if invalid."""
+        leaves = list(self.leaves)
+        places = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray) and x.dtype == float]
+        for i in places if only is None else places[only:][:1]:
+            steps = 0.7 * i + 1.7 * np.arange(leaves[i].size).reshape(leaves[i].shape)
+            leaves[i] = np.asarray(
+                leaves[i] + 1j * (0.2 + 0.1 * np.cos(steps)) * (-1) ** (steps // 3)
+            )
+        example = Example(self.row, *self.structure.build(leaves))
+        try:
+            example.theirs(*example.arrays)
+        except (TypeError, ValueError, IndexError, ZeroDivisionError):
+            return None
+        return example if places and self.row.complex else None
 
     def smooth_point(self):
         return self.nudged() if self.row.kinks else self.arrays

@@ -144,6 +144,14 @@ def weights(q, k, mask, causal):
     return special.softmax(scores.astype(q.dtype), -1)
 
 
+def ordered(x, kth, axis):
+    return np.sort(x, axis)
+
+
+def with_a_gap(function, x, *args, **kwargs):
+    return function(np.where(np.arange(x.size).reshape(x.shape) == 1, np.nan, x), *args, **kwargs)
+
+
 SPREAD = array(1, 2, min_side=2)
 PAD_MODES = one_of("edge", "reflect", "symmetric", "wrap", "mean", "maximum", "minimum")
 UNEVEN = arrays((3, 3)).map(lambda x: x / 9 + np.eye(3))
@@ -163,7 +171,28 @@ ROWS = [
     *rows("argmax argmin", calls(array(), axis=axis_or_none, keepdims=FLAG)),
     *rows("cumsum cumprod", calls(array(max_dims=2, max_side=5), axis=axis_or_none)),
     *rows("sort argsort", calls(array(1), axis=axis_or_none, stable=True), kinks=True),
-    Row("median", reducing(FULL), kinks=True),
+    Row("median", reducing(FULL), kinks=True, complex=False),
+    Row("partition", calls(LINES, one_of(0, -1), axis_or_none), ordered, kinks=True),
+    Row("argpartition", calls(LINES, 0, axis_in), lambda x, k, axis: x.argsort(axis, "stable")),
+    *rows("cumulative_sum cumulative_prod", calls(array(1), axis=axis_in, include_initial=FLAG)),
+    *rows(
+        "nansum nanprod nanmean nanvar",
+        calls(SPREAD, axis=axis_or_none),
+        via=with_a_gap,
+        integers=False,
+    ),
+    *rows(
+        "nancumsum nancumprod nanargmax nanargmin",
+        calls(SPREAD, axis=axis_or_none),
+        via=with_a_gap,
+        integers=False,
+        kinks=True,
+    ),
+    *(
+        Row(name, calls(SPREAD, *q, axis=axis_or_none), None, True, with_a_gap, False, False)
+        for name, *q in [("nanmedian",), ("nanquantile", 0.3), ("nanpercentile", 100.0)]
+    ),
+    Row("unwrap", calls(array(1, 2, 1), one_of(None, 2.5), axis_in, period=2.0), kinks=True),
     Row("quantile", calls(FULL, one_of(0.0, 0.3, 1.0), axis=any_axes), kinks=True),
     Row("percentile", calls(FULL, 70.0, axis=axis_or_none, keepdims=FLAG), kinks=True),
     Row("diff", calls(array(1), st.integers(0, 3), axis_in)),
@@ -178,16 +207,17 @@ ROWS = [
         kinks=True,
         integers=False,
     ),
-    Row("softmax", calls(LINES, axis=any_axes), special.softmax),
+    Row("softmax", calls(LINES, axis=any_axes), special.softmax, complex=False),
     Row(
         "attention",
         attending(arrays((1, 3, 2))),
         lambda q, k, v, *rest, **how: weights(q, k, *rest, **how) @ v,
         integers=False,
+        complex=False,
     ),
-    Row("attention_weights", attending(), weights, integers=False),
-    Row("log_softmax", calls(LINES, axis=any_axes), special.log_softmax),
-    Row("logsumexp", reducing(LINES), special.logsumexp),
+    Row("attention_weights", attending(), weights, integers=False, complex=False),
+    Row("log_softmax", calls(LINES, axis=any_axes), special.log_softmax, complex=False),
+    Row("logsumexp", reducing(LINES), special.logsumexp, complex=False),
     Row(
         "topk",
         calls(array(1, 1, 2), 2, largest=False),
@@ -197,8 +227,13 @@ ROWS = [
     # Shapes
     Row("reshape", calls(array(), lambda x: one_of(x.shape[::-1], -1), order=one_of("C", "F"))),
     *rows("ravel squeeze transpose atleast_1d atleast_2d atleast_3d", calls(array())),
-    Row("real", calls(array())),
-    Row("conjugate", calls(array())),
+    Row("rollaxis", calls(array(1), axis_in, lambda x: st.integers(-x.ndim, x.ndim))),
+    Row("resize", calls(array(), shapes(0, 2))),
+    Row(
+        "apply_along_axis",
+        calls(LINES, axis_in, one_of(np.sum, np.cumprod, lambda x: np.outer(x, x))),
+        via=lambda apply, x, axis, function: apply(function, axis, x),
+    ),
     Row("flatten", calls(array()), np.ndarray.flatten),
     Row("transpose", calls(array(), lambda x: st.permutations(range(-x.ndim, 0)))),
     Row("squeeze", calls(array(1), axis_in)),
@@ -262,6 +297,17 @@ ROWS = [
         calls(FULL, integers((2,), -4, 4), axis_or_none, mode=one_of("wrap", "clip", "raise")),
     ),
     Row("take", calls(FULL, one_of(0, -1, [[0], [0]]), axis_or_none)),
+    Row(
+        "choose",
+        calls(integers((2,), -1, 3), several(), mode=one_of("wrap", "clip", "raise")),
+        via=lambda choose, index, choices, mode: choose(index, [x * 1 for x in choices], mode=mode),
+    ),
+    Row("compress", calls(one_of([True, False], [0, 1], []), array(1, min_side=2), axis=0)),
+    Row("extract", calls([[True, False], [True, True]], arrays((2, 2)))),
+    Row(
+        "bincount",
+        calls(integers((4,), 0, 3), st.none() | arrays(4), minlength=5),
+    ),
     Row("take_along_axis", along_axis()),
     Row("gather", calls(arrays((3, 2)), integers((4,), -3, 2)), np.ndarray.__getitem__),
     Row("scatter_add", calls(arrays((4, 2)), integers((4,), -3, 2), shape=(3, 2)), scattered),

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import special
 
 from tests.ops.rows import Row, array, booleans, calls, integers, one_of, together
-from tinygrad_ko.testing.strategies import NONZERO, POSITIVE, REALS, UNIT, Domain, arrays
+from tinygrad_ko.testing.strategies import NONZERO, POSITIVE, REALS, UNIT, Domain, arrays, shapes
 
 DIVISORS = Domain(avoid=(0.0,), margin=0.3)
 
@@ -21,6 +21,10 @@ def rows(names, *domains, **options):
     return [Row(name, arguments, **options) for name in names.split()]
 
 
+def side_by_side(z):
+    return np.stack([z.real, z.imag], -1)
+
+
 ROWS = [
     *rows("negative positive exp exp2 expm1 sin cos sinh cosh tanh arctan arcsinh", REALS),
     *rows("square deg2rad rad2deg sinc copy isnan isinf isfinite signbit logical_not", REALS),
@@ -28,12 +32,24 @@ ROWS = [
     *rows("log log2 log10 log1p sqrt", POSITIVE),
     *rows("arcsin arccos arctanh tan", UNIT),
     *rows("arccosh", Domain(1.1, 4)),
+    *rows("real imag conjugate", REALS),
+    *rows("angle", NONZERO),
+    *rows("complex", REALS, REALS, reference=lambda x, y: x + 1j * y, complex=False),
+    *rows("polar", REALS, REALS, reference=lambda r, a: r * np.exp(1j * a), complex=False),
+    Row("view_as_real", calls(array()), side_by_side, via=lambda f, x: f(x * (2 + 1j))),
+    Row(
+        "view_as_complex",
+        calls(shapes(0, 2).flatmap(lambda shape: arrays((*shape, 2)))),
+        lambda x: x[..., 0] + 1j * x[..., 1],
+        via=lambda f, x: f(x * 1.0),
+        complex=False,
+    ),
     *rows("cbrt", NONZERO),
     *rows("reciprocal", NONZERO, integers=False),
     *rows("rsqrt", POSITIVE, reference=lambda x: 1 / np.sqrt(x)),
     *rows("relu", REALS, reference=lambda x: np.maximum(x, 0), kinks=True),
-    *rows("sigmoid", REALS, reference=special.expit),
-    *rows("erf", REALS, reference=special.erf),
+    *rows("sigmoid", REALS, reference=lambda x: 1 / (1 + np.exp(-x))),
+    *rows("erf", REALS, reference=special.erf, complex=False),
     *rows("add subtract multiply logaddexp logaddexp2", REALS, REALS),
     *rows("chain chain_either", REALS, REALS, reference=np.multiply),
     *rows("masked", REALS, booleans, reference=lambda x, keep: np.where(keep, x, 0)),
@@ -53,7 +69,8 @@ ROWS = [
     *rows("clip", REALS, REALS, REALS, kinks=True),
     Row("clip", calls(array(), one_of(None, -1, 0.5), one_of(None, 1, 2.5)), kinks=True),
     Row("round", calls(array(), st.integers(-1, 1)), kinks=True),
-    Row("astype", calls(array(), one_of(np.float64, np.int32, bool)), kinks=True),
+    Row("astype", calls(array(), one_of(np.float64, np.int32, bool)), kinks=True, complex=False),
+    Row("astype", calls(array(), one_of(np.complex128, bool)), kinks=True),
     Row(
         "masked_fill",
         calls(array(), lambda x: booleans(x.shape[1:]), st.just(-2.0) | arrays(())),

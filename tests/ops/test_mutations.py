@@ -2,23 +2,29 @@
 
 import collections
 import functools
-import sys
 
+import numpy as np
 import pytest
 
+import nn
 import tinygrad_ko as tk
+from tests.nn.layers.table import ROWS as LAYERS
+from tests.nn.layers.test_gradients import check_each_element, problem
 from tests.ops import properties
 from tests.ops.table import ROWS
 from tinygrad_ko.core.node import ancestors
+from tinygrad_ko.core.op import registry
 from tinygrad_ko.ops.elementwise import is_flat
+from tinygrad_ko.program.trace import with_data
 
-OPS = dict.fromkeys(
-    value
-    for name, module in sorted(sys.modules.items())
-    if name.startswith("tinygrad_ko.ops.")
-    for value in vars(module).values()
-    if isinstance(value, tk.Op)
-)
+
+def is_ours(op):
+    """Other tests define ops too."""
+    rule = op.joint_rule or next(filter(None, op.rules), None)
+    return rule is not None and rule.__module__.split(".")[0] in ("tinygrad_ko", "nn")
+
+
+OPS = list(filter(is_ours, registry))
 RULES = [
     (op, i)
     for op in OPS
@@ -27,19 +33,54 @@ RULES = [
 ]
 
 
+def ops_behind(loss, inputs):
+    """The ops in the graph of `loss`, and in that of its gradients."""
+    if not getattr(loss, "requires_grad", False):
+        return set()
+    outputs = [loss, *tk.gradients(loss, inputs, create_graph=True)]
+    return {node.op for node in ancestors(y._node for y in outputs)}
+
+
 @functools.cache
-def examples_by_op():
-    """For each op, the examples whose graph, or whose gradient's graph, holds it."""
+def checks_by_op():
+    """For each op, the checks of the table of ops, and of that of layers, that come by it."""
     found = collections.defaultdict(list)
-    for example in (example for row in ROWS for example in row.samples):
+    examples = [example for row in ROWS for example in row.samples]
+    examples += filter(None, [row.samples[0].in_complex_numbers() for row in ROWS])
+    for example in examples:
         f = properties.Function(example)
-        inputs = properties.tensors(x.astype("float32") for x in f.point)
-        loss = properties.weighted(f.ours(*inputs))
-        if getattr(loss, "requires_grad", False):
-            outputs = [loss, *tk.gradients(loss, inputs, create_graph=True)]
-            for op in {node.op for node in ancestors(y._node for y in outputs)}:
-                found[op].append(example)
+        inputs = properties.tensors(map(properties.single, f.point))
+        for op in ops_behind(properties.weighted(f.ours(*inputs)), inputs):
+            found[op].append(functools.partial(properties.check_derivatives, example))
+    for row in LAYERS:
+        function, variables = problem(row, np.random.default_rng(0))
+        for op in ops_behind(function(), variables):
+            found[op].append(functools.partial(check_each_element, row, 0))
+    for function in OTHERS:
+        x = tk.Tensor([0.5, 1.5], requires_grad=True)
+        for op in ops_behind(function(x), [x]):
+            found[op].append(functools.partial(check_gradient, function, x))
     return found
+
+
+def check_gradient(function, x):
+    expected = tk.numerical_gradient(function, x, 1e-6)
+    properties.assert_same(tk.gradients(function(x), x), [expected], 1e-6)
+
+
+def dropped_out(x):
+    tk.manual_seed(0)
+    return nn.functional.dropout(x, 0.1).sum()
+
+
+#: For the ops that neither table reaches.
+OTHERS = [
+    dropped_out,
+    lambda x: with_data(x.detach(), x).sum(),
+    lambda x: tk.scan(lambda total, y: (total * y, total), x[0], x)[0],
+    lambda x: tk.cond(x[0] > 0, tk.sin, tk.cos, x).sum(),
+    lambda x: tk.while_loop(lambda y: y.sum() < 9, lambda y: y * x + 1, x).sum(),
+]
 
 
 def spoilt(op, index):
@@ -60,8 +101,8 @@ def spoilt(op, index):
 
 @pytest.mark.parametrize(("op", "index"), RULES, ids=lambda item: getattr(item, "name", item))
 def test_a_wrong_rule_fails_the_properties(op, index, monkeypatch):
-    examples = examples_by_op()[op]
+    checks = checks_by_op()[op]
     monkeypatch.setattr(op, *spoilt(op, index))
     with pytest.raises(AssertionError):
-        for example in examples:
-            properties.check_derivatives(example)
+        for check in checks:
+            check()

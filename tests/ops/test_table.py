@@ -5,6 +5,7 @@ import inspect
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import tinygrad_ko as tk
 from tests.ops import properties
@@ -37,9 +38,50 @@ def test_compiled_matches_eager_in_float32_and_on_small_shapes(row):
     properties.check_compiled(row.samples[-1], np.float64)
 
 
+def complex_examples(row, count):
+    """With all floats complex, and with only the first or the last."""
+    samples = zip(row.samples[:count], (None, 0, -1), strict=False)
+    return list(filter(None, (example.in_complex_numbers(only) for example, only in samples)))
+
+
+@each_row
+def test_complex_numbers(row):
+    for example in complex_examples(row, 1):
+        properties.check_eager(example)
+        properties.check_unused_results(example)
+
+
+@each_row
+@pytest.mark.slow
+def test_generated_complex_numbers(row):
+    @settings(max_examples=5)
+    @given(row.examples(), st.sampled_from([None, 0, -1]))
+    def check(example, only):
+        if example := example.in_complex_numbers(only):
+            properties.check_eager(example)
+
+    if complex_examples(row, 1):
+        check()
+
+
+@each_row
+@pytest.mark.slow
+def test_compiled_matches_eager_on_complex_numbers(row):
+    for example, dtype in zip(complex_examples(row, 2), (np.float64, np.float32), strict=False):
+        properties.check_compiled(example, dtype)
+
+
+@pytest.mark.parametrize("row", [row for row in ROWS if not row.complex], ids=repr)
+def test_a_function_of_real_numbers_refuses_complex_ones(row):
+    example = row.samples[0]
+    with pytest.raises(TypeError, match="real|imaginary"):
+        example.ours(*properties.tensors(example.with_floats(lambda x: x + 0.1j)))
+
+
 def test_every_public_op_has_a_row():
-    public = {*tk.ops.__all__, *(f"linalg.{name}" for name in tk.linalg.__all__)}
-    modules = {"linalg", "random"}
+    modules = {"fft", "linalg", "random", "special"}
+    inner = {f"{m}.{name}" for m in modules - {"random"} for name in getattr(tk, m).__all__}
+    public = {*tk.ops.__all__, *inner}
     # These are not functions of their arguments' values alone, and have tests of their own.
     others = {*tk.random.__all__, "nonzero", "stop_gradient", "window_keys"}
     others |= {"apply_in_place", "input_of"}

@@ -67,7 +67,7 @@ class CustomOp(Op):
                     "pass anything else by keyword."
                 )
         result = super().__call__(*inputs, *arrays.values(), **params)
-        return result.detach() if needs_grad(result) and result.dtype.kind != "f" else result
+        return result.detach() if needs_grad(result) and result.dtype.kind not in "fc" else result
 
     def __reduce__(self) -> str:
         return str(vars(self)["__qualname__"])  # pickled by name, as the function would be
@@ -108,7 +108,7 @@ class CustomOp(Op):
                 "tuple, with None for an input that has no gradient."
             )
         for index, value in enumerate(inputs):
-            if grads[index] is None or value.dtype.kind != "f":
+            if grads[index] is None or value.dtype.kind not in "fc":
                 grads[index] = None
                 continue
             grad = as_array(grads[index])
@@ -132,9 +132,10 @@ class CustomOp(Op):
             raise self._cannot_take_tensors(f"in forward mode beyond {MAX_PROBES} elements")
         result, unit = np.zeros(out.shape, out.dtype), np.zeros(out.shape, out.dtype)
         for place in np.ndindex(out.shape):
-            unit[place] = 1
-            rows = self._all_gradients(unit, out, *inputs, **params)
-            result[place] = sum(map(np.vdot, rows, tangents))
+            for direction in (1, 1j) if out.dtype.kind == "c" else (1,):
+                unit[place] = direction
+                rows = self._all_gradients(unit, out, *inputs, **params)
+                result[place] += direction * np.real(sum(map(np.vdot, rows, tangents)))
             unit[place] = 0
         return result
 

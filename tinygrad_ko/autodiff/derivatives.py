@@ -132,7 +132,7 @@ def _fresh(value: Any) -> Any:
         return value
     if not (isinstance(value, numbers.Number) or hasattr(value, "__array__")):
         raise TypeError(
-            f"Cannot differentiate with respect to a {type(value).__name__}. Pass arrays, real "
+            f"Cannot differentiate with respect to a {type(value).__name__}. Pass arrays, "
             "numbers, Modules, or lists, tuples and dicts of them; choose the argument by argnums."
         )
     tensor = as_float(as_tensor(value))
@@ -170,7 +170,7 @@ def _or_zeros(found: Value, like: Tensor) -> Tensor:
 def _seeds(given: list[Any], tensors: list[Tensor]) -> dict[int, Tensor]:
     pairs = enumerate(zip(given, tensors, strict=True))
     return {
-        i: seed_for(x, seed) for i, (seed, x) in pairs if seed is not None and x.dtype.kind == "f"
+        i: seed_for(x, seed) for i, (seed, x) in pairs if seed is not None and x.dtype.kind in "fc"
     }
 
 
@@ -283,7 +283,13 @@ def _blocks(recording: Recording) -> list[list[Tensor]]:
     columns, rows = (sum(x.size for x in side) for side in (inputs, outputs))
     elements = columns + sum(node.value.size for node in recording.path if node.op is not None)
     chunk = max(1, CHUNK_ELEMENTS // max(elements, 1))
-    if rows <= 2 * columns:
+    from_complex, to_complex = (any(x.dtype.kind == "c" for x in xs) for xs in (inputs, outputs))
+    if from_complex and to_complex:
+        raise TypeError(
+            "One matrix cannot hold the derivatives of complex results by complex inputs. "
+            "Pass or return real and imaginary parts apart, as tk.view_as_real gives them."
+        )
+    if from_complex or (rows <= 2 * columns and not to_complex):
         blocks = [_unit_sweeps(recording.backward, i, y, chunk) for i, y in enumerate(outputs)]
     else:
         by_input = [_unit_sweeps(recording.forward, i, x, chunk) for i, x in enumerate(inputs)]

@@ -65,6 +65,8 @@ def _push(op: Op, node: Node, tangents: list[Value], as_tensors: bool) -> Value:
         return list(op.joint_rule(needed, grad, out, *args, **params))[index]
 
     match op.family:
+        case Family.ELEMENTWISE | Family.REDUCTION if _mixes_parts(op, out, args):
+            pass
         case Family.ELEMENTWISE:  # the Jacobian is diagonal, so it is its own transpose
             return _total([rule(index, _like(tangent, out)) for index, tangent in given])
         case Family.LINEAR:
@@ -80,6 +82,13 @@ def _push(op: Op, node: Node, tangents: list[Value], as_tensors: bool) -> Value:
             terms = chain_either(tangents[0], rule(0, np.ones(out.shape, out.dtype)))
             return summed(terms, axis=params["axis"], keepdims=params["keepdims"])
     return _transposed_rule(node, tangents)
+
+
+def _mixes_parts(op: Op, out: Value, args: Sequence[Value]) -> bool:
+    """Whether `op` has complex numbers but no complex derivative, like `abs` and `conj`."""
+    if hasattr(out, "dtype") and out.dtype.kind == "c":
+        return not op.is_holomorphic
+    return any(hasattr(arg, "dtype") and arg.dtype.kind == "c" for arg in args)
 
 
 def _transposed_rule(node: Node, tangents: Sequence[Value]) -> Value:
@@ -126,4 +135,4 @@ def _like(tangent: Value, out: Value) -> Value:
 
 
 def _zero(arg: Value) -> Value:
-    return type(arg)(0) if isinstance(arg, int | float) else np.zeros(arg.shape, arg.dtype)
+    return np.zeros(arg.shape, arg.dtype) if hasattr(arg, "shape") else type(arg)(0)

@@ -15,9 +15,11 @@ from tinygrad_ko.core.node import KEPT_SIZE, Node, ResultNode, between
 from tinygrad_ko.core.op import Op
 from tinygrad_ko.core.tensor import Tensor, as_tensor, raw, wrap
 from tinygrad_ko.core.types import Params, Value
+from tinygrad_ko.ops.complex_numbers import conjugate_if_complex
 from tinygrad_ko.ops.elementwise import astype
 from tinygrad_ko.ops.reductions import summed
 from tinygrad_ko.ops.shapes import reshaped, sliced, with_slice
+from tinygrad_ko.trees import map_leaves
 
 _accumulating = threading.Lock()  # threads may share a leaf
 
@@ -151,6 +153,11 @@ def run_rules(
     grads: list[Value]
     if op.accelerator and (grads := op.accelerator.backward(needed, grad, out, args, params)):
         return grads
+    # The gradient by z is the one by its real part plus i times the one by its imaginary part.
+    # So it is multiplied by the conjugate of a derivative, and this is the one place that knows.
+    conjugates = op.is_holomorphic and _is_complex(grad)
+    if conjugates:
+        grad = map_leaves(conjugate_if_complex, grad)
     grads = [None] * len(args)
     if op.joint_rule is not None:
         joint = list(op.joint_rule(list(map(bool, needed)), grad, out, *args, **params))
@@ -163,10 +170,16 @@ def run_rules(
             rule = op.rules[index] if index < len(op.rules) else None
             share = rule and rule(grad, out, *args, **params)
         if share is not None:
-            arg = args[index]
+            arg, share = args[index], conjugate_if_complex(share) if conjugates else share
             fits = share.shape == arg.shape and share.dtype is arg.dtype
             grads[index] = share if fits else fitted(share, arg)
     return grads
+
+
+def _is_complex(grad: Value) -> bool:
+    if type(grad) is tuple:
+        return any(each is not None and each.dtype.kind == "c" for each in grad)
+    return bool(grad.dtype.kind == "c")
 
 
 def saved_values(node: Node, as_tensors: bool) -> tuple[Value, list[Value]]:
@@ -189,6 +202,8 @@ def saved_values(node: Node, as_tensors: bool) -> tuple[Value, list[Value]]:
 def fitted(grad: Value, arg: Value) -> Value:
     """`grad` with the shape and dtype of `arg`: this undoes broadcasting and promotion."""
     shape = arg.shape
+    if grad.dtype.kind == "c" and arg.dtype.kind != "c":
+        grad = grad.real
     if grad.shape != shape:
         added = grad.ndim - len(shape)
         axes = tuple(range(added))
@@ -219,6 +234,11 @@ def seed_for(output: Tensor, gradient: Value) -> Tensor:
             raise ValueError(
                 f"Only a single number has a gradient, but this Tensor has shape {output.shape}. "
                 "Reduce it with .sum() or .mean(), or pass a gradient of that shape."
+            )
+        if output.dtype.kind == "c":
+            raise TypeError(
+                f"Only a real number has a gradient, but this Tensor is {output.dtype}. "
+                "Take .real or abs() of it, or pass a gradient."
             )
         return wrap(np.ones(output.shape, output.dtype))
     seed = as_tensor(gradient)

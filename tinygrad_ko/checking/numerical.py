@@ -17,11 +17,13 @@ from tinygrad_ko.core.types import Array, Value
 from tinygrad_ko.ops import inplace
 
 #: `value_at(index, number)` is f with that one element of x replaced.
-_ValueAt = Callable[[tuple[int, ...], float], float]
+_ValueAt = Callable[[tuple[int, ...], complex], float]
 
 
 def numerical_gradient(f: Callable[[Any], Value], x: Value, h: float = 1e-4) -> Array:
     """(f(x + h) - f(x - h)) / 2h for each element of `x`, as a float64 ndarray.
+
+    For complex `x` it is complex128, with the slope along each imaginary part as its own.
 
     `f` gets float64 values, whatever the dtype of `x`. It may also ignore its argument and read
     `x` itself: a Tensor or a float ndarray is perturbed in place. It is restored exactly after
@@ -31,18 +33,20 @@ def numerical_gradient(f: Callable[[Any], Value], x: Value, h: float = 1e-4) -> 
         raise ValueError(f"The step h must be a positive number, not {h}.")
     values = np.array(x.numpy() if isinstance(x, Tensor) else x)
     check_dtype(values.dtype)
-    in_place = isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.flags.writeable
+    in_place = isinstance(x, np.ndarray) and x.dtype.kind in "fc" and x.flags.writeable
     # Steps that x can hold exactly, so that rounding neither tilts nor swallows them.
-    size = np.abs(values if in_place else values.astype(float))
+    size = np.abs(values if in_place else _double(values))
     with np.errstate(invalid="ignore"):
         steps = np.maximum((size + float(h)) - size, np.spacing(size)).astype(float)
-    values, gradient = values.astype(float), np.zeros(values.shape)
+    values = _double(values)
+    gradient, directions = np.zeros_like(values), (1, 1j) if values.dtype.kind == "c" else (1,)
     perturbing = _tensor_at(f, x) if isinstance(x, Tensor) else _array_at(f, x, in_place)
     with perturbing as value_at, cuts_allowed():
         for index in np.ndindex(values.shape):
-            centre, step = float(values[index]), float(steps[index])
-            rise = value_at(index, centre + step) - value_at(index, centre - step)
-            gradient[index] = rise / (2 * step)
+            centre, step = values[index].item(), float(steps[index])
+            for unit in directions:
+                rise = value_at(index, centre + unit * step) - value_at(index, centre - unit * step)
+                gradient[index] += unit * rise / (2 * step)
     if isinstance(x, np.ndarray) and x.size and not in_place and not gradient.any():
         _require_use_of_argument(f, x)
     return gradient
@@ -50,11 +54,11 @@ def numerical_gradient(f: Callable[[Any], Value], x: Value, h: float = 1e-4) -> 
 
 @contextmanager
 def _array_at(f: Callable[[Any], Value], x: Any, in_place: bool) -> Iterator[_ValueAt]:
-    argument = x if in_place and x.dtype == np.float64 else np.array(x, dtype=float)
+    argument = x if in_place and x.dtype.char in "dD" else _double(x)
     arrays = [argument, x] if in_place and argument is not x else [argument]
     originals = [array.copy() for array in arrays]
 
-    def value_at(index: tuple[int, ...], number: float) -> float:
+    def value_at(index: tuple[int, ...], number: complex) -> float:
         try:
             for array in arrays:
                 array[index] = number
@@ -69,16 +73,16 @@ def _array_at(f: Callable[[Any], Value], x: Any, in_place: bool) -> Iterator[_Va
 @contextmanager
 def _tensor_at(f: Callable[[Any], Value], x: Tensor) -> Iterator[_ValueAt]:
     root = views.root_of(x)  # `x` may be a view, such as `parameter.data`, while `f` reads its base
-    original, values = root._array, x._array.astype(float)
+    original, values = root._array, _double(x._array)
 
     def hold(array: Array) -> None:
         previous, root._array = root._array, array
         views.refresh(root, previous)
 
-    def value_at(index: tuple[int, ...], number: float) -> float:
+    def value_at(index: tuple[int, ...], number: complex) -> float:
         moved = values.copy()
         moved[index] = number
-        hold(original.astype(float))
+        hold(_double(original))
         with no_grad():
             inplace.write(x, wrap(moved))
         return _number(f(x.copy()))
@@ -87,6 +91,10 @@ def _tensor_at(f: Callable[[Any], Value], x: Tensor) -> Iterator[_ValueAt]:
         yield value_at
     finally:
         hold(original)
+
+
+def _double(x: Any) -> Array:
+    return np.array(x, complex if np.iscomplexobj(x) else float)
 
 
 def _number(result: Value) -> float:
@@ -103,7 +111,7 @@ def _require_use_of_argument(f: Callable[[Any], Value], x: Array) -> None:
         f(None)
     except Exception:
         return
-    kind = "read-only" if x.dtype.kind == "f" else f"of dtype {x.dtype}"
+    kind = "read-only" if x.dtype.kind in "fc" else f"of dtype {x.dtype}"
     raise ValueError(
         f"f ignores its argument, and x is {kind}, so it cannot be perturbed in place. "
         "Pass the writable float array, or the Tensor, that f reads."
@@ -120,7 +128,7 @@ def gradient_descent(
     as_given: Callable[[Array], Value] = Tensor if isinstance(init_x, Tensor) else np.asarray
     x = np.array(init_x.numpy() if isinstance(init_x, Tensor) else init_x)
     check_dtype(x.dtype)
-    x = x.astype(float)
+    x = _double(x)
     for _ in range(step_num):
         x -= lr * numerical_gradient(f, as_given(x))
     return as_given(x)

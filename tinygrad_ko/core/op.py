@@ -68,6 +68,9 @@ class Op:
     may_fail: bool = False
     #: Runs large calls as machine code. See `compiler/eager.py`.
     accelerator: Any = None
+    #: Whether the rules of a complex result multiply by the plain derivative, as for real numbers.
+    #: The sweep then conjugates around them. Other rules give the finished gradient.
+    is_holomorphic: bool = False
 
     @overload
     def __call__(self, first: Tensor, /, *rest: Value, **params: Any) -> Tensor: ...

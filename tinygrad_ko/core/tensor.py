@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from sys import _getframe
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 else:
     Operators = object  # the ops stand on Tensor, so `methods` adds them to it afterwards
 
-NUMBER_TYPES = frozenset({float, int, bool})
+NUMBER_TYPES = frozenset({float, int, bool, complex})
 #: What a kernel takes as it is.
 RAW_TYPES = NUMBER_TYPES | {ndarray, *np.sctypeDict.values()}
 
@@ -76,7 +77,7 @@ class Tensor(Operators):
             self._array = (source if dtype is None else source.astype(dtype))._array
         else:
             if dtype is not None and np.iscomplexobj(source):
-                check_dtype(np.dtype(complex))
+                check_cast(np.dtype(complex), np.dtype(dtype))
             self._array = np.array(unmasked(source), dtype=dtype, order="C")
         check_dtype(self._array.dtype)
         if not self._array.dtype.isnative:
@@ -143,7 +144,7 @@ class Tensor(Operators):
         return self
 
     def _become_leaf(self, requires_grad: bool, name: str | None) -> None:
-        if requires_grad and self.dtype.kind != "f":
+        if requires_grad and self.dtype.kind not in "fc":
             raise TypeError(
                 f"Only floating-point Tensors can require a gradient, and this is {self.dtype}: "
                 "integers have no derivative. Write 1.0 for 1, or pass dtype=float."
@@ -209,7 +210,7 @@ class Tensor(Operators):
 
     def cast_(self, dtype: DTypeLike) -> Self:
         """Change this Tensor's dtype, and its gradient's, keeping its identity."""
-        if self.requires_grad and np.dtype(dtype).kind != "f":
+        if self.requires_grad and np.dtype(dtype).kind not in "fc":
             raise TypeError(f"A Tensor that requires a gradient cannot become {np.dtype(dtype)}.")
         with no_grad():
             rebind(self, self.astype(dtype))
@@ -254,14 +255,20 @@ class Tensor(Operators):
         return self._read(".tolist()").tolist()
 
     def __float__(self) -> float:
-        self._refuse_to_cut("float() or a function of the math module")
-        if self._is_live() and not is_formatting(_getframe(1)):
+        return float(self._number("float()", _getframe(1)))
+
+    def __complex__(self) -> complex:
+        return complex(self._number("complex()", _getframe(1)))
+
+    def _number(self, how: str, caller: FrameType) -> Any:
+        self._refuse_to_cut(f"{how} or a function of the math module")
+        if self._is_live() and not is_formatting(caller):
             raise TypeError(
-                "float(), the math module and storing into an ndarray would cut the graph of a "
+                f"{how}, the math module and storing into an ndarray would cut the graph of a "
                 "Tensor that requires a gradient. Compute with tk or NumPy functions and store "
                 "into tk.zeros to keep it, or call .item() for the number alone."
             )
-        return float(self._read("float()").item())
+        return self._read(how).item()
 
     def __floor__(self) -> int:
         return math.floor(self._read("math.floor()").item())  # type: ignore[no-any-return]
@@ -300,7 +307,7 @@ class Tensor(Operators):
     def __repr__(self) -> str:
         prefix = f"{type(self).__name__}("
         parts = [np.array2string(self._read(Reading.PRINT), separator=", ", prefix=prefix)]
-        if self.dtype not in (np.float64, np.int64, np.bool_):
+        if self.dtype not in (np.float64, np.complex128, np.int64, np.bool_):
             parts.append(f"dtype={self.dtype}")
         if self.requires_grad:
             parts.append("requires_grad=True")
@@ -403,9 +410,9 @@ def to_numpy(tensor: Tensor) -> Any:
 
 
 def is_numeric(value: Any) -> bool:
-    """Whether `value` is a real number, or an array of them."""
+    """Whether `value` is a number, or an array of them."""
     kind = getattr(getattr(value, "dtype", None), "kind", None)
-    return isinstance(value, numbers.Real) or kind in ("f", "i", "u", "b")
+    return isinstance(value, numbers.Complex) or kind in ("f", "c", "i", "u", "b")
 
 
 def is_scalar(value: Any) -> bool:
@@ -421,8 +428,15 @@ def unmasked(data: Any) -> Any:
 
 
 def check_dtype(dtype: np.dtype[Any]) -> None:
-    """Refuse what is not real numbers."""
-    if dtype.kind == "c":
-        raise TypeError("Complex numbers are not supported. Keep real and imaginary parts apart.")
-    if dtype.kind not in "fiub":
+    """Refuse what is not numbers."""
+    if dtype.kind not in "fciub":
         raise TypeError(f"Expected numbers or booleans, but got data of dtype {dtype}.")
+
+
+def check_cast(source: np.dtype[Any], target: np.dtype[Any]) -> None:
+    """Refuse to drop imaginary parts."""
+    if source.kind == "c" and target.kind not in "cb":
+        raise TypeError(
+            f"Casting {source} values to {target} would drop their imaginary parts. "
+            "Take .real or abs() first."
+        )

@@ -16,7 +16,15 @@ from tinygrad_ko.core.op import Op
 from tinygrad_ko.core.tensor import Tensor, as_array, needs_grad
 from tinygrad_ko.core.types import Array, Value
 from tinygrad_ko.ops import writing
+from tinygrad_ko.ops.elementwise import promoted_for
 
+#: For each library, the modules of ours that have its functions under the same names.
+_LIBRARIES = {
+    "numpy": (ops, ops.special),
+    "numpy.fft": (ops.fft,),
+    "numpy.linalg": (ops.linalg,),
+    "scipy.special": (ops.special, ops),
+}
 #: Functions that look only at shapes and dtypes.
 _BLIND = {
     np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.common_type, np.iscomplexobj,
@@ -29,17 +37,24 @@ _REDUCTIONS: dict[Any, str] = {
 _FOLDS = {"reduce": _REDUCTIONS, "accumulate": {np.add: "cumsum", np.multiply: "cumprod"}}
 #: Options that say how to store a result, and not what it is.
 _LAYOUT = {"order", "subok", "device"}
+_TYPING = {"dtype", "casting"}
+#: NumPy's marker for an option that was left out, which wrappers pass on.
+_NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
 
 
 @functools.lru_cache(maxsize=1024)
 def _op_for(function: Any) -> Callable[..., Any] | None:
-    name = function.__name__
-    for library, ours in (("numpy", ops), ("numpy.linalg", ops.linalg), ("scipy.special", ops)):
-        theirs = vars(sys.modules[library]).get(name) if library in sys.modules else None
-        if theirs is function and function is not np.require and name in vars(ours)["__all__"]:
-            op: Callable[..., Any] = getattr(ours, name)
-            return op
+    for library, modules in _LIBRARIES.items():
+        if _defines(library, function) and function is not np.require:
+            for ours in modules:
+                if function.__name__ in vars(ours)["__all__"]:
+                    op: Callable[..., Any] = getattr(ours, function.__name__)
+                    return op
     return None
+
+
+def _defines(library: str, function: Any) -> bool:
+    return library in sys.modules and vars(sys.modules[library]).get(function.__name__) is function
 
 
 @functools.cache
@@ -69,14 +84,17 @@ def call_ufunc(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) -> 
     (out, *more), mask = options.pop("out", (None,)), options.pop("where", True)
     if op is None or more or (mask is not True and (out is None or method != "__call__")):
         pass
-    elif method in ("__call__", "outer") and _parameters(op)[1] | {"dtype"} >= set(options):
+    elif method in ("__call__", "outer") and _parameters(op)[1] | _TYPING >= set(options):
         if method == "outer":
             first, second = map(as_array, inputs)
             inputs = first.reshape(first.shape + (1,) * second.ndim), second
-        if (dtype := options.pop("dtype", None)) is not None:
-            inputs = [ops.astype(x, dtype, copy=False) for x in inputs]
+        dtype, casting = options.pop("dtype", None), options.pop("casting", "same_kind")
+        if dtype is not None or "casting" in kwargs:
+            results = [None if dtype is None else np.dtype(dtype)] * ufunc.nout
+            signature = (*[None] * ufunc.nin, *results)
+            inputs = promoted_for(ufunc, inputs, signature=signature, casting=casting)
         with np.errstate(all=None if mask is True else "ignore"):
-            return _deliver(op(*inputs, **options), out, mask)
+            return _deliver(op(*inputs, **options), out, mask, casting)
     elif name := _FOLDS.get(method, {}).get(ufunc):
         fold = getattr(ops, name)
         options = {"axis": 0} | {k: v for k, v in options.items() if k == "axis" or v is not None}
@@ -84,7 +102,7 @@ def call_ufunc(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) -> 
             return _deliver(fold(*inputs, **options), out)
     elif method == "at" and ufunc in (np.add, np.subtract) and isinstance(inputs[0], Tensor):
         return writing.add_at(inputs[0], inputs[1], ufunc(0, as_array(inputs[2])))
-    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    name = _full_name(ufunc) + ("" if method == "__call__" else f".{method}")
     target = inputs[0] if method == "at" else out
     return _without_rule(getattr(ufunc, method), _spelled(name, op, kwargs), inputs, kwargs, target)
 
@@ -95,7 +113,8 @@ def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _on_arrays(
             function, args, kwargs, lambda x: np.broadcast_to(x.dtype.type(), x.shape)
         )
-    name, op, options = function.__name__, _op_for(function), dict(kwargs)
+    op = _op_for(function)
+    options = {key: value for key, value in kwargs.items() if value is not _NOT_GIVEN}
     target = options.pop("out", None)
     if op is not None:
         positional, keywords = _parameters(op)
@@ -104,26 +123,38 @@ def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             options |= zip(list(theirs)[positional:], args[positional:], strict=False)
             target = options.pop("out", target)
             for key in options.keys() - keywords:
-                if key in _LAYOUT or (key in theirs and options[key] is theirs[key].default):
+                if key in _LAYOUT or (key in theirs and _is_default(options[key], theirs[key])):
                     del options[key]
         if keywords.issuperset(options):
             return _deliver(op(*args[:positional], **options), target)
         options = {key: options[key] for key in options.keys() - keywords}
-    name = f"{function.__module__.partition('numpy')[2]}.{name}".lstrip(".")
+    name = _full_name(function)
     return _without_rule(function, _spelled(name, op, options), args, kwargs, target)
+
+
+def _is_default(value: Any, parameter: inspect.Parameter) -> bool:
+    return value is parameter.default or (type(value) is str and value == parameter.default)
+
+
+def _full_name(function: Any) -> str:
+    """Such as `np.linalg.det` or `scipy.special.gamma`. A ufunc may not know its own module."""
+    name: str = function.__name__
+    holders = (library for library in _LIBRARIES if _defines(library, function))
+    module = next(holders, None) or getattr(function, "__module__", None)
+    return name if module is None else f"{module.replace('numpy', 'np')}.{name}"
 
 
 def _spelled(name: str, op: Any, options: dict[str, Any]) -> str:
     """The call that has no rule, with the options that are to blame where an op exists."""
     blamed = [f"{key}=" for key in options if op is not None]
-    return f"np.{name}" + (f" with {' and '.join(blamed)}" if blamed else "")
+    return name + (f" with {' and '.join(blamed)}" if blamed else "")
 
 
-def _deliver(result: Value, out: Value, mask: Value = True) -> Value:
+def _deliver(result: Value, out: Value, mask: Value = True, casting: str = "same_kind") -> Value:
     """Honour `out=`."""
     if out is None:
         return result
-    writing.copyto(out, result, where=mask)
+    writing.copyto(out, result, casting, mask)
     return out
 
 

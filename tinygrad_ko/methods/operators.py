@@ -219,8 +219,29 @@ class Operators(Methods):
         return ops.swapaxes(self, -1, -2)
 
     @property
+    def mH(self) -> Tensor:
+        """The conjugate of `mT`."""
+        return cast("Tensor", ops.complex_numbers.adjoint(self))
+
+    @property
     def real(self) -> Tensor:
-        return cast("Tensor", self)
+        """A view of the real part."""
+        return cast("Tensor", ops.real(self))
+
+    @real.setter
+    def real(self, value: Value) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> Tensor:
+        """A view of the imaginary part, or zeros for real numbers."""
+        return cast("Tensor", ops.imag(self))
+
+    @imag.setter
+    def imag(self, value: Value) -> None:
+        if cast("Tensor", self).dtype.kind != "c":
+            raise TypeError("Only a complex Tensor has an imaginary part to set.")
+        self.imag[...] = value
 
     # NumPy's protocols
 

@@ -32,6 +32,7 @@ class Methods:
 
     # Of an ndarray, and the same or absent in PyTorch
 
+    argpartition = numpys("argpartition")
     astype = numpys("astype")
     clip = numpys("clip")
     conj = conjugate = numpys("conjugate")

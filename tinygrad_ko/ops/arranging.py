@@ -27,14 +27,15 @@ from tinygrad_ko.ops.shapes import (
     ravel,
     reshaped,
     sliced,
+    stack,
     swapaxes,
 )
 
 __all__ = [
-    "append", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "block", "broadcast_arrays",
-    "column_stack", "delete", "dsplit", "dstack", "flip", "fliplr", "flipud", "hsplit", "hstack",
-    "insert", "meshgrid", "pad", "repeat", "roll", "rot90", "split", "tile", "unstack", "vsplit",
-    "vstack",
+    "append", "apply_along_axis", "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "block",
+    "broadcast_arrays", "column_stack", "delete", "dsplit", "dstack", "flip", "fliplr", "flipud",
+    "hsplit", "hstack", "insert", "meshgrid", "pad", "repeat", "resize", "roll", "rollaxis",
+    "rot90", "split", "tile", "unstack", "vsplit", "vstack",
 ]  # fmt: skip
 
 
@@ -181,6 +182,33 @@ def unstack(x: Value, axis: int = 0) -> tuple[Value, ...]:
     x = as_array(x)
     axis = normalize_axis_index(axis, x.ndim)
     return tuple(sliced(x, key=along(axis, i)) for i in range(x.shape[axis]))
+
+
+def apply_along_axis(
+    func1d: Callable[..., Value], axis: int, arr: Value, *args: Any, **kwargs: Any
+) -> Value:
+    """`func1d` of each line of `arr` along `axis`, in a Python loop. `tk.vmap` is quicker."""
+    lines = moveaxis(arr, axis, -1)
+    others, axis = lines.shape[:-1], axis % lines.ndim
+    if 0 in others:
+        raise ValueError(f"An array of shape {np.shape(arr)} has no lines along axis {axis}.")
+    results = stack([func1d(lines[index], *args, **kwargs) for index in np.ndindex(others)])
+    rank = results.ndim - 1
+    results = reshaped(results, shape=others + results.shape[1:])
+    return moveaxis(results, range(-rank, 0), range(axis, axis + rank))
+
+
+def rollaxis(a: Value, axis: int, start: int = 0) -> Value:
+    """`a` with `axis` moved to stand before the axis `start`."""
+    axis = normalize_axis_index(axis, np.ndim(a))
+    start += np.ndim(a) * (start < 0)
+    return moveaxis(a, axis, start - (axis < start))
+
+
+def resize(a: Value, new_shape: Any) -> Value:
+    """The elements of `a`, repeated as often as it takes to fill `new_shape`."""
+    a, shape = ravel(a), as_shape(new_shape)
+    return take(a if a.size else pad(a, 1), np.resize(np.arange(a.size), shape))
 
 
 def broadcast_arrays(*args: Value) -> tuple[Value, ...]:

@@ -22,7 +22,7 @@ from tinygrad_ko.core.types import Array, Shape, Value
 from tinygrad_ko.ops import random
 from tinygrad_ko.ops.contraction import contract
 from tinygrad_ko.ops.define import primitive
-from tinygrad_ko.ops.elementwise import as_float, astype, chain, chain_either, masked, where
+from tinygrad_ko.ops.elementwise import as_real, astype, chain, chain_either, masked, where
 from tinygrad_ko.ops.reductions import summed
 from tinygrad_ko.ops.shapes import broadcast, reshaped
 from tinygrad_ko.ops.softmax import softmax
@@ -189,7 +189,7 @@ def _block_of(
     arrays: Sequence[Value], masks: Sequence[Value], scale: float | None, causal: bool
 ) -> tuple[_Block, np.dtype[Any]]:
     """The operands as the primitives take them, and the dtype of the result."""
-    q, k, v = arrays = [as_float(x) for x in arrays]
+    q, k, v = arrays = [as_real(x, "attention") for x in arrays]
     if min(q.ndim, k.ndim, v.ndim) < 2 or (q.shape[-1], v.shape[-2]) != k.shape[:-3:-1]:
         raise ValueError(
             "Attention takes a query (..., L, E), a key (..., S, E) and a value (..., S, V), "

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
@@ -10,13 +12,22 @@ from tinygrad_ko.core.tensor import as_array, as_operand
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.define import primitive
-from tinygrad_ko.ops.elementwise import as_float, astype, chain, where
+from tinygrad_ko.ops.elementwise import (
+    as_double,
+    as_float,
+    as_real,
+    astype,
+    ceil,
+    chain,
+    sign,
+    where,
+)
 from tinygrad_ko.ops.functions import clip
 from tinygrad_ko.ops.indexing import take
 from tinygrad_ko.ops.reductions import reduced_shape
 from tinygrad_ko.ops.shapes import broadcast, concatenate, cut
 
-__all__ = ["diff", "gradient", "interp", "trapezoid"]
+__all__ = ["diff", "gradient", "interp", "trapezoid", "unwrap"]
 
 
 def diff(
@@ -35,6 +46,18 @@ def diff(
         later, earlier = cut(a, axis, 1, None), cut(a, axis, None, -1)
         a = later != earlier if a.dtype == bool else later - earlier
     return a
+
+
+def unwrap(
+    p: Value, discont: float | None = None, axis: int = -1, *, period: float = 2 * math.pi
+) -> Value:
+    """`p` with multiples of `period` added, so that neighbours differ by at most half of it."""
+    p, half = as_real(p, "unwrap"), period / 2
+    axis = normalize_axis_index(axis, p.ndim)
+    steps = diff(p, axis=axis, prepend=cut(p, axis, 0, 1))
+    turns = sign(steps) * ceil((abs(steps) - half) / period)
+    turns = where(abs(steps) < (half if discont is None else discont), 0, turns)
+    return p - period * reductions.cumsum(turns, axis)
 
 
 def trapezoid(y: Value, x: Value = None, dx: Value = 1.0, axis: int = -1) -> Value:
@@ -86,7 +109,7 @@ points_up_to = primitive(
 
 def interp(x: Value, xp: Value, fp: Value, left: Value = None, right: Value = None) -> Value:
     """At `x`, the straight lines through the values `fp` at the ascending points `xp`."""
-    x, xp, fp = (astype(each, np.float64, copy=False) for each in (x, xp, fp))
+    x, xp, fp = astype(x, np.float64, copy=False), astype(xp, np.float64, copy=False), as_double(fp)
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise ValueError(f"interp needs two vectors of one length, not {xp.shape} and {fp.shape}.")
     after = clip(points_up_to(xp, x), 1, len(xp) - 1)

@@ -12,6 +12,7 @@ import numpy as np
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import as_array
 from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.define import composite, primitive
 from tinygrad_ko.ops.elementwise import chain
 from tinygrad_ko.ops.kernels import has_nan
@@ -74,17 +75,28 @@ def _plan(spec: str, left_shape: Shape, right_shape: Shape) -> _AsMatmul:
 def _product(left: Array, right: Array, flipped: bool) -> Array:
     if flipped:
         left, right = right.mT, left.mT
-    out: Array = left * right if left.shape[-1] == 1 else left @ right
+    out: Array = left * right if left.shape[-1] == 1 else kernels.matmul(left, right)
     return out
+
+
+def _overlaps(x: Array) -> bool:
+    """Whether `x` has more elements than the memory that it spans, as sliding windows do."""
+    span = sum([(n - 1) * abs(stride) for n, stride in zip(x.shape, x.strides, strict=True)])
+    return x.nbytes > 2 * (span + x.itemsize) and 0 not in x.strides
 
 
 def _contract(a: Array, b: Array, spec: str, zero_wins: bool = False) -> Array:
     plan = _plan(spec, a.shape, b.shape)
     if plan.is_plain:  # two matrices, for which the reshapes would cost more than a small product
         left, right = a.transpose(plan.left_axes), b.transpose(plan.right_axes)
-        out: Array = right.T @ left.T if plan.flipped else left @ right
+        out = kernels.matmul(right.T, left.T) if plan.flipped else kernels.matmul(left, right)
         if not (zero_wins and has_nan(out)):
             return out
+    is_thin = len(plan.left_shape) > 2 and 1 in (plan.left_shape[-2], plan.right_shape[-1])
+    if is_thin and (_overlaps(a) or _overlaps(b)):  # the reshapes would copy each window
+        direct: Array = np.einsum(spec, a, b)
+        if not (zero_wins and has_nan(direct)):
+            return direct
     left = a.transpose(plan.left_axes).reshape(plan.left_shape)
     right = b.transpose(plan.right_axes).reshape(plan.right_shape)
     out = _product(left, right, plan.flipped)
@@ -108,7 +120,9 @@ def _right_rule(grad: Value, out: Value, a: Value, b: Value, spec: str, **_: boo
 #: `contract(a, b, spec="mk,kn->mn")`: an einsum of two arrays in which each label stands once in
 #: at least two of the three terms, with one length. Rules pass the incoming gradient first, with
 #: `zero_wins=True`, so that its zeros win over infinities and NaNs in `b`.
-contract: Op = primitive("contract", _contract, Family.BILINEAR, (_left_rule, _right_rule))
+contract: Op = primitive(
+    "contract", _contract, Family.BILINEAR, (_left_rule, _right_rule), is_holomorphic=True
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -143,13 +157,13 @@ def _matmul(a: Any, b: Any) -> Any:
     a, b = np.asarray(a), np.asarray(b)
     spec, _, _ = matmul_spec(a.shape, b.shape)
     # NumPy would multiply a stack by one matrix in a loop; as a contraction it is a single product.
-    return _contract(a, b, spec) if a.ndim > 2 and b.ndim <= 2 else a @ b
+    return _contract(a, b, spec) if a.ndim > 2 and b.ndim <= 2 else kernels.matmul(a, b)
 
 
 def _matmul_left(grad: Value, out: Value, a: Value, b: Value) -> Value:
     if a.ndim == b.ndim == 1:
         return chain(grad, b)
-    if _plain_matrices(grad, a, b) and not has_nan(result := grad @ b.T):
+    if _plain_matrices(grad, a, b) and not has_nan(result := kernels.matmul(grad, b.T)):
         return result
     return _shaped(_left_rule(grad, out, *_as_contraction(a, b)), a.shape)
 
@@ -157,7 +171,7 @@ def _matmul_left(grad: Value, out: Value, a: Value, b: Value) -> Value:
 def _matmul_right(grad: Value, out: Value, a: Value, b: Value) -> Value:
     if a.ndim == b.ndim == 1:
         return chain(grad, a)
-    if _plain_matrices(grad, a, b) and not has_nan(result := a.T @ grad):
+    if _plain_matrices(grad, a, b) and not has_nan(result := kernels.matmul(a.T, grad)):
         return result
     return _shaped(_right_rule(grad, out, *_as_contraction(a, b)), b.shape)
 

@@ -119,7 +119,7 @@ def linspace(
     """`num` evenly spaced numbers from `start` to `stop`, to which gradients flow."""
     start, stop = as_operand(start), as_operand(stop)
     if isinstance(start, Tensor) or isinstance(stop, Tensor):
-        step = (stop - start) / max(num - endpoint, 1)
+        step = (stop * 1.0 - start) / max(num - endpoint, 1)
         points = start + reshape(np.arange(num, dtype=step.dtype), (-1,) + (1,) * step.ndim) * step
         if endpoint and num > 1:
             points = with_slice(points, astype(stop, points.dtype), key=(-1,))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,9 +22,12 @@ def primitive(
     return register(Op(name, kernel, family, rules, **fields))
 
 
-def elementwise(kernel: Callable[..., Any], *rules: Rule | None, name: str | None = None) -> Op:
+def elementwise(
+    kernel: Callable[..., Any], *rules: Rule | None, name: str | None = None, **fields: Any
+) -> Op:
     """An elementwise primitive, with one rule per input and none if it is not differentiable."""
-    return primitive(name or kernel.__name__, kernel, Family.ELEMENTWISE, rules)
+    fields.setdefault("is_holomorphic", True)
+    return primitive(name or kernel.__name__, kernel, Family.ELEMENTWISE, rules, **fields)
 
 
 def composite(
@@ -44,6 +49,25 @@ def composite(
         op = Op(
             own_name, kernel or body, family, rules, joint_rule, body, None, has_several_results
         )
+        op.is_holomorphic = True
         return register(op)
 
     return decorate
+
+
+def call_scipy(module: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the pure function `scipy.<module>.<name>`, which needs no watching by `jit`."""
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        return getattr(importlib.import_module(f"scipy.{module}"), name)(*args, **kwargs)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{name} needs SciPy: pip install scipy") from error
+    finally:
+        sys.settrace(tracer)
+
+
+def batched_as_is(op: Op) -> Op:
+    """`op`, whose one operand may have more leading axes, so that a batch needs nothing more."""
+    op.batching_rule = lambda size, mapped, x, /, **params: op(x, **params)
+    return op

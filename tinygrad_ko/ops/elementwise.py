@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_ko.core.op import Family, Op
-from tinygrad_ko.core.tensor import Tensor, as_array, check_dtype
+from tinygrad_ko.core.tensor import (
+    NUMBER_TYPES,
+    Tensor,
+    as_array,
+    as_operand,
+    check_cast,
+    check_dtype,
+)
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.define import composite, elementwise, primitive
@@ -67,13 +75,13 @@ def is_flat(grad: Value, out: Value, *inputs: Value) -> Value:
 
 
 def _dividend_rule(grad: Value, out: Value, x: Value, y: Value) -> Value:
-    if type(y) in (int, float, bool):
+    if type(y) in NUMBER_TYPES:
         return chain(grad, 1 / y if y else divide(1, y))
     return chain(grad, 1 / (y if y.dtype is out.dtype else astype(y, out.dtype, copy=False)))
 
 
 def _power_base(grad: Value, out: Value, x: Value, y: Value) -> Value:
-    if isinstance(y, int | float):
+    if isinstance(y, int | float | complex):
         return masked(grad, False) if y == 0 else chain(grad, y * (x if y == 2 else x ** (y - 1)))
     y = astype(y, out.dtype, copy=False)
     return chain(grad, chain(y, x ** (y - 1)))
@@ -92,6 +100,14 @@ def _share_if_second_chosen(grad: Value, out: Value, other: Value, x: Value) -> 
     return _share_if_chosen(grad, out, x, other)
 
 
+def _sign_rule(grad: Value, out: Value, x: Value) -> Value:
+    """The sign of a complex number is x / |x|, which turns with it."""
+    if out.dtype.kind != "c":
+        return is_flat(grad, out)
+    across = grad - chain(conjugated(grad), out * out)
+    return chain(across, 0.5 / where(x == 0, math.inf, absolute(x)))
+
+
 add = elementwise(np.add, lambda grad, out, x, y: grad, lambda grad, out, x, y: grad)
 subtract = elementwise(np.subtract, passes, _negates)
 negative = elementwise(np.negative, _negates)
@@ -105,12 +121,15 @@ floor_divide = elementwise(np.floor_divide, is_flat, is_flat)
 remainder = elementwise(np.remainder, passes, lambda grad, out, x, y: chain(grad, -(x // y)))
 maximum = elementwise(np.maximum, _share_if_chosen, _share_if_second_chosen)
 minimum = elementwise(np.minimum, _share_if_chosen, _share_if_second_chosen)
-sign = elementwise(np.sign, is_flat)
+conjugated: Op = elementwise(
+    np.conjugate, lambda grad, out, x: conjugated(grad), is_holomorphic=False
+)
+sign: Op = elementwise(np.sign, _sign_rule, is_holomorphic=False)
 floor = elementwise(np.floor, is_flat)
 ceil = elementwise(np.ceil, is_flat)
 trunc = elementwise(np.trunc, is_flat)
 rint = elementwise(np.rint, is_flat)
-absolute = elementwise(np.absolute, lambda grad, out, x: chain_either(grad, sign(x)))
+absolute: Op = elementwise(np.absolute, lambda grad, out, x: chain_either(grad, sign(x)))
 sqrt = elementwise(np.sqrt, lambda grad, out, x: chain(grad, 0.5 / out))
 exp = elementwise(np.exp, lambda grad, out, x: chain(grad, out))
 log = elementwise(np.log, lambda grad, out, x: chain(grad, 1 / x))
@@ -139,9 +158,7 @@ where: Op = elementwise(
 )
 
 
-@composite(
-    lambda grad, out, x: chain(out > 0, grad), family=Family.ELEMENTWISE, kernel=kernels.relu
-)
+@composite(lambda grad, out, x: chain(out > 0, grad), family=Family.ELEMENTWISE)
 def relu(x: Value) -> Value:
     """max(x, 0), with gradient 0 at 0."""
     return maximum(x, 0)
@@ -194,15 +211,41 @@ def astype(x: Value, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = 
         return x if not copy else x.copy()
     check_dtype(x.dtype)
     check_dtype(dtype)
+    check_cast(x.dtype, dtype)
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"Cannot store {x.dtype} values as {dtype} without loss. Cast with astype.")
-    return (cast if dtype.kind == "f" else cast_to_integer)(x, dtype=dtype)
+    return (cast if dtype.kind in "fc" else cast_to_integer)(x, dtype=dtype)
 
 
 def as_float(x: Value) -> Value:
     """`x`, with integers and booleans as float64."""
     x = as_array(x)
-    return x if x.dtype.kind == "f" else cast(x, dtype=np.dtype(np.float64))
+    return x if x.dtype.kind in "fc" else cast(x, dtype=np.dtype(np.float64))
+
+
+def as_real(x: Value, caller: str) -> Value:
+    """`as_float`, for a function that is not defined for complex numbers."""
+    x = as_float(x)
+    if x.dtype.kind == "c":
+        raise TypeError(f"{caller} takes real numbers, not {x.dtype}. Take .real or abs() first.")
+    return x
+
+
+def as_double(x: Value) -> Value:
+    """`x` as float64 or complex128."""
+    x = as_array(x)
+    return astype(x, np.complex128 if x.dtype.kind == "c" else np.float64, copy=False)
+
+
+def promoted_for(ufunc: np.ufunc, inputs: Sequence[Value], **options: Any) -> list[Value]:
+    """`inputs` in the dtypes in which `ufunc` computes. `options` are `signature` and `casting`."""
+    inputs = list(map(as_operand, inputs))
+    kinds = [np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in inputs]
+    dtypes = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), **options)
+    return [
+        astype(x, dtype, copy=False) if hasattr(x, "dtype") else dtype.type(x)
+        for x, dtype in zip(inputs, dtypes, strict=False)
+    ]
 
 
 def copy(a: Value) -> Value:

@@ -1,7 +1,8 @@
-"""The rest of NumPy's real elementwise functions, and erf."""
+"""The rest of NumPy's elementwise functions, and erf."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,11 +12,13 @@ import numpy as np
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import as_array, as_operand
 from tinygrad_ko.core.types import Rule, Value
-from tinygrad_ko.ops import kernels
+from tinygrad_ko.ops.complex_numbers import from_parts
 from tinygrad_ko.ops.define import composite, elementwise
 from tinygrad_ko.ops.elementwise import (
     absolute,
+    as_double,
     as_float,
+    as_real,
     astype,
     chain,
     chain_either,
@@ -35,6 +38,7 @@ from tinygrad_ko.ops.elementwise import (
     not_equal,
     passes,
     power,
+    promoted_for,
     remainder,
     rint,
     sigmoid,
@@ -47,14 +51,13 @@ from tinygrad_ko.ops.elementwise import (
 )
 
 __all__ = [
-    "abs", "acos", "acosh", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
-    "arctanh", "around", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "clip", "conj",
-    "conjugate", "copysign", "cosh", "deg2rad", "degrees", "divmod", "erf", "exp2", "expit",
-    "expm1", "fabs", "fix", "float_power", "fmax", "fmin", "fmod", "heaviside", "hypot", "isclose",
-    "isfinite", "isinf", "isnan", "log10", "log1p", "log2", "logaddexp", "logaddexp2",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "mod", "nan_to_num", "pow",
-    "rad2deg", "radians", "real", "reciprocal", "round", "rsqrt", "signbit", "sinc", "sinh",
-    "square", "tan", "true_divide",
+    "abs", "acos", "acosh", "angle", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2",
+    "arctanh", "around", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "clip", "copysign",
+    "cosh", "deg2rad", "degrees", "divmod", "erf", "exp2", "expit", "expm1", "fabs", "fix",
+    "float_power", "fmax", "fmin", "fmod", "heaviside", "hypot", "isclose", "isfinite", "isinf",
+    "isnan", "log10", "log1p", "log2", "logaddexp", "logaddexp2", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "mod", "nan_to_num", "pow", "rad2deg", "radians", "reciprocal",
+    "round", "rsqrt", "signbit", "sinc", "sinh", "square", "tan", "true_divide",
 ]  # fmt: skip
 
 _LN2 = math.log(2)
@@ -65,8 +68,18 @@ def _slope(derivative: Callable[..., Value]) -> Rule:
     return lambda grad, out, *inputs: chain(grad, derivative(out, *inputs))
 
 
+def _typed_as(ufunc: np.ufunc) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Has the decorated function compute in the dtypes that `ufunc` would choose."""
+
+    def decorate(function: Callable[..., Value]) -> Callable[..., Value]:
+        return functools.wraps(function)(lambda *xs: function(*promoted_for(ufunc, xs)))
+
+    return decorate
+
+
 def _composite(kernel: Any, *rules: Rule) -> Callable[[Callable[..., Value]], Op]:
-    return composite(*rules, family=Family.ELEMENTWISE, kernel=kernel)
+    define = composite(*rules, family=Family.ELEMENTWISE, kernel=kernel)
+    return lambda body: define(body if kernel is None else _typed_as(kernel)(body))
 
 
 def _over(x: Value, radius: Value) -> Value:
@@ -129,7 +142,7 @@ def rsqrt(x: Value) -> Value:
 @_composite(np.exp2, _slope(lambda out, x: _LN2 * out))
 def exp2(x: Value) -> Value:
     """2 ** x."""
-    return power(2, as_float(x))
+    return power(2, x)
 
 
 def _gap(x: Value, y: Value) -> Value:
@@ -146,12 +159,13 @@ def logaddexp(x: Value, y: Value) -> Value:
     """log(exp(x) + exp(y)), without overflow."""
     peak = maximum(x, y)
     with np.errstate(invalid="ignore"):
-        return peak + log1p(exp(_gap(as_float(minimum(x, y)), peak)))
+        return peak + log1p(exp(_gap(minimum(x, y), peak)))
 
 
+@_typed_as(np.logaddexp2)
 def logaddexp2(x1: Value, x2: Value) -> Value:
     """log2(2 ** x1 + 2 ** x2), without overflow."""
-    return logaddexp(as_operand(x1) * _LN2, as_operand(x2) * _LN2) / _LN2
+    return logaddexp(x1 * _LN2, x2 * _LN2) / _LN2
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -182,7 +196,7 @@ _ERF_DENOMINATOR = (
 @_composite(None, _slope(lambda out, x: 2 / math.sqrt(math.pi) * exp(-(x * x))))
 def erf(x: Value) -> Value:
     """The error function, within 4 ulp. One formula covers all x, so nothing branches."""
-    x = as_float(x)
+    x = as_real(x, "erf")
     if x.dtype.itemsize < 4:
         return astype(erf(astype(x, np.float32)), x.dtype)
     if x.dtype.itemsize == 4:
@@ -192,9 +206,6 @@ def erf(x: Value) -> Value:
     squared = x * x
     ratio = _polynomial(squared, _ERF_NUMERATOR) / _polynomial(squared, _ERF_DENOMINATOR)
     return tanh(ratio * x + x)
-
-
-erf.kernel = kernels.in_blocks(erf.kernel)
 
 
 def _sinc_slope(out: Value, x: Value) -> Value:
@@ -220,7 +231,8 @@ def sinc(x: Value) -> Value:
     name="clip",
 )
 def clipped(x: Value, low: Value, high: Value) -> Value:
-    return minimum(maximum(x, low), high)
+    dtype = np.result_type(*[getattr(each, "dtype", each) for each in (x, low, high)])
+    return minimum(maximum(astype(x, dtype, copy=False), low), high)
 
 
 def clip(
@@ -231,6 +243,10 @@ def clip(
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if a.dtype.kind == "f":
         return clipped(a, -math.inf if low is None else low, math.inf if high is None else high)
+    if a.dtype.kind in "iu":  # a bound that the dtype cannot reach is no bound
+        limits = np.iinfo(a.dtype)
+        low = None if type(low) is int and low <= limits.min else low
+        high = None if type(high) is int and high >= limits.max else high
     if low is not None and high is not None:
         return clipped(a, low, high)
     return copy(a) if low is high else maximum(a, low) if high is None else minimum(a, high)
@@ -241,27 +257,27 @@ def round(a: Value, decimals: int = 0) -> Value:
     a, scale = as_array(a), 10.0 ** math.fabs(decimals)
     if decimals < 0:
         return astype(rint(a / scale) * scale, a.dtype, copy=False)
-    return copy(a) if a.dtype.kind != "f" else rint(a * scale) / scale if decimals else rint(a)
+    if a.dtype.kind not in "fc":
+        return copy(a)
+    return rint(a * scale) / scale if decimals else rint(a)
 
 
-def real(val: Value) -> Value:
-    """`val` itself, since all numbers here are real."""
-    return as_array(val)
-
-
-def conjugate(x: Value) -> Value:
-    """A copy of `x`, since all numbers here are real."""
-    return copy(x)
-
-
+@_typed_as(np.fabs)
 def fabs(x: Value) -> Value:
     """The absolute value, as a float."""
-    return absolute(as_float(x))
+    return absolute(x)
+
+
+def angle(z: Value, deg: bool = False) -> Value:
+    """The angle of `z` from the positive real axis. At 0, its gradient is 0."""
+    z = as_array(z)
+    radians = arctan2(z.imag if z.dtype.kind == "c" else 0, z.real)
+    return rad2deg(radians) if deg else radians
 
 
 def float_power(x1: Value, x2: Value) -> Value:
-    """x1 ** x2 in float64."""
-    return power(astype(x1, np.float64, copy=False), x2)
+    """x1 ** x2 in double precision."""
+    return power(as_double(x1), x2)
 
 
 def divmod(x1: Value, x2: Value) -> tuple[Value, Value]:
@@ -269,20 +285,23 @@ def divmod(x1: Value, x2: Value) -> tuple[Value, Value]:
     return floor_divide(x1, x2), remainder(x1, x2)
 
 
+@_typed_as(np.deg2rad)
 def deg2rad(x: Value) -> Value:
     """Degrees as radians."""
     return multiply(x, math.pi / 180)
 
 
+@_typed_as(np.rad2deg)
 def rad2deg(x: Value) -> Value:
     """Radians as degrees."""
     return multiply(x, 180 / math.pi)
 
 
+@_typed_as(np.heaviside)
 def heaviside(x1: Value, x2: Value) -> Value:
     """0 where x1 < 0, 1 where x1 > 0, and `x2` at 0."""
     step = maximum(sign(x1), 0)
-    return as_float(where(equal(x1, 0), x2, float(step) if type(x1) in (int, float) else step))
+    return where(equal(x1, 0), x2, step)
 
 
 def fmax(x1: Value, x2: Value) -> Value:
@@ -328,6 +347,10 @@ def nan_to_num(
 ) -> Value:
     """`x` with NaN and the infinities replaced, by default by 0 and the largest floats."""
     x = as_array(x)
+    if x.dtype.kind == "c":
+        return from_parts(
+            *[nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag)]
+        )
     if x.dtype.kind != "f":
         return copy(x)
     limits = np.finfo(x.dtype)
@@ -361,4 +384,4 @@ def logical_xor(x1: Value, x2: Value) -> Value:
 abs, mod, pow, true_divide, fix, around = absolute, remainder, power, divide, trunc, round
 asin, acos, atan, atan2 = arcsin, arccos, arctan, arctan2
 asinh, acosh, atanh = arcsinh, arccosh, arctanh
-radians, degrees, expit, conj = deg2rad, rad2deg, sigmoid, conjugate
+radians, degrees, expit = deg2rad, rad2deg, sigmoid

@@ -99,7 +99,7 @@ def _entry(item: Any) -> Any:
     if isinstance(item, np.integer):
         return int(item)
     array = as_array(item)
-    if array.dtype.kind == "f":
+    if array.dtype.kind in "fc":
         if array.size or isinstance(item, np.ndarray | Tensor):
             raise IndexError(f"An index must hold integers or booleans, not {array.dtype}.")
         return astype(array, np.int64)
@@ -221,7 +221,7 @@ def _fitted(value: Value, shape: Shape) -> Value:
 def _storable(x: Value, entries: Key, value: Value) -> Value:
     """`value` in the dtype of `x`; for a basic index, with no more axes than its place."""
     value = as_array(value)
-    if isinstance(value, Tensor) and value.requires_grad and x.dtype.kind != "f":
+    if isinstance(value, Tensor) and value.requires_grad and x.dtype.kind not in "fc":
         raise TypeError(
             f"Storing into a Tensor of {x.dtype} would lose the gradient. Make it float."
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +13,16 @@ from tinygrad_ko.core.types import Array, Shape
 
 #: Below this many elements, the extra calls of a detour cost more than it saves.
 SMALL = 1024
-_BLOCK = 1 << 15
+#: A sum of more terms than this loses digits in float32 if it takes them one after another.
+_LONG_SUM = 1024
 
 
 def has_nan(array: Array) -> bool:
     """One fast pass: argmax stops at a NaN, and a sum of squares is NaN only if an element is."""
     if 0 < array.size < 4096:
-        return math.isnan(array.item(array.argmax()))
+        return cmath.isnan(array.item(array.argmax()))
     flat = array if array.ndim == 1 else array.ravel("K")
-    return math.isnan(flat.dot(flat))
+    return cmath.isnan(flat.dot(flat))
 
 
 def chain_either(a: Any, b: Any) -> Any:
@@ -40,54 +42,36 @@ def where(condition: Any, x: Any, y: Any) -> Any:
     return (((chosen ^ other) * condition) ^ other).view(dtype)
 
 
-def relu(x: Any) -> Any:
-    """Against a number, `clip` is vectorised and `maximum` is not."""
-    large = type(x) is np.ndarray and x.size > 4 * SMALL and x.dtype.kind == "f"
-    return x.clip(0, math.inf) if large else np.maximum(x, 0)
-
-
 @np.errstate(over="ignore")
 def sigmoid(x: Any) -> Any:
     """Where the exponential overflows, the result is a right 0."""
     return np.reciprocal(np.exp(x * -1.0) + 1.0)
 
 
-def in_blocks(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """An elementwise `function` of many steps, run on one cache-sized piece at a time."""
-
-    def kernel(x: Any) -> Any:
-        if type(x) is not np.ndarray or x.size < 2 * _BLOCK or x.dtype.kind != "f":
-            return function(x)
-        flags = ["external_loop", "buffered"]
-        with np.nditer([x, None], flags, buffersize=_BLOCK) as pieces:  # type: ignore[arg-type]
-            for source, target in pieces:
-                target[...] = function(source)
-            return pieces.operands[1]
-
-    return kernel
-
-
 def reduction(ufunc: Any) -> Callable[..., Any]:
     """`ufunc.reduce`, which restarts its inner loop for every row, however short."""
 
     def kernel(x: Any, axis: Shape, keepdims: bool) -> Any:
-        if x.size < SMALL or not 0 < len(axis) < x.ndim:
-            return ufunc.reduce(x, axis, None, None, keepdims)
         if ufunc is np.add and x.dtype.char == "e":  # in float16, 2048 + 1 is 2048
             return x.sum(axis, np.float32, keepdims=keepdims).astype(x.dtype)
+        if x.size < SMALL or not axis or (len(axis) == x.ndim and x.flags.forc):
+            return ufunc.reduce(x, axis, None, None, keepdims)
         order = sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True)
         stored, count = x.transpose(order), math.prod([x.shape[i] for i in axis])
         leading, trailing = (
             stored.flags.c_contiguous and set(end) == set(axis)
             for end in (order[: len(axis)], order[-len(axis) :])
         )
-        by_product = ufunc is np.add and x.dtype.char in "fd"
+        by_product = ufunc is np.add and x.dtype.char in "fdFD"
         if by_product and trailing and count <= 256:  # longer rows need pairwise sums
             result = stored.reshape(-1, count) @ np.ones(count, x.dtype)
         elif by_product and leading and count < x.size:
-            result = np.ones(count, x.dtype) @ stored.reshape(count, -1)
+            result = _sum_of_rows(stored.reshape(count, -1))
         elif trailing and count <= 32:
             result = ufunc.reduce(stored.reshape(-1, count).T.copy())
+        elif by_product and x.dtype.char in "fF" and count > _LONG_SUM * _pairwise(x, order, axis):
+            wide = np.promote_types(x.dtype, np.float64)
+            return x.sum(axis, wide, keepdims=keepdims).astype(x.dtype)
         else:
             return ufunc.reduce(x, axis, None, None, keepdims)
         result = result.reshape([1 if i in axis else x.shape[i] for i in order])
@@ -95,6 +79,48 @@ def reduction(ufunc: Any) -> Callable[..., Any]:
         return result if keepdims else result.squeeze(axis)
 
     return kernel
+
+
+def _pairwise(x: Array, order: list[int], axis: Shape) -> int:
+    """How many neighbours in memory NumPy adds in pairs. It adds these runs one after another."""
+    run = 1
+    for i in reversed(order):
+        if x.shape[i] > 1 and (i not in axis or x.strides[i] != run * x.itemsize):
+            break
+        run *= x.shape[i]
+    return run
+
+
+def _sum_of_rows(rows: Array) -> Array:
+    """By products with ones, in stages that each add few terms."""
+    count, width = rows.shape
+    if count <= _LONG_SUM:
+        total: Array = np.ones(count, rows.dtype) @ rows
+        return total
+    whole = count - count % 64
+    parts = _sum_of_rows(rows[:whole].reshape(64, -1)).reshape(-1, width)
+    return _sum_of_rows(parts) + _sum_of_rows(rows[whole:])
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`. BLAS adds the terms of a long, thin product one after another, so that is split."""
+    length = a.shape[-1]
+    if length <= 8 * _LONG_SUM or a.dtype.char not in "fF":
+        product: Array = a @ b
+    elif a.ndim == 1:
+        product = matmul(a[None], b)[..., 0, :] if b.ndim > 1 else matmul(a[None], b)[0]
+    elif b.ndim == 1:
+        product = matmul(a, b[:, None])[..., 0]
+    elif min(a.shape[-2], b.shape[-1]) > 1 and a.shape[-2] * b.shape[-1] > 256:
+        product = a @ b
+    else:
+        runs = length // _LONG_SUM
+        whole = runs * _LONG_SUM
+        left = a[..., :whole].reshape(*a.shape[:-1], runs, _LONG_SUM).swapaxes(-2, -3)
+        parts = left @ b[..., :whole, :].reshape(*b.shape[:-2], runs, _LONG_SUM, b.shape[-1])
+        rest = a[..., whole:] @ b[..., whole:, :]
+        product = (parts.sum(-3, np.promote_types(rest.dtype, float)) + rest).astype(rest.dtype)
+    return product
 
 
 def accumulation(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -115,8 +141,17 @@ def accumulation(ufunc: np.ufunc) -> Callable[..., Any]:
     return kernel
 
 
+def scatter_dtype(dtype: np.dtype[Any], count: int, shape: Shape) -> np.dtype[Any]:
+    """The dtype in which to add `count` values into an array of `shape`."""
+    if dtype.kind in "fc" and count > _LONG_SUM * math.prod(shape):
+        return np.promote_types(dtype, np.float64)
+    return np.dtype(np.float32) if dtype.char == "e" else dtype
+
+
 def scatter_add(values: Array, *indices: Array, shape: Shape) -> Array:
     """`np.add.at`, which is quick only with one index into one axis."""
+    if (wide := scatter_dtype(values.dtype, values.size, shape)) != values.dtype:
+        return scatter_add(values.astype(wide), *indices, shape=shape).astype(values.dtype)
     out = np.zeros(shape, values.dtype)
     if values.size < SMALL // 2:
         np.add.at(out, indices, values)

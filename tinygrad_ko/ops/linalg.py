@@ -12,19 +12,25 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError as LinAlgError
 
-from tinygrad_ko.core.op import Family
+from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import as_array
 from tinygrad_ko.core.types import Shape, Value
-from tinygrad_ko.ops import decompositions, reductions
+from tinygrad_ko.ops import decompositions, matrices, products, reductions
+from tinygrad_ko.ops.complex_numbers import adjoint, squared_magnitude
 from tinygrad_ko.ops.contraction import matmul
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import absolute, as_float, chain, sign, sqrt, where
+from tinygrad_ko.ops.matrices import matrix_transpose
+from tinygrad_ko.ops.products import tensordot, vecdot
 from tinygrad_ko.ops.reductions import axes_of, reduced_shape, summed, with_kept_axes
 from tinygrad_ko.ops.shapes import broadcast, concatenate, moveaxis, reshape
 
 __all__ = [
-    "cholesky", "det", "eigh", "eigvalsh", "inv", "lstsq", "matrix_norm", "matrix_power",
-    "multi_dot", "norm", "pinv", "qr", "slogdet", "solve", "svd", "svdvals", "vector_norm",
+    "cho_factor", "cho_solve", "cholesky", "cond", "cross", "det", "diagonal", "eig", "eigh",
+    "eigvals", "eigvalsh", "expm", "inv", "lstsq", "matmul", "matrix_norm", "matrix_power",
+    "matrix_transpose", "multi_dot", "norm", "outer", "pinv", "qr", "slogdet", "solve",
+    "solve_triangular", "svd", "svdvals", "tensordot", "tensorinv", "tensorsolve", "trace",
+    "vecdot", "vector_norm",
 ]  # fmt: skip
 
 
@@ -34,6 +40,11 @@ class SlogdetResult(NamedTuple):
 
 
 class EighResult(NamedTuple):
+    eigenvalues: Value
+    eigenvectors: Value
+
+
+class EigResult(NamedTuple):
     eigenvalues: Value
     eigenvectors: Value
 
@@ -56,18 +67,55 @@ def _matrices(a: Value, square: bool = True) -> Value:
     return a
 
 
-def solve(a: Value, b: Value) -> Value:
-    """The x with `a @ x == b`. `b` is a vector only if it has exactly one axis."""
+def _solution(op: Op, a: Value, b: Value, **params: Any) -> Value:
     a, b = as_float(_matrices(a)), as_float(b)
     if b.ndim == 1:
-        return solve(a, b[:, None])[..., 0]
+        return _solution(op, a, b[:, None], **params)[..., 0]
     if b.ndim == 0 or b.shape[-2] != a.shape[-1]:
-        raise ValueError(f"solve of {a.shape} and {b.shape}: their numbers of rows must match.")
+        raise ValueError(f"{op.name} of {a.shape} and {b.shape}: their rows must match in number.")
     stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (
         x if x.shape[:-2] == stack else broadcast(x, shape=stack + x.shape[-2:]) for x in (a, b)
     )
-    return decompositions.solved(a, b)
+    return op(a, b, **params)
+
+
+def solve(a: Value, b: Value) -> Value:
+    """The x with `a @ x == b`. `b` is a vector only if it has exactly one axis."""
+    return _solution(decompositions.solved, a, b)
+
+
+def solve_triangular(
+    a: Value, b: Value, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
+) -> Value:
+    """SciPy's `solve` with one triangle of `a`; `trans` is "N", "T" or "C" for its adjoint."""
+    if trans not in (0, 1, 2, "N", "T", "C"):
+        raise ValueError(f'trans is "N", "T" or "C", or else 0, 1 or 2; not {trans!r}.')
+    a = _matrices(a)
+    if unit_diagonal:
+        a = where(np.eye(a.shape[-1], dtype=bool), 1, a)
+    if trans not in (0, "N"):
+        a, lower = a.mT if trans in (1, "T") else adjoint(a), not lower
+    return _solution(decompositions.substituted, a, b, lower=bool(lower))
+
+
+def cho_factor(a: Value, lower: bool = False) -> tuple[Value, bool]:
+    """SciPy's pair for `cho_solve`: a Cholesky factor, and whether it is the lower one."""
+    return cholesky(a, upper=not lower), lower
+
+
+def cho_solve(c_and_lower: tuple[Value, bool], b: Value) -> Value:
+    """SciPy's `solve` for a matrix that is given by its Cholesky factor, as `cho_factor` gives."""
+    (factor, lower), b = c_and_lower, as_array(b)
+    if b.ndim == 1:
+        return cho_solve(c_and_lower, b[:, None])[..., 0]
+    half = solve_triangular(factor, b, "N" if lower else "C", lower)
+    return solve_triangular(factor, half, "C" if lower else "N", lower)
+
+
+def expm(A: Value) -> Value:
+    """SciPy's matrix exponential."""
+    return decompositions.exponential(as_float(_matrices(A)))
 
 
 def inv(a: Value) -> Value:
@@ -75,8 +123,9 @@ def inv(a: Value) -> Value:
     return decompositions.inverted(_matrices(a))
 
 
-def pinv(a: Value, rcond: float = 1e-15) -> Value:
+def pinv(a: Value, rcond: float | None = None) -> Value:
     """The pseudo-inverse, differentiated at constant rank."""
+    rcond = 1e-15 if rcond is None else rcond
     return decompositions.pseudo_inverted(_matrices(a, square=False), rcond=float(rcond))
 
 
@@ -91,7 +140,7 @@ def lstsq(a: Value, b: Value, rcond: float | None = None) -> tuple[Value, Value,
     if rcond is None or rcond < 0:
         rcond = math.ulp(1.0) * (max(a.shape) if rcond is None else 1)
     x, sizes = pinv(a, rcond) @ b, svdvals(a)
-    residuals = reshape(((a @ x - b) ** 2).sum(0), -1)
+    residuals = reshape(squared_magnitude(a @ x - b).sum(0), -1)
     rank = reductions.sum(sizes > rcond * sizes[:1], dtype=np.int32)
     return x, residuals if a.shape[0] > a.shape[1] else residuals[:0], rank, sizes
 
@@ -103,12 +152,11 @@ def det(a: Value) -> Value:
 
 def slogdet(a: Value) -> SlogdetResult:
     """The sign of the determinant, and the logarithm of its absolute value."""
-    signs, logarithm = decompositions.log_determinant(_matrices(a))
-    return SlogdetResult(sign(signs), logarithm)
+    return SlogdetResult(*decompositions.log_determinant(_matrices(a)))
 
 
 def cholesky(a: Value, *, upper: bool = False) -> Value:
-    """The L with `L @ L.T == a`. Only one triangle is read, so only that one has a gradient."""
+    """The L with `L @ L.conj().T == a`. Only the triangle that is read has a gradient."""
     a = _matrices(a)
     return cholesky(a.mT).mT if upper else decompositions.cholesky_factor(a)
 
@@ -117,13 +165,22 @@ def eigh(a: Value, UPLO: str = "L") -> EighResult:
     """Ascending eigenvalues and eigenvectors. Only the triangle `UPLO` is read."""
     if UPLO.upper() not in ("L", "U"):
         raise ValueError(f"UPLO is 'L' or 'U', not {UPLO!r}.")
-    a = _matrices(a) if UPLO.upper() == "L" else _matrices(a).mT
-    return EighResult(*decompositions.eigensystem(a))
+    return EighResult(*decompositions.eigensystem(_matrices(a), UPLO=UPLO.upper()))
 
 
 def eigvalsh(a: Value, UPLO: str = "L") -> Value:
     """The eigenvalues of `eigh`."""
     return eigh(a, UPLO).eigenvalues
+
+
+def eig(a: Value) -> EigResult:
+    """The eigenvalues and eigenvectors of any matrix. They are complex even if NumPy's are not."""
+    return EigResult(*decompositions.general_eigensystem(as_float(_matrices(a))))
+
+
+def eigvals(a: Value) -> Value:
+    """The eigenvalues of `eig`."""
+    return eig(a).eigenvalues
 
 
 def svd(a: Value, full_matrices: bool = True, compute_uv: bool = True) -> Any:
@@ -145,7 +202,7 @@ def qr(a: Value) -> QRResult:
     if rows >= columns:
         return QRResult(*decompositions.qr_factors(a))
     q, r = qr(a[..., :rows])
-    return QRResult(q, concatenate([r, q.mT @ a[..., rows:]], -1))
+    return QRResult(q, concatenate([r, adjoint(q) @ a[..., rows:]], -1))
 
 
 def matrix_power(a: Value, n: int) -> Value:
@@ -170,7 +227,7 @@ def _norm_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -
 
 @composite(_norm_rule, family=Family.REDUCTION, name="norm")
 def euclidean_norm(x: Value, axis: Shape, keepdims: bool) -> Value:
-    return sqrt(summed(x * x, axis=axis, keepdims=keepdims))
+    return sqrt(summed(squared_magnitude(x), axis=axis, keepdims=keepdims))
 
 
 def vector_norm(x: Value, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Value:
@@ -181,7 +238,7 @@ def vector_norm(x: Value, *, axis: Any = None, keepdims: bool = False, ord: floa
     if ord == 2 or (ord == math.inf and x.size == 0):
         return euclidean_norm(x, axis=axes_of(x, axis), keepdims=bool(keepdims))
     if ord == 0:
-        return reductions.sum(absolute(sign(x)), axis, keepdims=keepdims)
+        return reductions.sum(sign(absolute(x)), axis, keepdims=keepdims)
     extremes = {math.inf: reductions.max, -math.inf: reductions.min, 1: reductions.sum}
     if ord in extremes:
         return extremes[ord](absolute(x), axis, keepdims=keepdims)
@@ -213,3 +270,52 @@ def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
         raise ValueError(f"A norm of order {ord!r} is over one or two axes, not {len(axes)}.")
     result = matrix_norm(moveaxis(x, axes, (-2, -1)), ord=ord)
     return reshape(result, reduced_shape(x, axes, keepdims)) if keepdims else result
+
+
+def cond(x: Value, p: Any = None) -> Value:
+    """The condition number in the matrix norm of order `p`; infinite where `x` is singular."""
+    if p in (None, 2, -2):
+        sizes = svdvals(x)
+        if p == -2:
+            return sizes[..., -1] / where(sizes[..., 0] == 0, math.inf, sizes[..., 0])
+        singular = sizes[..., -1] == 0
+        return where(singular, math.inf, sizes[..., 0] / where(singular, 1, sizes[..., -1]))
+    x = _matrices(x)
+    singular = slogdet(x).sign == 0
+    inverse = inv(where(singular[..., None, None], np.eye(x.shape[-1], dtype=bool), x))
+    return where(singular, math.inf, matrix_norm(x, ord=p) * matrix_norm(inverse, ord=p))
+
+
+def tensorinv(a: Value, ind: int = 2) -> Value:
+    """The inverse for `tensordot` over `ind` axes."""
+    a = as_array(a)
+    rows, columns = a.shape[:ind], a.shape[ind:]
+    return reshape(inv(reshape(a, (math.prod(rows), -1))), columns + rows)
+
+
+def tensorsolve(a: Value, b: Value) -> Value:
+    """The x with `tensordot(a, x, x.ndim) == b`."""
+    a, b = as_array(a), as_array(b)
+    return reshape(solve(reshape(a, (b.size, -1)), reshape(b, -1)), a.shape[b.ndim :])
+
+
+def diagonal(x: Value, *, offset: int = 0) -> Value:
+    """`tk.diagonal` of the last two axes."""
+    return matrices.diagonal(x, offset, -2, -1)
+
+
+def trace(x: Value, *, offset: int = 0, dtype: Any = None) -> Value:
+    """`tk.trace` of the last two axes."""
+    return matrices.trace(x, offset, -2, -1, dtype)
+
+
+def cross(x1: Value, x2: Value, *, axis: int = -1) -> Value:
+    """The cross product of the vectors of length 3 along `axis`."""
+    return products.cross(x1, x2, axis=axis)
+
+
+def outer(x1: Value, x2: Value) -> Value:
+    """`tk.outer` of two vectors."""
+    if np.ndim(x1) != 1 or np.ndim(x2) != 1:
+        raise ValueError(f"outer takes vectors, not shapes {np.shape(x1)} and {np.shape(x2)}.")
+    return products.outer(x1, x2)

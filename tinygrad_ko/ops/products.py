@@ -13,9 +13,10 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tinygrad_ko.core.op import Family
 from tinygrad_ko.core.tensor import as_array
-from tinygrad_ko.core.types import Shape, Value
+from tinygrad_ko.core.types import Array, Shape, Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.arranging import atleast_1d, flip, pad, unstack
+from tinygrad_ko.ops.complex_numbers import conjugate_if_complex
 from tinygrad_ko.ops.contraction import contract, matmul
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import astype, multiply
@@ -25,8 +26,8 @@ from tinygrad_ko.ops.shapes import moveaxis, ravel, reshape, squeeze, stack, tra
 from tinygrad_ko.ops.windows import windows
 
 __all__ = [
-    "convolve", "correlate", "cross", "dot", "einsum", "inner", "kron", "outer", "polyval",
-    "tensordot", "vander", "vdot", "vecdot",
+    "convolve", "correlate", "cross", "dot", "einsum", "inner", "kron", "matvec", "outer",
+    "tensordot", "vdot", "vecdot", "vecmat",
 ]  # fmt: skip
 
 _LABELS = string.ascii_uppercase + string.ascii_lowercase  # in the order of NumPy's integer labels
@@ -165,14 +166,25 @@ def outer(a: Value, b: Value) -> Value:
 
 
 def vdot(a: Value, b: Value) -> Value:
-    """The dot product of the flattened arrays."""
-    return matmul(ravel(a), ravel(b))
+    """The dot product of the flattened arrays, with `a` conjugated."""
+    return matmul(conjugate_if_complex(ravel(a)), ravel(b))
 
 
 def vecdot(x1: Value, x2: Value, *, axis: int = -1) -> Value:
-    """Dot products along `axis`, broadcast over the other axes."""
+    """Dot products along `axis`, with `x1` conjugated, broadcast over the other axes."""
+    x1 = conjugate_if_complex(x1)
     rows, columns = moveaxis(x1, axis, -1)[..., None, :], moveaxis(x2, axis, -1)[..., None]
     return squeeze(matmul(rows, columns), (-2, -1))
+
+
+def matvec(x1: Value, x2: Value) -> Value:
+    """Each matrix of a stack times each vector of a stack."""
+    return squeeze(matmul(x1, as_array(x2)[..., None]), -1)
+
+
+def vecmat(x1: Value, x2: Value) -> Value:
+    """Each vector of a stack, conjugated, times each matrix of a stack."""
+    return squeeze(matmul(conjugate_if_complex(x1)[..., None, :], x2), -2)
 
 
 def kron(a: Value, b: Value) -> Value:
@@ -187,34 +199,40 @@ def kron(a: Value, b: Value) -> Value:
     return reshape(blocks, [m * n for m, n in pairs])
 
 
-def cross(a: Value, b: Value, *, axis: int = -1) -> Value:
-    """The cross product of the vectors of length 3 along `axis`."""
-    u, v = unstack(a, axis), unstack(b, axis)
+def cross(
+    a: Value, b: Value, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Value:
+    """The cross product of vectors of length 3. `axis` stands for all three of the other axes."""
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    u, v = unstack(a, axisa), unstack(b, axisb)
     if len(u) != 3 or len(v) != 3:
         raise ValueError(f"cross needs vectors of length 3, not of {len(u)} and {len(v)}.")
-    return stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], axis)
+    return stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], axisc)
 
 
 def _shifts(x: Value, length: int) -> Value:
     return windows(x, size=(length,), stride=(1,), dilation=(1,))
 
 
+def _correlate(a: Array, v: Array) -> Array:
+    return np.correlate(a, v.conj())  # NumPy conjugates it back
+
+
 def _signal_rule(grad: Value, out: Value, a: Value, v: Value) -> Value:
     grad, v = pad(grad, len(v) - 1), flip(v)
-    if type(grad) is type(v) is np.ndarray and not has_nan(result := np.correlate(grad, v)):
+    if type(grad) is type(v) is np.ndarray and not has_nan(result := _correlate(grad, v)):
         return result
     return contract(_shifts(grad, len(v)), v, spec="ij,j->i", zero_wins=True)
 
 
 def _filter_rule(grad: Value, out: Value, a: Value, v: Value) -> Value:
-    if type(grad) is type(a) is np.ndarray and not has_nan(result := np.correlate(a, grad)):
+    if type(grad) is type(a) is np.ndarray and not has_nan(result := _correlate(a, grad)):
         return result
     return contract(grad, _shifts(a, len(v)), spec="i,ij->j", zero_wins=True)
 
 
-@composite(
-    _signal_rule, _filter_rule, family=Family.BILINEAR, kernel=np.correlate, name="correlate"
-)
+@composite(_signal_rule, _filter_rule, family=Family.BILINEAR, kernel=_correlate, name="correlate")
 def correlated(a: Value, v: Value) -> Value:
     """The dot product of `v` with each window of `a`. The kernel never stores the windows."""
     return matmul(_shifts(a, len(v)), v)
@@ -235,20 +253,5 @@ def convolve(a: Value, v: Value, mode: str = "full") -> Value:
 
 def correlate(a: Value, v: Value, mode: str = "valid") -> Value:
     """The cross-correlation of two vectors."""
-    a, v = atleast_1d(a, v)
+    a, v = atleast_1d(a, conjugate_if_complex(v))
     return convolve(a, flip(v), mode) if len(a) >= len(v) else flip(convolve(v, flip(a), mode))
-
-
-def polyval(p: Value, x: Value) -> Value:
-    """The polynomial with the coefficients `p`, highest power first, at `x`."""
-    x = as_array(x)
-    return functools.reduce(lambda y, c: y * x + c, as_array(p), np.zeros(x.shape, x.dtype))
-
-
-def vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:
-    """The matrix whose columns are the first `N` powers of the vector `x`, highest first."""
-    x = as_array(x)
-    if x.ndim != 1:
-        raise ValueError(f"vander takes a vector, not an array of shape {x.shape}.")
-    powers = np.arange(len(x) if N is None else N)
-    return x[:, None] ** (powers if increasing else powers[::-1])

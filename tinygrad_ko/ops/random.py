@@ -10,7 +10,7 @@ import math
 import operator
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ from tinygrad_ko.core.modes import current_mode
 from tinygrad_ko.core.op import Family
 from tinygrad_ko.core.tensor import Tensor, as_array, as_operand, as_tensor
 from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.ops.complex_numbers import from_parts
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import (
     add,
@@ -189,9 +190,15 @@ def _checked(parameter: Value, holds: Value, message: str) -> Value:
     return checked if isinstance(parameter, Tensor) else parameter  # a number stays weakly typed
 
 
+def _complex_draw(draw: Callable[..., Tensor], size: Any, dtype: np.dtype[Any]) -> Tensor:
+    return from_parts(draw(size, np.finfo(dtype).dtype), draw(size, np.finfo(dtype).dtype))
+
+
 def random(size: Any = None, dtype: Any = None) -> Tensor:
     """Floats drawn uniformly from [0, 1)."""
     dtype = np.dtype(dtype)
+    if dtype.kind == "c":
+        return _complex_draw(random, size, dtype)
     if dtype.kind != "f":
         raise TypeError(f"This draw gives floats, not {dtype}. For integers, use tk.randint.")
     wide = dtype.itemsize > 4
@@ -203,6 +210,8 @@ def random(size: Any = None, dtype: Any = None) -> Tensor:
 
 def standard_normal(size: Any = None, dtype: DTypeLike | None = None) -> Tensor:
     """Normal draws of mean 0 and variance 1, by the Box-Muller transform."""
+    if np.dtype(dtype).kind == "c":
+        return _complex_draw(standard_normal, size, np.dtype(dtype)) * math.sqrt(0.5)
     radius = sqrt(-2 * log(1 - random(size, dtype)))
     return radius * cos(2 * math.pi * random(size, dtype))
 

@@ -18,8 +18,8 @@ from tinygrad_ko.ops.elementwise import as_float, astype, chain, where
 from tinygrad_ko.ops.shapes import broadcast, concatenated, cut, reshape, reshaped
 
 __all__ = [
-    "all", "amax", "amin", "any", "argmax", "argmin", "cumprod", "cumsum", "max", "mean", "min",
-    "prod", "sum",
+    "all", "amax", "amin", "any", "argmax", "argmin", "cumprod", "cumsum", "cumulative_prod",
+    "cumulative_sum", "max", "mean", "min", "prod", "sum",
 ]  # fmt: skip
 
 
@@ -56,7 +56,7 @@ def _share_among_ties(grad: Value, out: Value, x: Value, axis: Shape, keepdims: 
 
 
 def _reduction(name: str, ufunc: np.ufunc, *rules: Any) -> Op:
-    return primitive(name, kernels.reduction(ufunc), Family.REDUCTION, rules)
+    return primitive(name, kernels.reduction(ufunc), Family.REDUCTION, rules, is_holomorphic=True)
 
 
 def _reversed(x: Value, axis: int) -> Value:
@@ -121,7 +121,11 @@ running_sum: Op = primitive(
     (lambda grad, out, x, axis: _reversed(running_sum(_reversed(grad, axis), axis=axis), axis),),
 )
 running_product: Op = primitive(
-    "cumprod", kernels.accumulation(np.multiply), Family.GENERAL, (_cumprod_rule,)
+    "cumprod",
+    kernels.accumulation(np.multiply),
+    Family.GENERAL,
+    (_cumprod_rule,),
+    is_holomorphic=True,
 )
 
 
@@ -246,6 +250,32 @@ def cumsum(a: Value, axis: int | None = None, dtype: DTypeLike | None = None) ->
 def cumprod(a: Value, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
     """Running products along `axis`. Their derivatives, of any order, are right at zeros."""
     return _accumulate(running_product, a, axis, dtype)
+
+
+def _cumulative(op: Op, x: Value, axis: int | None, dtype: Any, include_initial: bool) -> Value:
+    x = as_array(x)
+    if axis is None and x.ndim > 1:
+        raise ValueError(f"An array of shape {x.shape} needs an axis to accumulate along.")
+    result = _accumulate(op, x, axis, dtype)
+    if not include_initial:
+        return result
+    axis = normalize_axis_index(axis or 0, result.ndim)
+    initial = np.full(reduced_shape(result, (axis,), True), op is running_product, result.dtype)
+    return concatenated(initial, result, axis=axis)
+
+
+def cumulative_sum(
+    x: Value, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Value:
+    """`cumsum`, which with `include_initial` starts with 0."""
+    return _cumulative(running_sum, x, axis, dtype, include_initial)
+
+
+def cumulative_prod(
+    x: Value, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Value:
+    """`cumprod`, which with `include_initial` starts with 1."""
+    return _cumulative(running_product, x, axis, dtype, include_initial)
 
 
 amax, amin = max, min

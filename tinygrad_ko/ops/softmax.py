@@ -9,8 +9,7 @@ import numpy as np
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.ops.define import composite
-from tinygrad_ko.ops.elementwise import as_float, chain, chain_either, exp, log, maximum, where
-from tinygrad_ko.ops.kernels import SMALL
+from tinygrad_ko.ops.elementwise import as_real, chain, chain_either, exp, log, maximum, where
 from tinygrad_ko.ops.reductions import axes_of, largest, reduced_shape, summed, with_kept_axes
 
 __all__ = ["log_softmax", "logsumexp", "softmax"]
@@ -47,17 +46,7 @@ def _softmax(x: Value, axis: Shape) -> Value:
     return weights * (1 / _total(weights, axis))
 
 
-def _softmax_kernel(x: Any, axis: Shape) -> Any:
-    """The shift costs more than all the rest, and values of ordinary size do not need it."""
-    if x.size > SMALL and x.dtype.char in "fd" and x.max() < 60:
-        weights = np.exp(x)
-        totals = summed(weights, axis=axis, keepdims=True)
-        if totals.min() > 1e-3:
-            return np.divide(weights, totals, out=weights)
-    return _softmax(x, axis)
-
-
-softmax_op: Op = composite(_softmax_rule, kernel=_softmax_kernel)(_softmax)
+softmax_op: Op = composite(_softmax_rule)(_softmax)
 
 
 @composite(_log_softmax_rule, name="log_softmax")
@@ -76,17 +65,17 @@ def logsumexp_op(x: Value, axis: Shape, keepdims: bool) -> Value:
 
 def softmax(x: Value, axis: Any = -1) -> Value:
     """exp(x), scaled to sum to 1 over `axis`."""
-    x = as_float(x)
+    x = as_real(x, "softmax")
     return softmax_op(x, axis=axes_of(x, axis))
 
 
 def log_softmax(x: Value, axis: Any = -1) -> Value:
     """log(softmax(x)), without the loss of small probabilities."""
-    x = as_float(x)
+    x = as_real(x, "log_softmax")
     return log_softmax_op(x, axis=axes_of(x, axis))
 
 
 def logsumexp(x: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     """log(sum(exp(x))) over `axis`, without overflow."""
-    x = as_float(x)
+    x = as_real(x, "logsumexp")
     return logsumexp_op(x, axis=axes_of(x, axis), keepdims=bool(keepdims))

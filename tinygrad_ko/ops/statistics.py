@@ -13,19 +13,25 @@ from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import as_array
 from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.ops import kernels, reductions
+from tinygrad_ko.ops.complex_numbers import adjoint, squared_magnitude
 from tinygrad_ko.ops.define import composite, primitive
 from tinygrad_ko.ops.elementwise import (
+    as_double,
     as_float,
+    as_real,
     astype,
+    ceil,
     chain,
     copy,
+    floor,
+    maximum,
     require,
     sqrt,
     stop_gradient,
     where,
 )
 from tinygrad_ko.ops.functions import clip, isnan
-from tinygrad_ko.ops.indexing import key_along_axis, scatter_add, take
+from tinygrad_ko.ops.indexing import key_along_axis, scatter_add, take_along_axis
 from tinygrad_ko.ops.matrices import diagonal
 from tinygrad_ko.ops.reductions import (
     averaged,
@@ -36,6 +42,7 @@ from tinygrad_ko.ops.reductions import (
     with_kept_axes,
 )
 from tinygrad_ko.ops.shapes import (
+    as_shape,
     broadcast,
     concatenate,
     moveaxis,
@@ -46,8 +53,8 @@ from tinygrad_ko.ops.shapes import (
 )
 
 __all__ = [
-    "argsort", "average", "corrcoef", "count_nonzero", "cov", "median", "nanmax", "nanmean",
-    "nanmin", "nanstd", "nansum", "nanvar", "percentile", "ptp", "quantile", "sort", "std", "var",
+    "argpartition", "argsort", "average", "corrcoef", "count_nonzero", "cov", "median", "partition",
+    "percentile", "ptp", "quantile", "sort", "std", "var",
 ]  # fmt: skip
 
 
@@ -72,7 +79,9 @@ def _std_rule(grad: Value, out: Value, x: Value, **params: Any) -> Value:
 @composite(_var_rule, family=Family.REDUCTION, name="var")
 def variance(x: Value, axis: Shape, keepdims: bool, ddof: float) -> Value:
     centred = _centred(x, axis)
-    return summed(centred * centred, axis=axis, keepdims=keepdims) / _freedom(x, axis, ddof)
+    return summed(squared_magnitude(centred), axis=axis, keepdims=keepdims) / _freedom(
+        x, axis, ddof
+    )
 
 
 @composite(_std_rule, family=Family.REDUCTION, name="std")
@@ -84,7 +93,7 @@ def _spread(op: Op, a: Value, axis: Any, dtype: Any, ddof: float, keepdims: bool
     a = as_float(a if dtype is None else astype(a, dtype, copy=False))
     wide = astype(a, np.promote_types(a.dtype, np.float32), copy=False)
     result = op(wide, axis=axes_of(a, axis), keepdims=bool(keepdims), ddof=float(ddof))
-    return astype(result, a.dtype, copy=False)
+    return astype(result, np.finfo(a.dtype).dtype, copy=False) if wide is not a else result
 
 
 def var(
@@ -146,10 +155,10 @@ def cov(
     m: Value, y: Value = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None
 ) -> Value:
     """The covariance matrix of the rows of `m` and `y`, or without `rowvar` of their columns."""
-    parts = [astype(part, np.float64) for part in (m, y) if part is not None]
+    parts = [as_double(part) for part in (m, y) if part is not None]
     rows = concatenate([x[None] if x.ndim == 1 else x if rowvar else x.T for x in parts])
     centred = _centred(rows, (1,))
-    product = centred @ centred.T / _freedom(rows, (1,), 1 - bias if ddof is None else ddof)
+    product = centred @ adjoint(centred) / _freedom(rows, (1,), 1 - bias if ddof is None else ddof)
     return product.reshape(()) if len(rows) == 1 else product
 
 
@@ -158,9 +167,9 @@ def corrcoef(x: Value, y: Value = None, rowvar: bool = True) -> Value:
     covariance = cov(x, y, rowvar)
     if covariance.ndim == 0:
         return covariance / covariance
-    scales = sqrt(diagonal(covariance))
+    scales = sqrt(diagonal(covariance).real)
     exact = covariance / scales[:, None] / scales
-    return exact + stop_gradient(clip(exact, -1, 1) - exact)  # it clips only rounding errors
+    return exact + stop_gradient(clip(exact.real, -1, 1) - exact.real)  # only rounding errors
 
 
 def ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
@@ -171,49 +180,6 @@ def ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
 def count_nonzero(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     """How many elements are not zero."""
     return reductions.sum(astype(a, bool, copy=False), axis, keepdims=keepdims)
-
-
-def nansum(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    """`sum`, leaving out NaN."""
-    return reductions.sum(where(isnan(a), 0, a), axis, keepdims=keepdims)
-
-
-def nanmean(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    """`mean`, leaving out NaN."""
-    total = nansum(as_float(a), axis, keepdims=keepdims)
-    return total / reductions.sum(~isnan(a), axis, total.dtype, keepdims=keepdims)
-
-
-def nanvar(a: Value, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
-    """`var`, leaving out NaN."""
-    a = as_float(a)
-    centred = where(isnan(a), 0, a - nanmean(a, axis, keepdims=True))
-    count = reductions.sum(~isnan(a), axis, a.dtype, keepdims=keepdims)
-    freedom = where(count > ddof, count - ddof, math.nan)
-    return reductions.sum(centred * centred, axis, keepdims=keepdims) / freedom
-
-
-def nanstd(a: Value, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
-    """`std`, leaving out NaN."""
-    squared = nanvar(a, axis, ddof=ddof, keepdims=keepdims)
-    return where(squared == 0, 0, sqrt(squared))
-
-
-def _nan_extreme(extreme: Any, loser: float, a: Value, axis: Any, keepdims: bool) -> Value:
-    if (a := as_array(a)).dtype.kind != "f":
-        return extreme(a, axis, keepdims=keepdims)
-    result = extreme(where(isnan(a), loser, a), axis, keepdims=keepdims)
-    return where(reductions.all(isnan(a), axis, keepdims=keepdims), math.nan, result)
-
-
-def nanmax(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    """`max`, leaving out NaN."""
-    return _nan_extreme(reductions.max, -math.inf, a, axis, keepdims)
-
-
-def nanmin(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    """`min`, leaving out NaN."""
-    return _nan_extreme(reductions.min, math.inf, a, axis, keepdims)
 
 
 def _unsort(grad: Value, out: Value, x: Value, axis: int) -> Value:
@@ -239,9 +205,31 @@ def sort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = Non
     return ordered(a, axis=normalize_axis_index(axis or 0, a.ndim))
 
 
+def _check_ranks(a: Value, kth: Any, axis: int | None) -> None:
+    length = np.size(a, axis)
+    if length and not all(-length <= k < length for k in as_shape(kth)):
+        raise ValueError(f"kth is {kth}, but there are {length} elements to partition.")
+
+
+def partition(a: Value, kth: Any, axis: int | None = -1) -> Value:
+    """`a` with its `kth` smallest elements in their sorted places. It sorts the others too."""
+    _check_ranks(a, kth, axis)
+    return sort(a, axis)
+
+
+def argpartition(a: Value, kth: Any, axis: int | None = -1) -> Value:
+    """The indices of the elements that `partition` gives."""
+    _check_ranks(a, kth, axis)
+    return argsort(a, axis)
+
+
 def quantile(a: Value, q: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
     """The `q`-th quantiles over `axis`, interpolated linearly. `q` is constant, in [0, 1]."""
-    a, fractions = as_float(a), np.asarray(q, float)
+    return quantiles(as_real(a, "quantile"), q, axis, keepdims, skips_nan=False)
+
+
+def quantiles(a: Value, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> Value:
+    fractions = np.asarray(q, float)
     if not ((fractions >= 0) & (fractions <= 1)).all():
         raise ValueError(f"Quantiles must lie in [0, 1], not at {q}.")
     axes = axes_of(a, axis)
@@ -251,11 +239,15 @@ def quantile(a: Value, q: Any, axis: Any = None, *, keepdims: bool = False) -> V
             fractions.shape + shape, a.dtype
         )
     rows = reshaped(moveaxis(a, axes, range(-len(axes), 0)), shape=(math.prod(shape), count))
-    rows, places = sort(rows), fractions.ravel() * (count - 1)
-    below, above = (take(rows, rank(places).astype(int), 1) for rank in (np.floor, np.ceil))
+    rows = sort(rows)  # NaN sorts last
+    last = (
+        maximum(summed(~isnan(rows), axis=(1,), keepdims=True) - 1, 0) if skips_nan else count - 1
+    )
+    places = fractions.reshape(1, -1) * last
+    below, above = (take_along_axis(rows, rank(places).astype(int), 1) for rank in (floor, ceil))
     share = (places % 1).astype(a.dtype)
     result = chain(1 - share, below) + chain(share, above)
-    spoilt = isnan(rows[:, -1:])  # NaN sorts last
+    spoilt = isnan(below if skips_nan else rows[:, -1:])
     return reshaped(where(spoilt, math.nan, result).T, shape=fractions.shape + shape)
 
 

@@ -48,7 +48,7 @@ def _cycled(values: Value, shape: Shape) -> Value:
 def copyto(dst: Value, src: Value, casting: Any = "same_kind", where: Value = True) -> None:
     """Write `src`, broadcast, into `dst` where `where` holds."""
     src = as_operand(src)
-    dtype = np.result_type(dst.dtype, src) if isinstance(src, int | float) else src.dtype
+    dtype = src.dtype if hasattr(src, "dtype") else np.result_type(dst.dtype, src)
     if not np.can_cast(dtype, dst.dtype, casting):
         raise TypeError(f"Cannot store {dtype} values as {dst.dtype} without loss.")
     filled = with_item(dst, ..., src)

@@ -68,7 +68,8 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     """The cross product along `dim`, by default along the first axis of length 3."""
     if dim is None:
         dim = input.shape.index(3) if 3 in input.shape else -1
-    return ops.cross(*ops.broadcast_arrays(input, other), axis=dim)
+    first, second = ops.broadcast_arrays(input, other)
+    return ops.cross(first, second, axis=dim)
 
 
 def trace(input: Tensor) -> Tensor:

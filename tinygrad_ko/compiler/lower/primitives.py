@@ -14,6 +14,7 @@ from tinygrad_ko.compiler.ir import BOOL, INDEX, Buffer, DType, Statement, View
 from tinygrad_ko.compiler.lower.assemble import Assembler
 from tinygrad_ko.compiler.lower.attention import AttentionLowering
 from tinygrad_ko.compiler.lower.build import Builder
+from tinygrad_ko.compiler.lower.complex_split import without_complex
 from tinygrad_ko.compiler.lower.contraction import lower_contraction
 from tinygrad_ko.compiler.lower.contraction_costs import Problem
 from tinygrad_ko.compiler.lower.loops import LOOPS
@@ -24,6 +25,7 @@ from tinygrad_ko.core.types import Shape
 from tinygrad_ko.ops.attention import attention_gradients
 from tinygrad_ko.ops.contraction import contract, parse
 from tinygrad_ko.ops.elementwise import identity
+from tinygrad_ko.ops.kernels import scatter_dtype
 from tinygrad_ko.program.ir import Equation, Program, Var, needed_for
 
 #: Ops on constants are run once, while compiling, up to this many elements.
@@ -46,6 +48,7 @@ class _Unsupported(Exception):
 
 def lower(program: Program, target: Target, threads: int) -> Lowered:
     """Statements that fill the external buffers: first the inputs, then the outputs."""
+    program = without_complex(program)
     views = {
         var: View.of(Buffer(var.dtype, math.prod(var.shape), external=position), var.shape)
         for position, var in enumerate(program.inputs)
@@ -359,7 +362,8 @@ class Lowering(Builder):
     def _lower_scatter_add(
         self, equation: Equation, values: View, *indices: Any, shape: Shape
     ) -> View:
-        return self._scatter("add", values, indices, shape, 0)
+        wide = self.cast(values, scatter_dtype(values.dtype, values.size, shape))
+        return self.cast(self._scatter("add", wide, indices, shape, 0), values.dtype)
 
     def _lower_last_writer(self, equation: Equation, *indices: View, shape: Shape) -> View:
         places = np.broadcast_shapes(*(index.shape for index in indices))

@@ -76,7 +76,7 @@ class Workspace:
             memory: Any = (c_char * buffer.nbytes).from_address(address)
             return view.over(np.frombuffer(memory, buffer.dtype))
         if buffer.external is not None:
-            return view.over(arrays[buffer.external].reshape(-1))
+            return view.over(arrays[buffer.external].reshape(-1).view(buffer.dtype))
         if buffer.constant is not None:
             return view.over(buffer.constant)
         start = self._executable.plan.memory.shared[buffer]

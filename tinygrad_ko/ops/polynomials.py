@@ -1,0 +1,47 @@
+"""Polynomials, as vectors of their coefficients with the highest power first."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from tinygrad_ko.core.tensor import as_array
+from tinygrad_ko.core.types import Value
+from tinygrad_ko.ops.elementwise import as_double, where
+from tinygrad_ko.ops.linalg import lstsq, vector_norm
+
+__all__ = ["polyfit", "polyval", "vander"]
+
+
+def polyval(p: Value, x: Value) -> Value:
+    """The polynomial with the coefficients `p`, highest power first, at `x`."""
+    x = as_array(x)
+    return functools.reduce(lambda y, c: y * x + c, as_array(p), np.zeros(x.shape, x.dtype))
+
+
+def vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:
+    """The matrix whose columns are the first `N` powers of the vector `x`, highest first."""
+    x = as_array(x)
+    if x.ndim != 1:
+        raise ValueError(f"vander takes a vector, not an array of shape {x.shape}.")
+    powers = np.arange(len(x) if N is None else N)
+    return x[:, None] ** (powers if increasing else powers[::-1])
+
+
+def polyfit(x: Value, y: Value, deg: int, rcond: float | None = None, *, w: Value = None) -> Value:
+    """The polynomial of degree `deg` that fits `y` at `x` by least squares, with weights `w`."""
+    x, y = as_double(x), as_double(y)
+    if deg < 0 or x.ndim != 1 or not x.size or y.ndim not in (1, 2) or len(y) != len(x):
+        raise ValueError(
+            "polyfit takes a vector x, as many rows of y and a degree of at least 0, "
+            f"not shapes {x.shape} and {y.shape} with {deg}."
+        )
+    powers = vander(x, int(deg) + 1)
+    if w is not None:
+        powers, y = (powers.T * w).T, (y.T * w).T
+    scales = vector_norm(powers, axis=0)  # columns of one size make a better-conditioned matrix
+    scales = where(scales == 0, 1, scales)
+    solution = lstsq(powers / scales, y, len(x) * math.ulp(1.0) if rcond is None else rcond)[0]
+    return (solution.T / scales).T
