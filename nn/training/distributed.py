@@ -19,7 +19,7 @@ def _sum_over_ranks(flat: Array, flags: int) -> Array:
     if tk.is_tracing():  # one rank may trace while the others do not, and the result is unused
         return flat.copy()
     total = world().sum(flat)
-    if (total[-flags:] != flat[-flags:] * world().size).any():
+    if flags and (total[-flags:] != flat[-flags:] * world().size).any():
         raise RuntimeError("A parameter has a gradient on some ranks only. Use it on all or none.")
     return total
 
@@ -28,11 +28,35 @@ def _sum_over_ranks(flat: Array, flags: int) -> Array:
 all_reduce = tk.Op("all_reduce", _sum_over_ranks, tk.Family.GENERAL)
 
 
+def joined(output: Any, places: Tensor, rows: int) -> Any:
+    """The model's output for all `rows`, from each rank's for its own, which are at `places`.
+
+    Each rank then computes the whole loss, and the ranks' gradients are averaged. So the gradient
+    of our own rows, which no other rank has, counts `size` times.
+    """
+
+    def join(own: Any) -> Any:
+        if not isinstance(own, Tensor):
+            return own
+        dtype = own.dtype if own.dtype.itemsize > 2 else np.dtype(np.float32)
+        spread = tk.zeros((rows, *own.shape[1:]), dtype)
+        spread[places] = own.astype(dtype, copy=False)
+        values = spread.detach()
+        whole = all_reduce(values, flags=0)
+        if own.requires_grad:
+            whole = whole + tk.where(tk.isfinite(values), (spread - values) * world().size, 0)
+        return whole.astype(own.dtype, copy=False)
+
+    return output if len(places) == rows else tk.trees.map_leaves(join, output)
+
+
 class Sharder:
     """Cuts this rank's rows out of batches, and keeps their weight where `tk.live` can read it."""
 
     def __init__(self, loss: Measure | None) -> None:
         self._loss = loss
+        #: Whether a batch stays whole, with the numbers of this rank's rows as its last array.
+        self.joins_outputs = False
         #: Of the last batch: our factor in its loss, the rows that we count for, and all its rows.
         self.weights = {"share": 1 / world().size, "own_rows": 0.0, "rows": 0.0}
 
@@ -41,9 +65,13 @@ class Sharder:
         start, stop = rows * rank // size, rows * (rank + 1) // size
         if rows < 2 * size:  # too few for a mean or a variance on every rank: all do them all
             start, stop, share, own_rows = 0, rows, 1 / size, rows / size
+        elif self.joins_outputs:
+            share, own_rows = 1 / size, rows / size
         else:
             share, own_rows = self._share(batch[-1], start, stop), float(stop - start)
         self.weights.update(share=share, own_rows=own_rows, rows=float(rows))
+        if self.joins_outputs:
+            return (*(part[:] for part in batch), np.arange(start, stop))
         return tuple(part[start:stop] for part in batch)
 
     def _share(self, target: Value, start: int, stop: int) -> float:

@@ -22,7 +22,7 @@ from nn.training.evaluation import Evaluator
 from nn.training.files import PathLike, remove_partials
 from nn.training.forms import Form, form_of
 from nn.training.history import History
-from nn.training.losses import default_loss
+from nn.training.losses import default_loss, needs_all_rows
 from nn.training.measures import Measure, default_metrics
 from nn.training.mpi import World, world
 from nn.training.objective import Objective, in_mode
@@ -137,6 +137,7 @@ def fit(
             ranks.broadcast([*model.parameters(), *model.buffers()])
             optimizer = DistributedOptimizer(optimizer, clip_norm=clip_norm, loss=loss)
             sharder = optimizer.sharder
+            sharder.joins_outputs = needs_all_rows(loss, model, source)
 
         stepwise = scheduler if _steps_each_batch(scheduler, schedule_every) else None
         objective = Objective(model, source.form, loss, metrics, sharder)

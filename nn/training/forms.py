@@ -35,7 +35,10 @@ class Form(NamedTuple):
     def call(self, model: Module, parts: Sequence[Any]) -> tuple[Any, Any]:
         """The model's output, and the targets."""
         args, kwargs = [_filled(x, parts) for x in self.args], _filled(self.kwargs, parts)
-        return model(*args, **kwargs), _filled(self.target, parts)
+        return model(*args, **kwargs), self.targets(parts)
+
+    def targets(self, parts: Sequence[Any]) -> Any:
+        return _filled(self.target, parts)
 
     def first_input(self, parts: Sequence[Any]) -> Any:
         return _filled([*self.args, *self.kwargs.values()][0], parts)

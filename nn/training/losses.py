@@ -11,7 +11,7 @@ import tinygrad_ko as tk
 from nn import functional as F
 from nn.module import Module
 from nn.training.batches import Source
-from nn.training.measures import Measure
+from nn.training.measures import Measure, is_ours
 from nn.training.objective import in_mode
 from tinygrad_ko import Array, Tensor, Value
 
@@ -25,16 +25,33 @@ def own_loss(output: Any, target: Value = None) -> Any:
     return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
 
 
-def default_loss(model: Module, source: Source) -> Measure:
-    """The model's own; cross-entropy for labels and one-hot rows; else the mean squared error."""
-    parts = [Tensor(part) for part in source.sample()]
+def _try_out(model: Module, source: Source, rows: slice = slice(None)) -> tuple[Any, Any]:
+    """The output and the targets of a sample, without a trace in the model or the random stream."""
+    parts = [Tensor(part[rows]) for part in source.sample()]
     with (
         tk.random.fork_rng(),
         tk.no_grad(),
         in_mode(model, training=False),
         np.errstate(all="ignore"),
     ):
-        output, target = source.form.call(model, parts)
+        return source.form.call(model, parts)
+
+
+def needs_all_rows(loss: Measure, model: Module, source: Source) -> bool:
+    """Whether ranks should join their outputs: the loss may be no mean over rows, and they can."""
+    if is_ours(loss) or loss is _column_mse:
+        return False
+    count = len(source.sample()[0])
+    for rows in {count, max(count - 1, 1)}:  # two sizes, as another axis may be as long as one
+        leaves = tk.trees.flatten(_try_out(model, source, slice(rows))[0], skip_none=True)[0]
+        if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,) for leaf in leaves):
+            return False
+    return True
+
+
+def default_loss(model: Module, source: Source) -> Measure:
+    """The model's own; cross-entropy for labels and one-hot rows; else the mean squared error."""
+    output, target = _try_out(model, source)
     if isinstance(loss := own_loss(output), Tensor) and not loss.ndim:
         return own_loss
     if target is None:

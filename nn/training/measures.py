@@ -9,6 +9,7 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn import functional as F
+from nn import layers
 from nn.layers import CrossEntropyLoss, NLLLoss
 from tinygrad_ko import Value
 
@@ -41,6 +42,12 @@ def is_over_classes(loss: Measure | None) -> bool:
     """Whether `loss` is one of ours that take labels."""
     functions = (F.cross_entropy, F.nll_loss, F.cross_entropy_error)
     return isinstance(loss, CrossEntropyLoss | NLLLoss) or getattr(loss, "func", loss) in functions
+
+
+def is_ours(loss: Measure) -> bool:
+    """Whether `loss` is one of `nn`'s, which are means or sums over rows."""
+    function = getattr(loss, "func", loss)
+    return any(x is function or x is type(loss) for x in (vars(F) | vars(layers)).values())
 
 
 def default_metrics(loss: Measure) -> dict[str, Measure]:

@@ -11,7 +11,7 @@ import numpy as np
 import tinygrad_ko as tk
 from nn.module import Module
 from nn.training.batches import Batch, read
-from nn.training.distributed import Sharder
+from nn.training.distributed import Sharder, joined
 from nn.training.forms import Form, accepts
 from nn.training.measures import (
     Measure,
@@ -63,7 +63,7 @@ class Objective:
     def __call__(self, *batch: Value) -> Tensor:
         loss, output, target = self.forward(*batch)
         with tk.no_grad():
-            sums = self._sums(loss, output, target, len(batch[-1]))
+            sums = self._sums(loss, output, target, len(batch[0]))
             self.totals.data = self.totals + tk.stack(sums)
         return loss
 
@@ -72,7 +72,12 @@ class Objective:
         # Detached, so that a model that writes to its input does not reach the caller's data.
         parts = [tk.as_tensor(part).detach() for part in batch]
         originals = [part.detach() for part in parts] if self.form.target is None else None
-        output, target = self.form.call(self.model, parts)
+        if self.sharder is not None and self.sharder.joins_outputs:
+            places = parts.pop()
+            output, _ = self.form.call(self.model, [tk.gather(part, places) for part in parts])
+            output, target = joined(output, places, len(parts[0])), self.form.targets(parts)
+        else:
+            output, target = self.form.call(self.model, parts)
         if originals is not None:
             target = self.form.first_input(originals)
         return tk.as_tensor(self._measure("loss", self.loss, output, target)), output, target
@@ -105,6 +110,13 @@ class Objective:
     def own_rows(self, batch: Batch) -> Batch:
         """This rank's part of `batch`, as arrays."""
         return read(batch) if self.sharder is None else self.sharder(*batch)
+
+    def rows_to_examine(self, batch: Batch) -> Batch:
+        """What `forward` takes without waiting for other ranks, which may have stopped early."""
+        parts = self.own_rows(batch)
+        if self.sharder is not None and self.sharder.joins_outputs:
+            return (*parts[:-1], np.arange(len(parts[0])))
+        return parts
 
     def take_means(self, ranks: World) -> dict[str, float]:
         """The means over all rows since the last call."""

@@ -102,7 +102,7 @@ _OVERFLOW = "The update itself overflowed. Lower the learning rate, or clip the 
 
 
 def _explain(objective: Objective, batch: Batch) -> str | None:
-    parts = objective.own_rows(batch)
+    parts = objective.rows_to_examine(batch)
     advice = _LOWER_THE_RATE
     for index, part in enumerate(parts):
         if not np.isfinite(part).all():

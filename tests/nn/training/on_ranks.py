@@ -12,6 +12,10 @@ import tinygrad_ko as tk
 from tests.nn.training.problems import blobs, network, stateful_run, weights
 
 
+def root_of_squares(output, target):
+    return ((output - target) ** 2).sum().sqrt()
+
+
 def results(rank):
     """Ranks start from different weights. The last batches have 1, 4 and 7 rows."""
     found = {}
@@ -25,6 +29,8 @@ def results(rank):
             {"loss": weighted, "batch_size": 7, "compile": True},
         ),
         "summed": ((x, x[:, :3]), {"loss": nn.MSELoss(reduction="sum"), "batch_size": 16}),
+        "no mean": ((x, x[:, :3]), {"loss": root_of_squares, "batch_size": 15}),
+        "no mean, compiled": ((x, x[:, :3]), {"loss": root_of_squares, "compile": True}),
         "loader": (nn.data.DataLoader(nn.data.TensorDataset(x, t), 16, shuffle=True), {"seed": 0}),
         "stream": ([(x[:42], t[:42]), (x[42:], t[42:])], {"compile": False}),
     }
