@@ -10,10 +10,10 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.hooks import Hook, WatchedCall
-from nn.parameter import Parameter, adapt, adaptable
+from nn.parameter import Buffer, Parameter, adapt, adaptable
 from nn.state import IncompatibleKeys, load_state
 
-__all__ = ["Module", "Parameter"]
+__all__ = ["Buffer", "Module", "Parameter"]
 
 Item = TypeVar("Item")
 
@@ -55,6 +55,8 @@ class Module:
                 f"place would be neither trained nor saved. Write `.{name}.data = ...` to change "
                 "its values, or assign an nn.Parameter."
             )
+        if isinstance(value, Buffer) and name not in self._is_saved:
+            self._is_saved = {**self._is_saved, name: value.persistent}
         if name in self._is_saved and value is not None:
             value = tk.as_tensor(value)  # anything else would drop out of `state_dict`
         object.__setattr__(self, name, value)

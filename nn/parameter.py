@@ -1,4 +1,4 @@
-"""`Parameter`, and the rule that keeps one of them from widening a float32 model."""
+"""`Parameter` and `Buffer`, and the rule that keeps a Parameter from widening a float32 model."""
 
 from __future__ import annotations
 
@@ -45,10 +45,22 @@ class Parameter(tk.Tensor):
         if state.get("_is_adaptable"):
             adaptable[id(self)] = self
 
+    def detach(self) -> tk.Tensor:
+        """The present values, outside the graph. A write to them changes this Parameter too."""
+        return tk.snapshot(self)
+
     def cast_(self, dtype: DTypeLike) -> Self:
         if vars(self).pop("_is_adaptable", False):
             del adaptable[id(self)]
         return super().cast_(dtype)
+
+
+class Buffer(tk.Tensor):
+    """A copy of `data` that a Module registers as a buffer when it is assigned to an attribute."""
+
+    def __init__(self, data: ArrayLike, *, persistent: bool = True) -> None:
+        super().__init__(data)
+        self.persistent = persistent
 
 
 def adapt(parameters: Iterable[Parameter]) -> None:

@@ -15,11 +15,18 @@ def lend_names(nn: ModuleType) -> None:
         """`nn.load(f)`. Nothing is ever unpickled, and everything is loaded to the CPU."""
         return nn.load(f)
 
+    def checkpoint(function: Any, *args: Any, use_reentrant: bool = False, **kwargs: Any) -> Any:
+        """`tk.checkpoint`."""
+        return tk.checkpoint(function, *args, **kwargs)
+
     tk.torch.borrowed.update(
         nn=lambda: nn,
         optim=lambda: nn.optim,
         distributions=lambda: nn.distributions,
-        utils=lambda: SimpleNamespace(data=nn.data),
+        utils=lambda: SimpleNamespace(
+            data=nn.data, checkpoint=SimpleNamespace(checkpoint=checkpoint)
+        ),
+        cosine_similarity=lambda: nn.functional.cosine_similarity,
         save=lambda: nn.save,
         load=lambda: load,
     )

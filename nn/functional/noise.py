@@ -6,11 +6,11 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.functional._geometry import batched
-from nn.functional._shared import applied
+from nn.functional._shared import applied, float_tensor
 from nn.functional.plain_activations import SELU_ALPHA, SELU_SCALE
 from tinygrad_ko import Value
 
-__all__ = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d"]
+__all__ = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d", "gumbel_softmax"]
 
 
 @tk.compiled_when_large(8)
@@ -77,3 +77,16 @@ def alpha_dropout(
     scale = ((1 - p) * (1 + p * least**2)) ** -0.5
     keep = tk.random.random(np.shape(input), np.float32) >= p
     return applied(lambda x: (tk.where(keep, x, least) - p * least) * scale, input, inplace)
+
+
+def gumbel_softmax(logits: Value, tau: float = 1, hard: bool = False, *, dim: int = -1) -> Value:
+    """A differentiable draw of a class: `softmax((logits + Gumbel noise) / tau)` over `dim`.
+
+    With `hard`, the values are one-hot, and the gradient is still that of the softmax.
+    """
+    x = float_tensor(logits)
+    noise = -tk.log(tk.random.exponential(size=x.shape, dtype=np.float64) + 1e-300)
+    soft = ((x + noise.to(x)) / tau).softmax(dim)
+    if not hard:
+        return soft
+    return tk.zeros_like(x).scatter(dim, soft.argmax(dim, True), 1) + (soft - soft.detach())

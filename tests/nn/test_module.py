@@ -286,3 +286,19 @@ def test_backward_hooks_see_and_change_what_pytorchs_do(tracked):
         return seen, layer.weight.grad.tolist(), [x.grad.tolist() for x in (a, b) if tracked]
 
     assert run(tk.torch) == run(pytest.importorskip("torch"))
+
+
+@pytest.mark.parametrize("run", [lambda f: f, tk.jit])
+def test_a_write_to_a_detached_parameter_reaches_it(run):
+    average, source = nn.Parameter([8.0]), nn.Parameter([0.0])
+    before = average.detach()
+    update = run(lambda: average.detach().mul_(0.5).add_(source.detach(), alpha=0.5).sum())
+    assert [update().item() for _ in range(3)] == [4, 2, 1]
+    assert (average.item(), before.item()) == (1, 8)
+
+
+def test_a_buffer_registers_itself():
+    layer = nn.Identity()
+    layer.saved, layer.unsaved = nn.Buffer([1.0]), nn.Buffer([2.0], persistent=False)
+    layer = copy.deepcopy(layer)
+    assert (list(layer.state_dict()), len(list(layer.buffers()))) == (["saved"], 2)

@@ -59,7 +59,7 @@ contiguous_format = preserve_format = channels_last = strided = None  # layout i
 borrowed: dict[str, Callable[[], Any]] = {}
 
 _ADVICE = {
-    "nn optim utils distributions save load": "It is there after `import nn`",
+    "nn optim utils distributions cosine_similarity save load": "It is there after `import nn`",
     "amp autocast GradScaler": "Leave it out: the CPU computes in float32",
     "backends mps xpu": 'The only device is "cpu", and it has no settings',
     "distributed": "Use nn.fit under MPI",

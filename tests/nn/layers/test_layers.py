@@ -206,3 +206,26 @@ def test_alpha_dropout_keeps_mean_and_variance():
 def test_mistakes_with_pytorchs_arguments_are_named(call, message):
     with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
         call()
+
+
+def test_gumbel_softmax_draws_classes_with_their_probabilities():
+    tk.manual_seed(0)
+    logits = tk.tensor(np.log([[0.2, 0.8]] * 5000), np.float32, requires_grad=True)
+    draws = F.gumbel_softmax(logits, 0.5, hard=True)
+    assert draws.dtype == np.float32 and set(draws.ravel().tolist()) == {0, 1}
+    assert draws.mean(0).tolist() == pytest.approx([0.2, 0.8], abs=0.02)
+    assert (tk.gradients(draws[:, 0].sum(), logits)[0].mean(0) * [1, -1] > 0).all()
+
+
+def test_packed_sequences_of_any_lengths_compile_once():
+    rnn, lstm, x = nn.utils.rnn, nn.LSTM(2, 3, bidirectional=True), tk.torch.randn(4, 3, 2)
+
+    def encode(lengths):
+        output, state = lstm(rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return rnn.pad_packed_sequence(output, total_length=4)[0], state[0]
+
+    compiled = tk.jit(encode)
+    for lengths in ([1, 4, 2], [3, 3, 1], [2, 1, 1]):
+        for a, b in zip(compiled(tk.tensor(lengths)), encode(lengths), strict=True):
+            np.testing.assert_allclose(a.numpy(), b.numpy(), atol=1e-6)
+    assert compiled.compilations == 1
