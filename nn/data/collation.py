@@ -42,9 +42,13 @@ def _collate(examples: Sequence[Any], place: str) -> Any:
     if len(shapes := {getattr(example, "shape", ()) for example in examples}) > 1:
         a, b, *_ = sorted(shapes)
         raise ValueError(f"The examples of a batch have the shapes {a} and {b}{at}. {_ADVICE}")
-    if any(isinstance(example, Tensor) for example in examples):
-        return tk.stack(examples)
-    return tk.as_tensor(examples)
+    return as_batch(examples)
+
+
+def as_batch(values: Any) -> Tensor:
+    """Integers promote as PyTorch's do, so that `sums / lengths` stays float32."""
+    tensor = tk.as_tensor(values)
+    return tk.torch.from_numpy(tensor) if tensor.dtype.kind in "biu" else tensor
 
 
 def _keys(example: Any) -> Any:
@@ -58,6 +62,6 @@ def default_convert(example: Any) -> Any:
 
     def convert(x: Any) -> Any:
         is_array = isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSUMm"
-        return Tensor(x) if is_array else x
+        return as_batch(x) if is_array else x
 
     return tk.trees.map_leaves(convert, example)

@@ -9,8 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
-import tinygrad_ko as tk
-from nn.data.collation import default_collate, default_convert
+from nn.data.collation import as_batch, default_collate, default_convert
 from nn.data.datasets import Indexable, IterableDataset, Subset, TensorDataset, length_of
 from nn.data.samplers import BatchSampler, RandomSampler, SequentialSampler, check_count
 from nn.data.seeding import Generator, PrivateStream, draw_seed
@@ -34,7 +33,7 @@ class _ByIndex:
             task = [dataset.indices[index] for index in task]
             dataset = dataset.dataset
         if type(dataset) is TensorDataset and self._collate is default_collate:  # all rows at once
-            return [list(map(tk.as_tensor, dataset[np.asarray(task)]))]
+            return [list(map(as_batch, dataset[np.asarray(task)]))]
         if hasattr(dataset, "__getitems__"):
             return [self._collate(dataset.__getitems__(task))]
         return [self._collate([dataset[index] for index in task])]

@@ -73,6 +73,13 @@ def test_a_tensor_dataset_gives_the_same_by_rows_and_at_once():
         assert (rows.tolist(), labels.tolist()) == (x[[8, 1, 4]].tolist(), [8, 1, 4])
 
 
+def test_integers_keep_floats_narrow_as_in_pytorch():
+    arrays = np.ones(4, np.float32), np.arange(1, 5)
+    for dataset in (data.TensorDataset(*arrays), list(zip(*arrays, strict=True))):
+        sums, lengths = next(iter(data.DataLoader(dataset, 4)))
+        assert (sums / lengths).dtype == np.float32
+
+
 def test_splitting_and_joining():
     parts = data.random_split(range(10), [0.34, 0.33, 0.33])
     assert list(map(len, parts)) == [4, 3, 3]
