@@ -85,6 +85,20 @@ class Program:
             x[key] = self.like(x[key]).astype(np.int64).astype(np.uint8) % 4
         return x
 
+    def step_write_through_a_scalar(self, x):
+        """A sum is a number, which its views leave alone; a view without axes is not."""
+        scalars = [x.sum(), x.sum().copy(), tk.array(x.sum())]
+        if x.size:
+            scalars += [x[(0,) * x.ndim], x[(0,) * x.ndim + (...,)]]
+        scalar = self.pick(scalars)
+        view = self.pick([scalar[...], scalar[None], scalar.reshape(1, 1), scalar.T, scalar])
+        if self.rng.random() < 0.5 and view is not scalar:
+            view[...] = int(self.rng.integers(4))
+        else:
+            view *= view.astype(bool)
+            view += view.astype(bool)
+        return tamed(tk.stack([scalar, view.reshape(())]))
+
     def step_join(self, x):
         if x.size > 30_000:
             return x

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tinygrad_ko as tk
+from tests.compiler import random_changes
 from tests.compiler.random_programs import check
 from tinygrad_ko.compiler import function, threads
 
@@ -163,6 +164,13 @@ def test_random_stateful_programs_agree_with_eager(monkeypatch, seeds):
     monkeypatch.setattr(threads, "chosen", 3)
     for seed in seeds:
         check(seed)
+
+
+@pytest.mark.filterwarnings("ignore:jit keeps tracing")
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 150), marks=pytest.mark.slow)])
+def test_random_changes_to_python_are_followed(seeds):
+    for seed in seeds:
+        random_changes.check(seed)
 
 
 def test_a_varying_number_is_returned_as_a_number():

@@ -1,8 +1,9 @@
 """Decides whether a call that has no code yet is worth compiling, by counts and never by a clock.
 
-A function's first kinds of call are compiled at once. After those, a kind waits until it has run
-eagerly for about as long as compiling it would take. So compiling never costs much more than the
-calls that came before it, however the shapes vary.
+A function's first call is compiled at once, and so are later ones while that costs little, or a
+small share of what compiled code has saved. Otherwise a kind of call waits until it has run eagerly
+for about as long as compiling it would take. So however the shapes vary, compiling never costs much
+more than the calls that came before it.
 """
 
 from __future__ import annotations
@@ -14,16 +15,20 @@ from dataclasses import dataclass
 from tinygrad_ko.program.ir import Program
 
 #: Estimates, in seconds, of compiling and of running eagerly. Only their ratios matter much.
-_COMPILING, _COMPILING_AN_OP = 0.02, 0.002
-_RUNNING_AN_OP, _RUNNING_A_BYTE = 2e-5, 1e-9
-#: Kinds of call that are compiled at once: always, and while all have cost less than `_ALLOWANCE`.
-_ALWAYS_AT_ONCE, _MOST_AT_ONCE, _ALLOWANCE = 2, 8, 1.0
-#: The same, for the variants of one kind, which differ in Python's values or in the path taken.
-_ALWAYS_RETRACED, _MOST_RETRACED = 8, 32
+_COMPILING, _COMPILING_AN_OP = 0.01, 0.0008
+_RUNNING_AN_OP, _RUNNING_A_BYTE = 2e-5, 5e-10
+#: What may go into compiling before it has saved anything, and the share of the savings after.
+_ALLOWANCE, _SHARE_OF_SAVINGS = 0.3, 0.1
+#: The allowance covers at most so many kinds of call.
+_MOST_KINDS_ON_ALLOWANCE = 8
+#: The variants that a kind gets in any case, as for `model.eval()` or for both sides of an `if`.
+_FREE_VARIANTS = 4
 _LONGEST_WAIT = 64
 #: A function that trains more tiny Tensors than this first waits for so many calls.
 MOST_TINY_TENSORS, _WAIT_FOR_TINY_TENSORS = 1000, 200
 _REMEMBERED_KINDS = 4096
+_CHANGING_VALUES = "the Python values that it reads, or the paths that it takes, keep changing"
+_CHANGING_SHAPES = "its shapes vary, and these have not come often enough for compiling to pay"
 
 
 @dataclass
@@ -36,12 +41,18 @@ class Kind:
     reason: str = ""
     waits: int = 0  # how often it has begun to wait
     has_waited: bool = False  # since it was last compiled
+    is_deferred: bool = False  # else it cannot be compiled
     gives_arrays: bool | None = None
 
     def begin_waiting(self, calls: int, reason: str) -> None:
         """Each wait is twice as long as the one before it, so hopeless tries become rare."""
         self.wait, self.reason, self.has_waited = calls << self.waits, reason, True
-        self.waits += 1
+        self.waits, self.is_deferred = self.waits + 1, True
+
+    def retry_later(self, reason: str, may_wait: bool) -> None:
+        """What kept a call from compiling, such as a message printed once, may not recur."""
+        self.begin_waiting(int(may_wait), reason)
+        self.is_deferred = False
 
     def wait_for_tiny_tensors(self) -> None:
         self.begin_waiting(
@@ -65,18 +76,18 @@ class Deferral:
             self._kinds.popitem(last=False)
         return kind
 
-    def consider(self, kind: Kind) -> None:
+    def consider(self, kind: Kind, compiled_calls: int) -> None:
         """Have `kind` wait, unless it has done so already or may be compiled at once."""
-        if kind.has_waited:
+        if kind.has_waited or not self._compiled_kinds or 0 < kind.compilations < _FREE_VARIANTS:
             return
-        if kind.compilations:
-            count, always, most = kind.compilations, _ALWAYS_RETRACED, _MOST_RETRACED
-            reason = "the Python values that it reads, or the paths that it takes, keep changing"
-        else:
-            count, always, most = self._compiled_kinds, _ALWAYS_AT_ONCE, _MOST_AT_ONCE
-            reason = "its shapes vary, and these have not come often enough for compiling to pay"
-        if count >= always and (count >= most or self._spent + self._compiling > _ALLOWANCE):
-            kind.begin_waiting(min(round(self._compiling / self._running), _LONGEST_WAIT), reason)
+        if not kind.compilations and self._compiled_kinds == 1 and compiled_calls > 1:
+            return  # the first kind came again, so this is likely a last batch or an evaluation
+        budget = _SHARE_OF_SAVINGS * compiled_calls * self._running
+        if kind.compilations or self._compiled_kinds < _MOST_KINDS_ON_ALLOWANCE:
+            budget += _ALLOWANCE
+        if self._spent + self._compiling > budget:
+            calls = min(round(self._compiling / self._running), _LONGEST_WAIT)
+            kind.begin_waiting(calls, _CHANGING_VALUES if kind.compilations else _CHANGING_SHAPES)
 
     def note_compiled(self, kind: Kind, program: Program) -> None:
         equations = program.primitives()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tinygrad_ko.compiler.cpu.transposition import is_transposition
@@ -45,10 +46,21 @@ def describe(launch: Launch, plan: Plan) -> str:
 
 
 class Explanation:
-    """`str()` lists the stages and their kernels."""
+    """`str()` lists the stages and their kernels, and says why calls run eagerly."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan | None, reason: str | None, fallbacks: Mapping[str, int]) -> None:
+        #: Why this call runs eagerly, if it does. Kernels are then those that it may get later.
+        self.reason = reason
+        #: For each reason, how many of the function's calls so far ran eagerly.
+        self.fallbacks = dict(fallbacks)
+        self.kernels: list[str] = []
+        self.through_numpy: list[str] = []
+        self.ops: list[OpReport] = []
         self._plan = plan
+        if plan is not None:
+            self._describe(plan)
+
+    def _describe(self, plan: Plan) -> None:
         #: What was traced. Printing it lists its equations.
         self.program = plan.program
         #: What that was lowered to. Printing a statement shows its views of buffers.
@@ -77,7 +89,11 @@ class Explanation:
         ]
 
     def __str__(self) -> str:
-        plan = self._plan
+        lines = [f"This call runs eagerly, since {self.reason}."] if self.reason else []
+        lines += [f"{n} call(s) ran eagerly, since {why}." for why, n in self.fallbacks.items()]
+        return "\n".join(lines + (self._stages(self._plan) if self._plan else []))
+
+    def _stages(self, plan: Plan) -> list[str]:
         distinct = len({code.body for code in plan.kernels()})
         lines = [
             f"{len(self.ops)} ops in {len(plan.code)} native kernels ({distinct} distinct), "
@@ -93,6 +109,6 @@ class Explanation:
             lines.append(f"stage {number}{sharing if stage.threads > 1 else ''}")
             numbers = [self._numbers[launch] for launch in stage.launches]
             lines += [f"  {i:3} {self.kernels[i]}" for i in numbers]
-        return "\n".join(lines)
+        return lines
 
     __repr__ = __str__

@@ -7,10 +7,10 @@ import math
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from types import MethodType
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from tinygrad_ko.compiler import threads
 from tinygrad_ko.compiler.capture import arguments
@@ -40,7 +40,7 @@ from tinygrad_ko.core.undo import all_or_nothing
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_MOST_VARIANTS = 64
+_MOST_VARIANTS = 256
 _MOST_IDLE_BYTES = 256 << 20
 _RETRACES_BEFORE_WARNING = 10
 _UNSETTLED = "a condition in it is so close that compiled code decides it the other way"
@@ -48,21 +48,6 @@ _UNSETTLED = "a condition in it is so close that compiled code decides it the ot
 
 def _never(args: Any, kwargs: Any, records: bool) -> Any:
     return MISS
-
-
-class _Report(Explanation):
-    def __init__(self, plan: Plan | None, reason: str | None, fallbacks: Counter[str]) -> None:
-        self.kernels, self.through_numpy, self.ops = [], [], []
-        if plan is not None:
-            super().__init__(plan)
-        self.reason, self.fallbacks = reason, dict(fallbacks)
-
-    def __str__(self) -> str:
-        now = f"This call runs eagerly, since {self.reason}." if self.reason else super().__str__()
-        past = [f"{n} call(s) ran eagerly, since {why}." for why, n in self.fallbacks.items()]
-        return "\n".join([now, *past])
-
-    __repr__ = __str__
 
 
 class Compiled(Generic[Arguments, Result]):
@@ -114,10 +99,12 @@ class Compiled(Generic[Arguments, Result]):
 
     def explain(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Explanation:
         """Describe the kernels of this call, or why it runs eagerly, without running it."""
+        kind = self._deferral.kind(_signature(args, kwargs, current_mode.get().records))
+        reason = kind.reason if kind.wait and kind.is_deferred else None
         try:
-            return _Report(self._plan(self._capture(args, kwargs)), None, self._fallbacks)
-        except MustRunEagerly as reason:
-            return _Report(None, str(reason), self._fallbacks)
+            return Explanation(self._plan(self._capture(args, kwargs)), reason, self._fallbacks)
+        except MustRunEagerly as refusal:
+            return Explanation(None, str(refusal), self._fallbacks)
 
     def profile(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Profile:
         """Time each kernel of this call, without keeping its effects."""
@@ -165,7 +152,7 @@ class Compiled(Generic[Arguments, Result]):
     def _compile_if_due(self, kind: Kind, args: Any, kwargs: Any, records: bool) -> bool:
         """Gives whether it has compiled. Otherwise `kind` says why not."""
         if self._defers:
-            self._deferral.consider(kind)
+            self._deferral.consider(kind, self.compilations)
         if not kind.wait:
             try:
                 self._compile(kind, args, kwargs, records)
@@ -179,7 +166,7 @@ class Compiled(Generic[Arguments, Result]):
                             f"jit cannot compile {self._name}, since {reason}."
                         ) from None
                     self._warn(f"jit runs {self._name} eagerly, since {reason}.")
-                kind.begin_waiting(int(self._defers), str(reason))  # it may not do so next time
+                kind.retry_later(str(reason), self._defers)
         kind.wait = max(kind.wait - 1, 0)
         return False
 
@@ -281,6 +268,18 @@ class CompiledObject(Compiled[Arguments, Result]):
 
         return method
 
+    def __getitem__(self, key: Any) -> Any:
+        return cast("Any", self.__wrapped__)[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(cast("Any", self.__wrapped__))
+
+    def __len__(self) -> int:
+        return len(cast("Any", self.__wrapped__))
+
+    def __bool__(self) -> bool:
+        return True
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or "__wrapped__" not in vars(self):
             super().__setattr__(name, value)
@@ -291,5 +290,5 @@ class CompiledObject(Compiled[Arguments, Result]):
 def _signature(args: Any, kwargs: Any, records: bool) -> Hashable:
     leaves, structure = arguments.flatten(args, kwargs)
     arrays = [leaf for leaf in leaves if arguments.is_array(leaf)]
-    roles = [role_of(x._node)[:1] if isinstance(x, Tensor) else None for x in arrays]
-    return records, structure, *roles, *[(x.shape, x.dtype) for x in arrays]
+    roles = [role_of(x._node)[:1] for x in arrays if isinstance(x, Tensor)]
+    return records, structure, *roles, *[(type(x), x.shape, x.dtype) for x in arrays]

@@ -76,7 +76,8 @@ def has_changed(branch: Any, before: dict[Any, Any]) -> bool:
 def call_with_tensors(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Arrays become Tensors, as in a trace. What the function writes to them reaches the caller."""
     leaves, structure = flatten(args, kwargs)
-    given = [as_tensor(leaf) if is_array(leaf) else leaf for leaf in leaves]
+    tensors = {id(leaf): as_tensor(leaf) for leaf in leaves if is_array(leaf)}
+    given = [tensors.get(id(leaf), leaf) for leaf in leaves]
     converted = [(x, y, y._array) for x, y in zip(leaves, given, strict=True) if x is not y]
     if not converted:
         return function(*args, **kwargs)

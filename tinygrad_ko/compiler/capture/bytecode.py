@@ -34,7 +34,8 @@ class Line:
     """The names on one line."""
 
     globals: list[GlobalUse] = field(default_factory=list)
-    attributes: set[str] = field(default_factory=set)  # other than those in `globals`
+    paths: list[Path] = field(default_factory=list)  # from a local variable to an attribute
+    attributes: set[str] = field(default_factory=set)  # those of other expressions
     cells: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)  # local variables
     imports: list[tuple[str, int]] = field(default_factory=list)  # with the number of dots
@@ -64,8 +65,8 @@ def lines_of(code: CodeType, file: str) -> dict[int | None, Line]:
         if path is not None:
             if step.kind == "global":
                 line.globals.append(GlobalUse(path, _arguments(steps, end)))
-            else:
-                line.attributes.update(path.attributes)
+            elif path.attributes and step.kind != "constant":
+                line.paths.append(path)
             if "__dict__" in path.attributes:
                 owner = path.attributes[: path.attributes.index("__dict__")]
                 line.opened.append(path._replace(attributes=owner))

@@ -39,6 +39,7 @@ class Capture:
     branches: list[Branch]
     results: list[Any]
     structure: trees.Structure
+    subclasses: dict[int, type[Tensor]]
     differentiable: dict[int, bool]
     finds_tensors: bool  # or makes them, apart from those among its arguments
     gives_arrays: bool
@@ -257,6 +258,7 @@ def _combine(first: Trial, second: Trial) -> Capture:
         trace.branches,
         [aliases.get(x, x) if type(x) is Var else x for x in second.results],
         second.structure,
+        second.subclasses,
         second.differentiable,
         finds_tensors,
         gives_arrays=not finds_tensors and not any(isinstance(x, Tensor) for x in call.leaves),

@@ -99,6 +99,8 @@ class Guards:
         #: Whether the function may ask if two arrays or Tensors are one and the same.
         self.compares_identity = False
         self.has_caches = False
+        #: The Tensors that are keys of a dict or members of a set, which go by identity too.
+        self.keys: set[Tensor] = set()
         #: By the id of the stand-in that has their place for a while.
         self.originals: dict[int, Any] = {}
         self._generators: list[tuple[Any, Any, str]] = []

@@ -12,6 +12,7 @@ import datetime
 import decimal
 import functools
 import operator
+import os
 import re
 import sys
 import threading
@@ -56,12 +57,13 @@ _TRANSPARENT = frozenset({
     type(threading.Lock()), type(threading.RLock()),
 })  # fmt: skip
 #: Packages whose Python code is not watched either.
-_TRUSTED = frozenset(
-    {__name__.partition(".")[0], "numpy", "re", "typing", "abc", "enum", "warnings"}
-)
+_TRUSTED = frozenset({
+    __name__.partition(".")[0], "numpy", "re", "typing", "abc", "enum", "warnings", "weakref",
+    "_weakrefset",
+})  # fmt: skip
 _PURE_MODULES = _TRUSTED | {
     "math", "cmath", "operator", "itertools", "functools", "collections", "bisect", "heapq",
-    "struct", "types", "weakref", "weakrefset", "array", "contextvars", "ml_dtypes",
+    "struct", "json", "types", "array", "contextvars", "ml_dtypes",
 }  # fmt: skip
 _PURE_BUILTINS = frozenset({
     "abs", "all", "any", "ascii", "bin", "callable", "chr", "divmod", "format", "hash", "hex", "id",
@@ -114,7 +116,7 @@ def is_pure_function(function: Any) -> bool:
     module = package_of(function.__module__).lstrip("_")
     if module == builtins.__name__:
         return function.__name__ in _PURE_BUILTINS
-    return module in _PURE_MODULES
+    return module in _PURE_MODULES or function in (os.fspath, sys.intern)
 
 
 def is_transparent(kind: type) -> bool:

@@ -14,8 +14,8 @@ import operator
 import random
 import sys
 import weakref
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from inspect import ismemberdescriptor
@@ -25,28 +25,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_ko.compiler.capture import purity
-from tinygrad_ko.compiler.capture.errors import NeedsPlainValues, UnknownUse
-from tinygrad_ko.compiler.capture.guards import Guards, is_atom, refill
+from tinygrad_ko.compiler.capture.errors import NeedsPlainValues
+from tinygrad_ko.compiler.capture.guards import Guards, refill
 from tinygrad_ko.compiler.capture.places import CellAsMapping, Place
+from tinygrad_ko.compiler.capture.walk import (
+    ABSENT,
+    ALL_OPEN,
+    ALWAYS,
+    LISTED,
+    NAMED,
+    Walk,
+    is_library_code,
+)
 from tinygrad_ko.core.op import Op, registry
 from tinygrad_ko.core.origin import is_library
 from tinygrad_ko.core.tensor import Tensor, TensorLike
 
 #: Longer lists and dicts are compared in one call instead of item by item.
 _SHORT_LIST, _SHORT_DICT = 16, 128
-#: How an object was reached. A library that lists attributes only looks for its own kinds.
-_LISTED, _NAMED = range(2)
-_ALL_OPEN = ("open", None)
-_ABSENT = object()
-
-
-def is_library_code(code: CodeType, module: Any) -> bool:
-    """Whether `code` belongs to Python or to a registered library, which nobody redefines."""
-    return purity.is_standard(module) or is_library[code.co_filename]
-
-
-def _is_definition(value: Any) -> bool:
-    return callable(value) or isinstance(value, ModuleType)
+#: Trusted packages whose classes leave their instances' attributes alone.
+_HANDS_OFF = (purity.package_of(__name__), "abc", "typing")
 
 
 class _Holder(NamedTuple):
@@ -57,65 +55,20 @@ class _Holder(NamedTuple):
     subject: str
 
 
-class Reach:
+class Reach(Walk):
     """Adds conditions to `guards` as it is told which names and which code the function uses."""
 
     def __init__(self, guards: Guards, exempt: Collection[tuple[int, Any]]) -> None:
-        self.guards = guards
-        self._exempt = exempt  # the places that hold inputs
-        self._seen: dict[int, tuple[int, Any]] = {}
-        self._guarded: set[tuple[int, Any]] = set()
+        super().__init__(guards, exempt)
         self._holders: dict[int, _Holder] = {}
-        self._pending: deque[Callable[[], None]] = deque()
-        #: An event is an attribute's name, code that runs, or a pair such as ("cell", "x").
-        self._events: dict[Hashable, Any] = {}
-        self._waiting: dict[Hashable, list[Callable[[], None]]] = defaultdict(list)
 
-    # What the function does
-
-    def watch(self, value: Any, subject: str) -> None:
-        """The function can use `value`."""
-        self._reach([value], subject, _NAMED)
-        self._walk()
-
-    def notice(self, event: Hashable, keep_alive: Any = None) -> None:
-        """The function uses an attribute of this name, or runs this code."""
-        if event not in self._events:
-            self._events[event] = keep_alive
-            self._pending.extend(self._waiting.pop(event, ()))
-            self._walk()
-
-    def open(self, value: Any, by_library: bool) -> None:
-        """The function can use any attribute of `value`."""
-        self.notice(("listed" if by_library else "open", id(value)), value)
-
-    def open_all(self) -> None:
-        """The function can use any attribute of anything."""
-        self.notice(_ALL_OPEN)
-
-    def variable(self, scope: dict[str, Any], name: str, subject: str, is_library: bool) -> Any:
-        """The function names a global, or a module's attribute. Gives its value, unwalked."""
-        value = self.guards.original(scope[name])
-        if not (is_library and _is_definition(value)):
-            self._guard_entry(Place(scope, name), value, subject)
-        return value
-
-    def absent(self, scope: dict[str, Any], name: str) -> None:
-        """The function names a global that does not exist."""
-        if self._is_unguarded((id(scope), name)):
-            self.guards.keep_absent(scope, name, name)
-
-    def use(self, scope: dict[str, Any], name: str, subject: str) -> None:
-        """The function can use all of what `variable` gave."""
-        self._follow(Place(scope, name), self.guards.original(scope[name]), subject, _NAMED)
-        self._walk()
-
-    def has_seen(self, value: Any) -> bool:
-        """Whether `value` is older than the call, for all that the function can tell."""
-        return id(value) in self._seen
-
-    def refuse(self, subject: str) -> None:
-        raise UnknownUse(f"it uses {subject}, which jit can neither guard nor knows to be safe")
+    def attribute(self, name: str, owner: Any) -> None:
+        """The function uses this attribute: of `owner` if that is known here, else of anything."""
+        self.notice(name)
+        kind = type(owner)
+        is_plain = id(owner) in self._holders and not purity.is_trusted(kind.__module__)
+        is_exact = issubclass(kind, Tensor) or (is_plain and not _has_unwatched_methods(kind))
+        self.notice(("attribute", name, id(owner) if is_exact else None))
 
     def finish(self) -> None:
         """Require that no object gains an attribute that the function would have found."""
@@ -134,43 +87,6 @@ class Reach:
                 if isinstance(value, ModuleType):  # which other code may be adding to
                     undo = partial(_remove, attributes, names - keys)
                 self.guards.require(f"{tests[keys]}({self.guards.name(attributes)})", subject, undo)
-
-    # The walk
-
-    def _walk(self) -> None:
-        while self._pending:
-            self._pending.popleft()()
-
-    def _when(self, event: Hashable, action: Callable[..., None], *args: Any) -> None:
-        queue = self._pending if event in self._events else self._waiting[event]
-        queue.append(partial(action, *args))
-
-    def _openings(self, value: Any) -> list[Hashable]:
-        return [("listed", id(value)), ("open", id(value)), _ALL_OPEN]
-
-    def _reach(self, values: Iterable[Any], subject: str, how: int) -> None:
-        self._pending.extend(
-            partial(self._visit, x, subject, how) for x in values if not is_atom(x)
-        )
-
-    def _is_unguarded(self, identity: tuple[int, Any]) -> bool:
-        """True once for each place, whose condition the caller then adds."""
-        is_new = identity not in self._guarded
-        self._guarded.add(identity)
-        return is_new
-
-    def _guard_entry(self, place: Place, value: Any, subject: str) -> None:
-        if place.identity not in self._exempt and self._is_unguarded(place.identity):
-            self.guards.keep_entry(place, value, subject)
-
-    def _follow(self, place: Place, value: Any, subject: str, how: int) -> None:
-        if place.identity not in self._exempt and not is_atom(value):
-            self._pending.append(partial(self._visit, value, subject, how, place))
-
-    def _entry(self, place: Place, value: Any, subject: str, how: int) -> None:
-        """Require that `place` keeps `value`, and go on from there."""
-        self._guard_entry(place, value, subject)
-        self._follow(place, value, subject, how)
 
     def _visit(self, value: Any, subject: str, how: int, place: Place | None = None) -> None:
         before = self._seen.get(id(value), (-1, None))[0]
@@ -196,19 +112,19 @@ class Reach:
             is_known = True
         else:
             is_known = self._visit_instance(value, subject, how, is_new, place)
-        if not is_known and how != _LISTED:
+        if not is_known and how != LISTED:
             self.refuse(subject if callable(value) else f"{subject} (of type {kind.__name__})")
 
     def _visit_tensor(self, tensor: Tensor, subject: str, how: int, is_new: bool) -> bool:
         if is_new:
             self.guards.keep_role(tensor, subject)
-            self._reach((tensor._node and tensor._node.hooks) or (), f"a hook of {subject}", _NAMED)
+            self._reach((tensor._node and tensor._node.hooks) or (), f"a hook of {subject}", NAMED)
             source = f"{self.guards.name(tensor)}.name"
             self._when(("read", "name"), self.guards.keep_value, source, tensor.name, subject, None)
         if hasattr(tensor, "__dict__"):
             # Most have no attributes, and only code that probes for one can tell if they gain one.
             visit = partial(self._visit_attributes, tensor, subject, how)
-            self._pending.append(visit) if vars(tensor) else self._when(("probe",), visit)
+            self._when(ALWAYS if vars(tensor) else ("probe",), visit)
             self._reach([type(tensor)], subject, how)
         return True
 
@@ -219,12 +135,12 @@ class Reach:
             for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
         }
         if purity.is_trusted(module):  # perhaps a wrapper, such as the one that `grad` returns
-            self._reach([place.get() for place in cells.values()], subject, _NAMED)
+            self._reach([place.get() for place in cells.values()], subject, NAMED)
             return True
         if is_new:
             self._when(code, self._visit_running, function, code, cells, subject)
         if vars(function):
-            self._visit_attributes(function, subject, _NAMED)
+            self._visit_attributes(function, subject, NAMED)
         return True
 
     def _visit_running(
@@ -239,7 +155,7 @@ class Reach:
             defaults = [function.__defaults__, function.__kwdefaults__]
         else:
             defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        self._reach(defaults, f"a default of {subject}", _NAMED)
+        self._reach(defaults, f"a default of {subject}", NAMED)
         for variable, place in cells.items():
             self._when(("cell", variable), self._visit_cell, place, variable)
 
@@ -248,13 +164,14 @@ class Reach:
             value = self.guards.original(place.container[None])
         except ValueError:  # not assigned yet
             return self.refuse(f"{variable}, before anything is assigned to it")
-        return self._entry(place, value, variable, _NAMED)
+        return self._entry(place, value, variable, NAMED)
 
     def _visit_c_function(self, function: Any, subject: str, how: int) -> bool:
         owner = getattr(function, "__self__", None)
         owner = getattr(function, "__objclass__", None) if owner is None else owner
         if any(function is accessor for accessor in (*purity.BY_NAME, *purity.ALL_NAMES)):
-            self.notice(_ALL_OPEN) if how != _LISTED else None
+            if how != LISTED:
+                self.notice(ALL_OPEN)
             return True
         if owner is None or isinstance(owner, ModuleType):
             return purity.is_pure_function(function)
@@ -263,7 +180,7 @@ class Reach:
 
     def _visit_class(self, kind: type, is_new: bool) -> bool:
         if kind in (operator.attrgetter, operator.methodcaller):
-            self.notice(_ALL_OPEN)
+            self.notice(ALL_OPEN)
         if purity.is_written_in_c(kind):
             return purity.is_pure_class(kind)
         if purity.is_trusted(kind.__module__) or not is_new:
@@ -287,7 +204,7 @@ class Reach:
                 self._pending.append(guard)
             else:
                 self._when(("read", key), guard)
-        self._reach([*kind.__bases__, type(kind)], kind.__name__, _NAMED)
+        self._reach([*kind.__bases__, type(kind)], kind.__name__, NAMED)
         return True
 
     def _member(self, kind: type, key: str, member: Any) -> None:
@@ -296,18 +213,7 @@ class Reach:
             if type(member) is FunctionType and type(kind) is type:
                 source = f"{self.guards.name(kind)}.{key}" if key.isidentifier() else source
             self.guards.keep_value(source, member, subject, partial(setattr, kind, key, member))
-            self._reach([member], subject, _NAMED)
-
-    def _attribute(self, owner: Any, key: str, value: Any, subject: str, how: int | None) -> None:
-        """Like `_entry`, for an attribute that is not kept in a dict."""
-        if self._is_unguarded((id(owner), key)):
-            source = f"getattr({self.guards.name(owner)}, {key!r}, {self.guards.name(_ABSENT)})"
-            source = source if value is _ABSENT else f"{self.guards.name(owner)}.{key}"
-            undo = partial(object.__setattr__, owner, key, value)
-            undo = partial(object.__delattr__, owner, key) if value is _ABSENT else undo
-            self.guards.keep_value(source, value, subject, undo)
-        if how is not None:
-            self._reach([value], subject, how)
+            self._reach([member], subject, NAMED)
 
     def _visit_instance(
         self, value: Any, subject: str, how: int, is_new: bool, place: Place | None
@@ -317,11 +223,11 @@ class Reach:
             guards.note_generator(generator, subject)
             return True
         if issubclass(kind, Op):
-            self._reach([value.body, value.rules, value.joint_rule], subject, _NAMED)
+            self._reach([value.body, value.rules, value.joint_rule], subject, NAMED)
             if value not in registry:  # its kernel runs at each call, but its rule can be replaced
-                self._reach([value.kernel], subject, _LISTED)
+                self._reach([value.kernel], subject, LISTED)
                 self.open(value, by_library=True)
-                self._visit_attributes(value, subject, _LISTED)
+                self._visit_attributes(value, subject, LISTED)
             return True
         if purity.is_trusted(kind.__module__) and "__wrapped__" in getattr(value, "__dict__", ()):
             self._reach([value.__wrapped__], subject, how)  # such as another compiled function
@@ -331,7 +237,8 @@ class Reach:
         if isinstance(value, np.memmap):  # too large to compare at each call
             return False
         if isinstance(value, np.ndarray):
-            guards.keep_array(value, subject, place) if is_new else None
+            if is_new:
+                guards.keep_array(value, subject, place)
             self._reach(value.flat if value.dtype.hasobject else (), f"{subject}[...]", how)
         elif isinstance(value, purity.CONTAINERS):
             self._visit_container(value, subject, how, is_new)
@@ -358,10 +265,10 @@ class Reach:
             try:
                 return variable.get()
             except LookupError:
-                return _ABSENT
+                return ABSENT
 
         value = read()
-        undo = None if value is _ABSENT else partial(variable.set, value)
+        undo = None if value is ABSENT else partial(variable.set, value)
         self.guards.keep_value(f"{self.guards.name(read)}()", value, subject, undo)
         self._reach([value], subject, how)
 
@@ -382,22 +289,23 @@ class Reach:
         for base in kind.__mro__:
             if "__slots__" in vars(base) and not purity.is_trusted(base.__module__):
                 for key in [k for k, slot in vars(base).items() if ismemberdescriptor(slot)]:
-                    item = getattr(value, key, _ABSENT)
+                    item = getattr(value, key, ABSENT)
                     members[key] = partial(self._attribute, value, key, item, f"{subject}.{key}")
         is_unwatched = _has_unwatched_methods(kind)
         for key, member in members.items():
             if is_unwatched:
                 self._pending.append(partial(member, how))
             else:
-                self._when(key, member, _NAMED)
-        for event, then in zip(self._openings(value), (_LISTED, _NAMED, _NAMED), strict=True):
+                self._when(("attribute", key, None), member, NAMED)
+                self._when(("attribute", key, id(value)), member, NAMED)
+        for event, then in zip(self._openings(value), (LISTED, NAMED, NAMED), strict=True):
             self._when(event, self._open_members, value, members, then)
 
     def _open_members(
         self, value: Any, members: dict[str, Callable[[int], None]], how: int
     ) -> None:
         self._pending.extend(partial(member, how) for member in members.values())
-        for kind in type(value).__mro__ if how != _LISTED else ():
+        for kind in type(value).__mro__ if how != LISTED else ():
             self.notice(("open", id(kind)), kind)
 
     def _visit_container(self, items: Any, subject: str, how: int, is_new: bool) -> None:
@@ -427,6 +335,8 @@ class Reach:
                 now = f"{guards.name(base.values)}({name})" if is_dict else name
                 guards.require(f"same_items({now}, {guards.name(values)})", subject, undo)
             self._reach(values, f"{subject}[...]", how)
+        if is_dict or base in (set, frozenset):
+            guards.keys.update(key for key in base.__iter__(items) if isinstance(key, Tensor))
         if is_dict:
             factory = items.default_factory if isinstance(items, defaultdict) else None
             self._reach([*keys, factory], f"a key of {subject}", how)
@@ -442,12 +352,9 @@ def _has_unwatched_methods(kind: type) -> bool:
     if issubclass(kind, Mapping | Sequence) and purity.is_standard(kind.__module__):
         return True
     return any(
-        purity.is_trusted(base.__module__) and not base.__module__.startswith(_OWN)
+        purity.is_trusted(base.__module__) and not base.__module__.startswith(_HANDS_OFF)
         for base in kind.__mro__
     )
-
-
-_OWN = (purity.package_of(__name__), "abc", "typing")
 
 
 def _generator_in(value: Any) -> Any:

@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType, MemberDescriptorType, ModuleType
 from typing import Any
@@ -14,7 +14,8 @@ from typing import Any
 from tinygrad_ko.compiler.capture import purity
 from tinygrad_ko.compiler.capture.bytecode import GlobalUse, Line, Path, lines_of
 from tinygrad_ko.compiler.capture.errors import Interruption, NeedsPlainValues, UnknownUse
-from tinygrad_ko.compiler.capture.reach import Reach, is_library_code
+from tinygrad_ko.compiler.capture.reach import Reach
+from tinygrad_ko.compiler.capture.walk import is_library_code
 from tinygrad_ko.core.origin import Source
 from tinygrad_ko.core.tensor import TensorLike
 
@@ -31,6 +32,7 @@ class Reads:
         self._running: list[tuple[CodeType, dict[str, Any]]] = []  # so that the ids stay theirs
         #: The globals that were passed to `exec` or `eval`: the function had all that is in them.
         self._given_scopes: set[int] = set()
+        self._trusted: set[Any] = set()
         self._importer: FrameType | None = None
         self._interruption: Interruption | None = None
 
@@ -47,8 +49,10 @@ class Reads:
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         module = frame.f_globals.get("__name__")
-        if purity.is_trusted(module) or self._importer is not None:
+        if module in self._trusted or self._importer is not None:  # every op comes by here often
             return None
+        if purity.is_trusted(module):
+            return self._trusted.add(module)
         if frame.f_globals is vars(importlib._bootstrap):  # loading is no part of the function
             self._importer = frame
             return self._on_import
@@ -61,8 +65,7 @@ class Reads:
             caller = frame.f_back
             if code.co_name == "<module>" and caller and frame.f_globals is not caller.f_globals:
                 self._given_scopes.add(id(frame.f_globals))
-            with self._noting_interruption(frame):
-                self._reach.notice(code)
+            self._run(frame, self._reach.notice, code)
         return self._on_line
 
     def _on_import(self, frame: FrameType, event: str, arg: Any) -> Any:
@@ -72,16 +75,15 @@ class Reads:
 
     def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
         unread = self._unread[id(frame.f_code), id(frame.f_globals)]
-        if event == "line" and (line := unread.get(frame.f_lineno)) is not None:
-            with self._noting_interruption(frame):
-                if not self._read(frame, line):
-                    del unread[frame.f_lineno]
+        line = unread.get(frame.f_lineno) if event == "line" else None
+        if line is not None and not self._run(frame, self._read, frame, line):
+            del unread[frame.f_lineno]
         return self._on_line
 
-    @contextmanager
-    def _noting_interruption(self, frame: FrameType) -> Iterator[None]:
+    def _run(self, frame: FrameType, action: Callable[..., Any], *args: Any) -> Any:
+        """If `action` stops the trial, remember that, and name the user's line."""
         try:
-            yield
+            return action(*args)
         except Interruption as interruption:
             if isinstance(interruption, UnknownUse):
                 while frame.f_back and is_library_code(
@@ -96,26 +98,30 @@ class Reads:
     def _read(self, frame: FrameType, line: Line) -> bool:
         """Gives whether what the line reads depends on its variables, so may differ next time."""
         is_library = is_library_code(frame.f_code, frame.f_globals.get("__name__"))
-        depends_on_variables = bool(line.opened)
+        depends_on_variables = bool(line.opened or line.paths)
         self._reach.guards.compares_identity |= line.compares_identity and not is_library
         for variable in line.cells:
             self._reach.notice(("cell", variable))
         for name, level in line.imports:
             self._import(frame, name, level)
         self._attributes(line.attributes, is_library)
+        for path in line.paths:
+            owner = _value_at(frame, line, path._replace(attributes=()))
+            self._attributes(path.attributes[:1], is_library, owner)
+            self._attributes(path.attributes[1:], is_library)
         for use in line.globals:
             depends_on_variables |= self._global(frame, line, use, is_library)
         for path in line.opened:
             self._open(_value_at(frame, line, path), is_library)
         return depends_on_variables
 
-    def _attributes(self, names: Any, is_library: bool) -> None:
+    def _attributes(self, names: Iterable[str], is_library: bool, owner: Any = _UNKNOWN) -> None:
         for name in names:
             if name in purity.UNSAFE_ATTRIBUTES:
                 self._reach.refuse(f".{name}")
             if name == "__getattribute__":
                 self._reach.open_all()
-            self._reach.notice(name)
+            self._reach.attribute(name, owner)
             if not is_library:
                 self._reach.notice(("read", name))
 
@@ -159,6 +165,7 @@ class Reads:
         if any(value is function for function in (eval, exec, locals, vars)):
             for variable in frame.f_code.co_freevars:
                 self._reach.notice(("cell", variable))
+        self._reach.guards.compares_identity |= value is id and not is_library
         arguments = None if attributes else use.arguments
         if any(value is accessor for accessor in (*purity.BY_NAME, *purity.ALL_NAMES)):
             values = [_value_at(frame, line, path) for path in arguments or [None]]
@@ -177,7 +184,7 @@ class Reads:
         if not is_library:
             self._reach.notice(("probe",))
         if accessor in purity.BY_NAME and type(values[1]) is str:
-            self._attributes([values[1]], is_library)
+            self._attributes([values[1]], is_library, values[0])
             if values[1] == "__dict__":
                 self._open(values[0], is_library)
         elif not bare:

@@ -48,16 +48,17 @@ class Script:
     def close(self) -> None:
         self._thread = None
 
-    def symbol(self, expression: str, value: Any, is_checked: bool) -> Symbol:
+    def symbol(self, expression: str, value: Any, is_checked: bool, varies: bool = True) -> Symbol:
         """A stand-in for `expression`, which gives `value` now.
 
-        Unless `is_checked`, the launcher leaves it alone until the function uses it.
+        Unless `is_checked`, the launcher leaves it alone until the function uses it. Unless
+        it `varies`, it is an input only as an index, and a constant in arithmetic with Tensors.
         """
         if type(value) is np.ndarray:
             value = value.view()
             value.flags.writeable = False  # the launcher would not repeat a write
         symbol = (ArraySymbol if type(value) is np.ndarray else NumberSymbol)(
-            self, expression, value
+            self, expression, value, varies
         )
         if is_checked:
             self.name_of(symbol)
@@ -95,7 +96,9 @@ class Script:
 
     def _fix(self, symbol: Symbol) -> Any:
         value = symbol._value
-        if not self.is_closed:
+        if not self.is_closed and type(value) is int:
+            self.require(f"{self.name_of(symbol)} == {self._source(value)}")
+        elif not self.is_closed:
             is_array = type(value) is np.ndarray
             test, copy = ("same_array", value.copy()) if is_array else ("same_atom", value)
             self.require(f"{test}({self.name_of(symbol)}, {self._guards.name(copy)})")
@@ -123,9 +126,12 @@ class Script:
             self.fixed((args, kwargs))
             raise
         if can_be_symbol(result) and function not in _CONVERSIONS:
-            return self.symbol(expression, result, is_checked=True)  # even unused, it may raise
+            varies = any(isinstance(leaf, Symbol) and leaf._varies for leaf in leaves)
+            return self.symbol(expression, result, True, varies)  # even unused, it may raise
         if type(result) is bool:
             self.require(f"{expression} is {result}")
+        elif type(result) is int:
+            self.require(f"{expression} == {self._source(result)}")
         elif result is not None and all(
             map(is_atom, result if type(result) is tuple else [result])
         ):
@@ -196,13 +202,14 @@ _CONVERSIONS = (int, float, complex, operator.index, hash, len)
 class Symbol(TensorLike):
     """To `isinstance`, to `hasattr` and in arithmetic, this is its value."""
 
-    __slots__ = ("_expression", "_script", "_value")
+    __slots__ = ("_expression", "_script", "_value", "_varies")
 
-    def __init__(self, script: Script, expression: str, value: Any) -> None:
+    def __init__(self, script: Script, expression: str, value: Any, varies: bool) -> None:
         self._script, self._expression, self._value = script, expression, value
+        self._varies = varies
 
-    def as_operand(self) -> Any:
-        return self._script.tensor(self)
+    def as_operand(self, varies: bool = False) -> Any:
+        return self._script.tensor(self) if varies or self._varies else self._script.fixed(self)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -24,7 +24,6 @@ from tinygrad_ko.core.types import Array, Params, Value
 from tinygrad_ko.core.undo import Journal
 from tinygrad_ko.program.abstract import AbstractTracer
 from tinygrad_ko.program.ir import Var
-from tinygrad_ko.torch_ops.integers import TorchIntegers
 
 _inside_kernel = ContextVar("inside_kernel", default=False)
 
@@ -54,6 +53,15 @@ def is_tracing() -> bool:
     """Whether this is one of `jit`'s trial runs, whose results are thrown away."""
     observers = current_mode.get().observers
     return any(observer.is_trial for observer in observers) or _inside_kernel.get()
+
+
+def as_instance_of(kind: type[Tensor], tensor: Tensor) -> Tensor:
+    """A Tensor of a subclass, such as `Parameter`, that takes the place of the new `tensor`."""
+    result = object.__new__(kind)
+    for slot in Tensor.__slots__:
+        if hasattr(tensor, slot) and not slot.startswith("__"):
+            setattr(result, slot, getattr(tensor, slot))
+    return result
 
 
 def _weakly_typed(number: Any) -> Any:
@@ -97,8 +105,10 @@ class Trace(AbstractTracer, Journal):
         """A new Tensor for `value`, which each call will supply."""
         tensor = wrap(np.asarray(raw(value)).view())
         tensor._is_scalar = kind != "grad" and is_scalar(value)
-        if type(value) is TorchIntegers:
-            tensor.__class__ = TorchIntegers
+        if kind == "argument" and isinstance(value, Tensor):
+            if getattr(value, "__dict__", None):
+                raise MustRunEagerly("a Tensor among its arguments has attributes of its own")
+            tensor = as_instance_of(type(value), tensor)
         self.sources.append(Source(self.add_input(tensor), kind, holder, tensor._array))
         return tensor
 

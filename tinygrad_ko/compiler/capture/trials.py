@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tinygrad_ko import trees
 from tinygrad_ko.compiler.capture import arguments
 from tinygrad_ko.compiler.capture.errors import JitError, MustRunEagerly
+from tinygrad_ko.compiler.capture.numbers import Number
 from tinygrad_ko.compiler.capture.places import Place
 from tinygrad_ko.compiler.capture.reach import Reach
 from tinygrad_ko.compiler.capture.reads import Reads
@@ -38,6 +39,8 @@ class Call(NamedTuple):
     numbers: Sequence[int] = ()
     tensor_places: Sequence[Place] = ()
     symbol_places: Sequence[Place] = ()
+    #: The numbers, by position or by place, that have not varied enough to be more than indices.
+    steady: Collection[Hashable] = ()
     follows_live: bool = False
     most_tiny_tensors: float = float("inf")
 
@@ -111,6 +114,7 @@ class Trial:
         self.effects: list[Effect] = []
         self.results: list[Any] = []  # variables, `Computed`, `Repeated` and constants
         self.structure = trees.LEAF
+        self.subclasses: dict[int, type[Tensor]] = {}  # by result
         self.differentiable: dict[int, bool] = {}  # by result; False: refuses
         self.tracked_state: list[Tensor] = []
         # A live number is replaced where it is kept, so that reading it directly cannot go stale.
@@ -168,12 +172,15 @@ class Trial:
         for index, stand_in in zip(call.arrays, self.stand_ins, strict=False):
             leaves[index] = stand_in
         for index in call.numbers:
-            leaves[index] = script.symbol(f"a{index}", leaves[index], is_checked=True)
+            leaves[index] = script.symbol(
+                f"a{index}", leaves[index], True, index not in call.steady
+            )
         replacements: list[tuple[Place, Any]] = []
         replacements += zip(call.tensor_places, self.stand_ins[len(call.arrays) :], strict=True)
         for places, is_checked in ((call.symbol_places, True), (self._lives, False)):
             for place in places:
-                symbol = script.symbol(self.guards.source_of(place), place.get(), is_checked)
+                source, varies = self.guards.source_of(place), place.identity not in call.steady
+                symbol = script.symbol(source, place.get(), is_checked, varies)
                 replacements.append((place, symbol))
         return leaves, replacements
 
@@ -196,6 +203,8 @@ class Trial:
                 self.results.append(Repeated(positions[leaf]))
             else:
                 self.results.append(trace.var_of(leaf))
+                if type(leaf) not in (Tensor, Number) and not leaf.requires_grad:
+                    self.subclasses[index] = type(leaf)
                 if _has_whole_graph(leaf):
                     assert leaf._node is not None
                     nodes = ancestors([leaf._node])
