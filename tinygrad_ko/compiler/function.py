@@ -7,7 +7,7 @@ import math
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
@@ -272,7 +272,7 @@ class CompiledObject(Compiled[Arguments, Result]):
         return cast("Any", self.__wrapped__)[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(cast("Any", self.__wrapped__))
+        return iter(cast("Iterable[Any]", self.__wrapped__))
 
     def __len__(self) -> int:
         return len(cast("Any", self.__wrapped__))

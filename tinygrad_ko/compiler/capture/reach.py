@@ -185,7 +185,7 @@ class Reach(Walk):
             return purity.is_pure_class(kind)
         if purity.is_trusted(kind.__module__) or not is_new:
             return True
-        file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+        file = str(getattr(sys.modules.get(kind.__module__), "__file__", ""))
         members, subject = dict(vars(kind)), f"{kind.__name__}'s attributes"
         if not (purity.is_standard(kind.__module__) or is_library[file]):
             undo = partial(_remove_members, kind, members)

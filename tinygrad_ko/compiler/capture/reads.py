@@ -111,8 +111,8 @@ class Reads:
             self._attributes(path.attributes[1:], is_library)
         for use in line.globals:
             depends_on_variables |= self._global(frame, line, use, is_library)
-        for path in line.opened:
-            self._open(_value_at(frame, line, path), is_library)
+        for opened in line.opened:
+            self._open(_value_at(frame, line, opened), is_library)
         return depends_on_variables
 
     def _attributes(self, names: Iterable[str], is_library: bool, owner: Any = _UNKNOWN) -> None:
