@@ -135,7 +135,7 @@ def test_ops_without_native_code_run_between_segments():
     f = tk.jit(lambda x: tk.exp(tk.sort(noted(x * 2), axis=0)))
     for _ in range(3):
         np.testing.assert_allclose(f(X), np.exp(np.sort(X * 2 + len(calls), axis=0)))
-    assert f.explain(X).through_numpy == ["noted", "sort"]
+    assert f.explain(X).through_numpy == ["noted"]
 
 
 @pytest.mark.falls_back

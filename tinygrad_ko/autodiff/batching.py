@@ -18,7 +18,7 @@ from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.ops.contraction import contract, matmul, matmul_spec, parse
 from tinygrad_ko.ops.decompositions import STACKED
 from tinygrad_ko.ops.elementwise import where
-from tinygrad_ko.ops.indexing import gather, last_writer, scatter_add
+from tinygrad_ko.ops.indexing import gather, last_writer, scatter, scatter_add
 from tinygrad_ko.ops.shapes import (
     Key,
     broadcast,
@@ -103,6 +103,12 @@ def _scatter_add(size: int, mapped: Mapped, values: Value, *indices: Value, shap
     return scatter_add(values, *_own_rows(size, mapped[1:], indices), shape=(size, *shape))
 
 
+def _scatter(size: int, mapped: Mapped, x: Value, values: Value, *indices: Value) -> Value:
+    return scatter(
+        *_all_mapped(size, mapped[:2], (x, values)), *_own_rows(size, mapped[2:], indices)
+    )
+
+
 def _last_writer(size: int, mapped: Mapped, *indices: Value, shape: Shape) -> Value:
     rows = _own_rows(size, mapped, indices)
     per_example = math.prod(np.broadcast_shapes(*(index.shape for index in rows))[1:])
@@ -152,6 +158,7 @@ _RULES: dict[Op, Callable[..., Value]] = {
     embed: _embed,
     with_slice: _with_slice,
     gather: _gather,
+    scatter: _scatter,
     scatter_add: _scatter_add,
     last_writer: _last_writer,
 }

@@ -30,6 +30,8 @@ from tinygrad_ko.compiler.explain import Explanation
 from tinygrad_ko.compiler.profiling import Profile, profile
 from tinygrad_ko.compiler.runtime.executable import Executable, Plan
 from tinygrad_ko.compiler.runtime.launcher import INTERRUPTED, MISS, Launcher, Miss, Turns, Variant
+from tinygrad_ko.compiler.runtime.sparse import with_sparse_gradients
+from tinygrad_ko.compiler.runtime.updates import roles_of
 from tinygrad_ko.compiler.target import host
 from tinygrad_ko.core.modes import current_mode, observing
 from tinygrad_ko.core.origin import current_source
@@ -193,13 +195,13 @@ class Compiled(Generic[Arguments, Result]):
 
     def _capture(self, args: Any, kwargs: Any, most_tiny_tensors: float = math.inf) -> Capture:
         with collection_paused():  # the finalizers that it runs are no part of the function
-            return capture(self._inputs.attempts(self.__wrapped__, args, kwargs, most_tiny_tensors))
+            attempts = self._inputs.attempts(self.__wrapped__, args, kwargs, most_tiny_tensors)
+            return with_sparse_gradients(capture(attempts))
 
     def _plan(self, captured: Capture) -> Plan:
         available = threads.get_num_threads()
-        return Plan(
-            captured.program, host(), max(min(available, self._most_threads or available), 1)
-        )
+        count = max(min(available, self._most_threads or available), 1)
+        return Plan(captured.program, host(), count, roles_of(captured))
 
     def _put_first(self, variant: Variant) -> None:
         """The least recently used variants lose their working memory, and at last their code."""

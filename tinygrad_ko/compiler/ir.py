@@ -196,6 +196,7 @@ class Statement:
     For the kinds "map", "reduce", "scan", "scatter" and "check", all views have the same number
     of elements and are walked in step; a reduction's target has stride 0 along the reduced axes.
     The kinds "contract", "transform", "jobs", "loop" and "numpy" keep particulars in `detail`.
+    A statement that takes or scatters keeps there the view that it indexes.
     """
 
     kind: str
@@ -210,6 +211,14 @@ class Statement:
     @property
     def targets(self) -> tuple[View, ...]:
         return self.target, *self.other_targets
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        """`sources`, with all of a table in place of its start."""
+        if self.op != "take":
+            return self.sources
+        table = self.sources[0].buffer
+        return self.detail._replace(buffer=table), *self.sources[1:]
 
     def __repr__(self) -> str:
         targets, sources = (", ".join(map(repr, views)) for views in (self.targets, self.sources))

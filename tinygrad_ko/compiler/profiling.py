@@ -64,7 +64,9 @@ def _present_value(source: Source, capture: Capture) -> Array:
 def profile(executable: Executable, capture: Capture, seconds: float = 0.3) -> Profile:
     """Run `executable` for about `seconds`, with a clock read after each kernel."""
     plan = executable.plan
-    launches = list(plan.code)
+    launches = [
+        x for stage in plan.stages[: plan.ends[1]] for x in stage.launches if x in plan.code
+    ]
     columns = {launch: column for column, launch in enumerate(launches, 2)}
     ticks = np.zeros((plan.threads, len(launches) + 32), np.int64)  # last reading, idle, kernels
 
@@ -79,11 +81,18 @@ def profile(executable: Executable, capture: Capture, seconds: float = 0.3) -> P
     workspace = Workspace(executable, executable.write_tables(tick))
     arrays = [_present_value(source, capture) for source in capture.sources]
     arrays += [aligned_empty(var.shape, var.dtype) for var in plan.program.outputs]
-    call, calls = (workspace.header, *arrays), 0
-    workspace.run(call)
-    ticks[:, 1:], start = 0, time.perf_counter()
+    for update in plan.updates:
+        arrays[update.after] = arrays[update.before]
+
+    def run() -> None:
+        workspace.run((workspace.header, *arrays))
+        if plan.updates:
+            executable.pool.run((workspace.late_header, *arrays))
+
+    run()
+    ticks[:, 1:], start, calls = 0, time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < seconds or not calls:
-        workspace.run(call)
+        run()
         calls += 1
 
     per_tick = elapsed / max(ticks[0, 1:].sum(), 1) / calls

@@ -13,6 +13,8 @@ from tinygrad_ko.compiler.ir import DType
 
 #: How many keys meet a block of queries at a time: their scores then stay in the L1 cache.
 KEY_BLOCK = 64
+#: The base of the radix sort.
+DIGITS = 256
 
 
 class Operand(NamedTuple):
@@ -110,17 +112,45 @@ class Attention(NamedTuple):
         return f"{name} {self.queries}×{self.keys} over {self.key_width}"
 
 
+class Sorting(NamedTuple):
+    """A line's elements, or their positions, in stable order: the first `wanted`, or the last."""
+
+    dtype: DType
+    length: int
+    stride: int
+    gives_values: bool
+    wanted: int
+    from_end: bool = False
+
+    @property
+    def capacity(self) -> int:
+        """How many candidates are held at most."""
+        return min(self.length, 4 * self.wanted + 16)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 8 * (4 * self.capacity + DIGITS)
+
+    @property
+    def cycles(self) -> float:
+        return 4 * self.length + 8 * self.dtype.itemsize * self.capacity
+
+    def __str__(self) -> str:
+        part = f"{'last' if self.from_end else 'first'} {self.wanted} of "
+        return f"sorting {part * (self.wanted < self.length)}{self.length}"
+
+
 class Jobs(NamedTuple):
     """`routine`, run `length` times."""
 
-    routine: Attention
+    routine: Attention | Sorting
     length: int
     #: For each pointer but the scratch memory's, its dtype and how far it moves with each job.
     steps: tuple[tuple[DType, int], ...]
 
     @property
     def multiply_adds(self) -> int:
-        return self.length * self.routine.multiply_adds
+        return self.length * getattr(self.routine, "multiply_adds", 0)
 
     def cut(self, length: int) -> Jobs:
         return self._replace(length=length)

@@ -51,7 +51,7 @@ class Tensor(Operators):
 
     _array: Array  # never written to while anything else refers to it
     _node: Node | None
-    _grad: Tensor | Array | None  # an array is wrapped when first asked for
+    _grad: Tensor | Array | None  # an array, or what converts to one, is wrapped on first use
     _is_scalar: bool  # where NumPy would have a number, not an array; else usually left unset
     _swept: int  # the serial of the node from which `backward` last started; else unset
     _view_of: ViewOf | None
@@ -182,7 +182,7 @@ class Tensor(Operators):
         grad = self._grad
         if grad is not None and not isinstance(grad, Tensor):
             # In C order, so that a write through `p.grad.reshape(-1)` reaches it.
-            grad = self._grad = wrap(grad if grad.flags.c_contiguous else grad.copy())
+            grad = self._grad = wrap(np.asarray(grad, order="C"))
         if grad is None and not self.is_leaf and not is_library[_getframe(1).f_code.co_filename]:
             assert self._node is not None
             if self._node.owner is None:

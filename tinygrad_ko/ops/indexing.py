@@ -48,6 +48,25 @@ def _last_writer(*indices: Array, shape: Shape) -> Array:
     return out
 
 
+def _scatter(x: Array, values: Array, *indices: Array) -> Array:
+    # NumPy writes in order only along one axis of indices.
+    flat = [index.ravel() for index in np.broadcast_arrays(*indices)]
+    out = np.array(x)
+    out[tuple(flat)] = np.reshape(values, (len(flat[0]), *x.shape[len(indices) :]))
+    return out
+
+
+def _erased_rule(grad: Value, out: Value, x: Value, values: Value, *indices: Value) -> Value:
+    return scatter(grad, np.zeros(values.shape, grad.dtype), *indices)
+
+
+def _written_rule(grad: Value, out: Value, x: Value, values: Value, *indices: Value) -> Value:
+    winners = gather(last_writer(*indices, shape=x.shape[: len(indices)]), *indices)
+    is_last = winners == np.arange(math.prod(winners.shape)).reshape(winners.shape)
+    is_last = reshape(is_last, is_last.shape + (1,) * (x.ndim - len(indices)))
+    return where(is_last, gather(grad, *indices), 0)
+
+
 #: `x[indices]`, with one integer array for each of the leading axes; they broadcast together.
 gather: Op = primitive(
     "gather",
@@ -62,6 +81,15 @@ scatter_add: Op = primitive(
     kernels.scatter_add,
     Family.LINEAR,
     (lambda grad, out, values, *indices, shape: gather(grad, *indices),),
+    may_fail=True,
+)
+#: `x`, with `values`, shaped as `gather` would give them, at `indices`. The last write wins.
+scatter: Op = primitive(
+    "scatter",
+    _scatter,
+    Family.LINEAR,
+    (_erased_rule, _written_rule),
+    shape_rule=lambda x, *_: np.zeros_like(x),
     may_fail=True,
 )
 #: For each place in `shape`, the flat position of the last of `indices` that names it, or -1.
@@ -257,16 +285,14 @@ def with_item(x: Value, key: Any, value: Value) -> Value:
 
     index = _analyse(x.shape, entries)
     target = _permuted(_sliced(x, index.basic), index.order)
-    leading, rest = target.shape[: len(index.indices)], target.shape[len(index.indices) :]
+    rest = target.shape[len(index.indices) :]
     places = np.broadcast_shapes(*(array.shape for array in index.indices))
     order = index.result_order(len(places + rest))
     shape = tuple((places + rest)[axis] for axis in order)
     rows = _permuted(broadcast_to(_fitted(value, shape), shape), np.argsort(order).tolist())
     if rows.size == 0:
         return x.copy()
-    writer = last_writer(*index.indices, shape=leading)
-    written = reshape(writer >= 0, leading + (1,) * len(rest))
-    updated = where(written, gather(reshape(rows, (-1, *rest)), writer), target)
+    updated = scatter(target, rows, *index.indices)
     return with_slice(x, _permuted(updated, np.argsort(index.order).tolist()), key=index.basic)
 
 

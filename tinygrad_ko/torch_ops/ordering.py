@@ -78,7 +78,7 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool
     """The indices that sort `input` along `dim`. Ties always keep their order."""
     if not descending or not input.ndim:
         return like(input, ops.argsort(input, dim))
-    return input.shape[dim] - 1 - ops.flip(ops.argsort(ops.flip(input, dim), dim), dim)
+    return _ranks(input, 0, input.shape[dim], dim, descending=True)
 
 
 @accepting_axis
@@ -95,10 +95,14 @@ def msort(input: Tensor) -> Tensor:
 
 
 def _ranks(input: Tensor, start: int, stop: int, dim: int, descending: bool = False) -> Tensor:
-    order, axis = ops.atleast_1d(argsort(input, dim, descending)), axis_of(input, dim)
-    if not 0 <= start <= stop <= order.shape[axis]:
+    lines, axis = ops.atleast_1d(input), axis_of(input, dim)
+    if not 0 <= start <= stop <= lines.shape[axis]:
         raise ValueError(f"Cannot take {stop} elements from axis {axis} of shape {input.shape}.")
-    return cut(order, axis, start, stop)
+    if not descending:
+        return cut(like(input, ops.argsort(lines, axis)), axis, start, stop)
+    # Cutting before any arithmetic lets compiled code sort no further than it must.
+    order = ops.flip(ops.argsort(ops.flip(lines, axis), axis), axis)
+    return lines.shape[axis] - 1 - cut(order, axis, start, stop)
 
 
 @accepting_axis

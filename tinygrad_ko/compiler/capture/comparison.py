@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,8 @@ class Capture:
     differentiable: dict[int, bool]
     finds_tensors: bool  # or makes them, apart from those among its arguments
     gives_arrays: bool
+    #: For an output that is a gradient left as rows, the outputs with their values and indices.
+    sparse_gradients: dict[int, list[int]] = field(default_factory=dict)
 
     def forget_arguments(self) -> None:
         """Let go of the traced call's arrays, which may be views of a whole data set."""

@@ -99,10 +99,10 @@ class _Job:
         row, writer = self.table.at(member), self.writer
         self.given = {}
         for column, (name, dtype, *strides, pointer) in enumerate(self.routine.operands, 1):
-            offset = writer.load_scalar(row.at(0, column).pointer, INDEX)
+            offset = row.get(0, column)
             start = writer.moved(self.pointers[pointer], dtype, 1, offset.name)
             self.given[name] = Matrix(writer, start, dtype, *strides)
-        return writer.load_scalar(row.pointer, INDEX)
+        return row.get(0)
 
     def _dense(self, name: str) -> Matrix:
         routine, given = self.routine, self.given.get(name, self.given["key"])

@@ -34,6 +34,13 @@ class Matrix(NamedTuple):
     def transposed(self) -> Matrix:
         return self._replace(row=self.column, column=self.row)
 
+    def get(self, row: Count, column: Count = 0) -> Vector:
+        """One element, as a scalar."""
+        return self.writer.load_scalar(self.at(row, column).pointer, self.dtype)
+
+    def put(self, row: Count, value: Vector) -> None:
+        self.writer.store_scalar(value, self.at(row).pointer)
+
     def load(self, lanes: int, count: int = 0) -> Vector:
         return self.writer.load(self.pointer, self.dtype, lanes, count, self.column)
 

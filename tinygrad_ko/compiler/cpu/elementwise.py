@@ -130,6 +130,7 @@ EMITTERS: dict[str, Emitter] = {
     "left_shift": _shift(operator.lshift, keeps_sign=False),
     "right_shift": _shift(operator.rshift, keeps_sign=True),
     "where": Vector.select,
+    "replace": lambda before, value: value,
     **_FLOAT_ONLY,
 }
 _CYCLES = {

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from tinygrad_ko.compiler.cpu.attention import write_attention
+from tinygrad_ko.compiler.cpu.sorting import write_sorting
 from tinygrad_ko.compiler.cpu.writer import Code, Vector, Writer
-from tinygrad_ko.compiler.routines import Jobs
+from tinygrad_ko.compiler.routines import Jobs, Sorting
 from tinygrad_ko.compiler.target import Target
 
 
@@ -15,7 +16,10 @@ def emit_jobs(kernel: Jobs, target: Target) -> Code:
     def job(index: str | None, _: list[Vector]) -> None:
         steps = zip(arguments, kernel.steps, strict=True)
         pointers = [writer.moved(pointer, *step, index) for pointer, step in steps]
-        write_attention(kernel.routine, writer, [*pointers, scratch], target)
+        if isinstance(kernel.routine, Sorting):
+            write_sorting(kernel.routine, writer, [*pointers, scratch])
+        else:
+            write_attention(kernel.routine, writer, [*pointers, scratch], target)
 
     writer.loop(kernel.length, job)
     return writer.finish()

@@ -333,10 +333,12 @@ class Writer:
         )
 
     def load_scalar(self, pointer: str, dtype: DType) -> Vector:
-        return Vector(self, self.value(f"load {element_type(dtype)}, ptr {pointer}"), dtype, 0)
+        return Vector(
+            self, self.value(f"load {element_type(dtype)}, ptr {pointer}, align 1"), dtype, 0
+        )
 
     def store_scalar(self, value: Vector, pointer: str) -> None:
-        self.lines.append(f"store {value}, ptr {pointer}")
+        self.lines.append(f"store {value}, ptr {pointer}, align 1")
 
     def load(
         self, pointer: str, dtype: DType, lanes: int, count: int = 0, stride: int = 1

@@ -18,7 +18,7 @@ from tinygrad_ko.compiler.ir import (
     dense_strides,
     merged,
 )
-from tinygrad_ko.compiler.routines import Attention, Jobs
+from tinygrad_ko.compiler.routines import Attention, Jobs, Sorting
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.core.types import Array, Shape
 
@@ -56,7 +56,7 @@ class Builder:
 
     def add_jobs(
         self,
-        routine: Attention,
+        routine: Attention | Sorting,
         count: int,
         views: Sequence[View],
         steps: Sequence[int],
@@ -82,7 +82,9 @@ class Builder:
 
     # Elementwise work
 
-    def map(self, op: str, dtype: DType, *operands: View, order: Shape | None = None) -> View:
+    def map(
+        self, op: str, dtype: DType, *operands: View, order: Shape | None = None, detail: Any = None
+    ) -> View:
         """`op` of broadcast operands, laid out like the largest and oldest of them."""
         shape = broadcast_shapes(*(x.shape for x in operands))
         views = [x.broadcast(shape) for x in operands]
@@ -97,7 +99,7 @@ class Builder:
         key = (op, dtype, sources)
         if key not in self.made:
             buffer = self.made[key] = Buffer(dtype, math.prod(own))
-            self.add("map", op, View.of(buffer, (buffer.size,)), *sources)
+            self.add("map", op, View.of(buffer, (buffer.size,)), *sources, detail=detail)
             if model.distinct == buffer.size:
                 self._ages[buffer] = self._age(model.buffer)
         return View.of(self.made[key], own, order).broadcast(shape)

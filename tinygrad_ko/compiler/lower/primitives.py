@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +19,9 @@ from tinygrad_ko.compiler.lower.complex_split import without_complex
 from tinygrad_ko.compiler.lower.contraction import lower_contraction
 from tinygrad_ko.compiler.lower.contraction_costs import Problem
 from tinygrad_ko.compiler.lower.loops import LOOPS
+from tinygrad_ko.compiler.lower.overwriting import Edit, Overwriter
 from tinygrad_ko.compiler.lower.simplify import simplify
+from tinygrad_ko.compiler.lower.sorting import lower_sort
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.core.op import Family, registry
 from tinygrad_ko.core.types import Shape
@@ -30,6 +33,8 @@ from tinygrad_ko.program.ir import Equation, Program, Var, needed_for
 
 #: Ops on constants are run once, while compiling, up to this many elements.
 _FOLDED_SIZE = 1 << 16
+#: NumPy sorts values, though not their positions, several times faster: for more, that counts.
+_MOST_SORTED_VALUES = 1 << 16
 _SKIP_EMPTY_OPERANDS = ("embed", "concatenate", "assign")
 _COMBINERS = {
     "sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum",
@@ -84,8 +89,8 @@ class Lowering(Builder):
         self.program, self.views = program, dict(views)
         self.equations = equations = needed_for(outputs, program.primitives(), checks=True)
         self.uses = Counter([*[x for each in equations for x in each.operands], *outputs])
-        self.assigned: set[Var] = set()
-        self.assembler = Assembler(self)
+        self.edited: set[Var] = set()
+        self.assembler, self.overwriter = Assembler(self), Overwriter(self)
         self.origins: dict[Var | float, Var | float] = {}  # of views
         self.products: Counter[Var | float] = Counter()  # how many contractions use each origin
         for equation in equations:
@@ -205,7 +210,7 @@ class Lowering(Builder):
             return simpler.broadcast(np.broadcast_shapes(*(x.shape for x in views)))
         if not supports(name, dtypes[0]):
             raise _Unsupported
-        return self.map(name, out, *views)
+        return self.overwriter.map(name, out, *views)
 
     def _simplified(self, name: str, dtype: DType, views: list[View]) -> View | None:
         first, last = views[0], views[-1]
@@ -285,6 +290,14 @@ class Lowering(Builder):
         problem = Problem(self.cast(a, dtype), self.cast(b, dtype), *parse(spec), uses[0], uses[1])
         return lower_contraction(self, problem, zero_wins)
 
+    def _lower_argsort(self, equation: Equation, x: View, axis: int) -> View:
+        return lower_sort(self, x, axis, gives_values=False)
+
+    def _lower_sort(self, equation: Equation, x: View, axis: int) -> View:
+        if x.size > _MOST_SORTED_VALUES:
+            raise _Unsupported
+        return lower_sort(self, x, axis, gives_values=True)
+
     def _lower_attention(self, equation: Equation, *operands: View, **settings: Any) -> View:
         return AttentionLowering(self, operands, **settings).output()
 
@@ -315,60 +328,47 @@ class Lowering(Builder):
         return self._lower_embed(equation, *parts, keys=keys, shape=equation.result.shape)
 
     def _lower_assign(self, equation: Equation, x: View, value: Any, key: Any) -> View:
-        value, base = self._typed(value, x.dtype), equation.operands[0]
-        if base not in self.assigned or self.uses[base] > 1:  # else nobody sees the old values
-            original, x = x, self.empty(x.shape, x.dtype, x.order())
-            self.write(x, original)
-        self.write(x.sliced(key), value)
-        self.assigned.add(equation.result)
-        return x
+        return self._edited(
+            equation, x, self.overwriter.assignment(x, key, self._typed(value, x.dtype))
+        )
+
+    def _edited(self, equation: Equation, x: View, edit: Edit) -> View:
+        base = equation.operands[0]
+        is_private = base in self.edited and self.uses[base] == 1  # nobody sees the old values
+        self.edited.add(equation.result)
+        return self.overwriter.edit(x if is_private else self.overwriter.copy(x), edit)
 
     # Indexing by arrays
 
-    def _offsets(self, view: View, indices: tuple[Any, ...]) -> View:
-        """The places in `view` that `indices` name. One out of range raises the alarm."""
-        total = None
-        for index, length, stride in zip(indices, view.shape, view.strides, strict=False):
-            index, limit, zero = self._typed(index, INDEX), self.constant(length), self.constant(0)
-            negative = self.map("less", BOOL, index, zero)
-            index = self.map("where", INDEX, negative, self.map("add", INDEX, index, limit), index)
-            valid = self.map("within", BOOL, index, limit)
-            self.check(valid)
-            index = self.map("where", INDEX, valid, index, zero)
-            offset = self.map("multiply", INDEX, index, self.constant(stride))
-            total = offset if total is None else self.map("add", INDEX, total, offset)
-        assert total is not None
-        return total
-
-    def _rows(self, view: View, indices: tuple[Any, ...]) -> tuple[View, View]:
-        """The start of `view` and the offsets from there, both shaped like `view[indices]`."""
-        offsets, count = self._offsets(view, indices), len(indices)
-        rest = view.shape[count:]
-        shape = offsets.shape + rest
-        start = view._replace(shape=rest, strides=view.strides[count:]).broadcast(shape)
-        return start, offsets._replace(shape=shape, strides=offsets.strides + (0,) * len(rest))
+    def _indices(self, indices: Sequence[Any]) -> list[View]:
+        return [self._typed(index, INDEX) for index in indices]
 
     def _lower_gather(self, equation: Equation, x: View, *indices: Any) -> View:
-        start, offsets = self._rows(x, indices)
-        return self.map("take", x.dtype, start, offsets, order=start.order())
+        start, offsets = self.overwriter.rows(x, self._indices(indices))
+        return self.map("take", x.dtype, start, offsets, order=start.order(), detail=x)
 
-    def _scatter(self, op: str, values: View, indices: Any, shape: Shape, initial: int) -> View:
+    def _lower_scatter(self, equation: Equation, x: View, values: View, *indices: Any) -> View:
+        edit = functools.partial(self.overwriter.scatter, "replace", self._indices(indices), values)
+        return self._edited(equation, x, edit)
+
+    def _scattered(self, op: str, values: View, indices: Any, shape: Shape, initial: int) -> View:
         result = self.empty(shape, values.dtype)
-        start, offsets = self._rows(result, indices)
         self.write(result, self.constant(initial, values.dtype))
-        self.add("scatter", op, start, offsets, values.broadcast(start.shape))
+        self.overwriter.scatter(op, self._indices(indices), values, result)
         return result
 
     def _lower_scatter_add(
         self, equation: Equation, values: View, *indices: Any, shape: Shape
     ) -> View:
         wide = self.cast(values, scatter_dtype(values.dtype, values.size, shape))
-        return self.cast(self._scatter("add", wide, indices, shape, 0), values.dtype)
+        result = self.cast(self._scattered("add", wide, indices, shape, 0), values.dtype)
+        self.overwriter.note_rows(result, self._indices(indices), values)
+        return result
 
     def _lower_last_writer(self, equation: Equation, *indices: View, shape: Shape) -> View:
         places = np.broadcast_shapes(*(index.shape for index in indices))
         positions = self.constant(np.arange(math.prod(places)).reshape(places))
-        return self._scatter("maximum", positions, indices, shape, -1)
+        return self._scattered("maximum", positions, indices, shape, -1)
 
 
 def _constant_value(operand: Any) -> Any:

@@ -8,12 +8,15 @@ from dataclasses import replace
 from tinygrad_ko.compiler.ir import Buffer, Statement, View, dense_strides
 from tinygrad_ko.compiler.lower.build import Builder
 from tinygrad_ko.compiler.lower.recompute import recomputed
+from tinygrad_ko.compiler.lower.sorting import shorten_sorts
 
 
 def simplify(builder: Builder) -> list[Statement]:
     statements = _without_dead(builder.statements, builder.alarm)
     statements = recomputed(statements, builder.state, builder.target)
-    return _without_concatenation(_sliced_early(_without_dead(statements, builder.alarm)))
+    statements = _sliced_early(_without_dead(statements, builder.alarm))
+    shorten_sorts(statements)
+    return _without_spare_copies(_without_concatenation(statements))
 
 
 def _without_dead(statements: list[Statement], alarm: Buffer) -> list[Statement]:
@@ -115,3 +118,51 @@ def _without_concatenation(statements: list[Statement]) -> list[Statement]:
 
 def _can_move(source: View) -> bool:
     return source.is_whole() and not source.buffer.escapes and source.buffer.constant is None
+
+
+def copied_buffer(statement: Statement) -> Buffer | None:
+    """The buffer that `statement` copies, element for element, over all of another."""
+    if statement.op != "copy" or not statement.target.is_whole():
+        return None
+    return statement.sources[0].buffer if statement.sources[0].is_whole() else None
+
+
+def _without_spare_copies(statements: list[Statement]) -> list[Statement]:
+    """A copy that is then edited takes over its original, if nothing reads the edited places there.
+
+    So the layers of a decoder can each write to their own part of one cache, and read that part.
+    """
+    writers: dict[Buffer, list[Statement]] = defaultdict(list)
+    for statement in statements:
+        for view in statement.targets:
+            writers[view.buffer].append(statement)
+    copies = {
+        own[0]: original
+        for own in writers.values()
+        if len(own) > 1 and (original := copied_buffer(own[0])) is not None
+    }
+    if not copies:
+        return statements
+    read: dict[Buffer, list[tuple[int, int]]] = defaultdict(list)
+    for statement in statements:
+        for view in () if statement in copies else statement.reads:
+            read[view.buffer].append(view.bounds())
+    spare, counts = set(), Counter(copies.values())
+    for copy, original in copies.items():
+        buffer, made = copy.target.buffer, writers.get(original, [])
+        # Fusion may delay the sole writer of an elementwise result until after the edits.
+        stays_put = len(made) > 1 or any(x.kind == "contract" for x in made)
+        if not stays_put or original.escapes or counts[original] > 1:
+            continue
+        if any(inner.size < buffer.size for inner in original.contents):
+            continue  # the pieces of a concatenation are read under their own names
+        seen = read[original]
+        edits = [
+            (x.detail if x.kind == "scatter" else x.target).bounds() for x in writers[buffer][1:]
+        ]
+        if all(end <= low or high <= start for start, end in edits for low, high in seen):
+            original.within = copy.target
+            buffer.contents.append(original)
+            spare.add(copy)
+            read[buffer] += seen
+    return [statement for statement in statements if statement not in spare]

@@ -11,13 +11,14 @@ import numpy as np
 from tinygrad_ko.compiler.cpu import native
 from tinygrad_ko.compiler.cpu.emit import emit
 from tinygrad_ko.compiler.cpu.writer import Code
-from tinygrad_ko.compiler.ir import Buffer, Repeat, Statement
+from tinygrad_ko.compiler.ir import Buffer, Repeat
 from tinygrad_ko.compiler.kernels import Launch, Pointer
 from tinygrad_ko.compiler.lower.primitives import lower
 from tinygrad_ko.compiler.runtime.pool import shared_pool
 from tinygrad_ko.compiler.schedule.fuse import fuse
 from tinygrad_ko.compiler.schedule.memory import aligned_empty, plan_memory
 from tinygrad_ko.compiler.schedule.stages import Stage, schedule
+from tinygrad_ko.compiler.schedule.updates import Roles, segments
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.program.ir import Program
@@ -29,12 +30,16 @@ _TO_NUMPY, _BEGIN_LOOP, _REPEAT_LOOP = range(3)
 class Plan:
     """All that can be decided for `target` without running on it."""
 
-    def __init__(self, program: Program, target: Target, threads: int) -> None:
+    def __init__(
+        self, program: Program, target: Target, threads: int, roles: Roles | None = None
+    ) -> None:
         self.program, self.target = program, target
         self.lowered = lower(program, target, threads)
         alarm = self.lowered.alarm
         self.stages: list[Stage] = []
-        self._add_stages(self.lowered.statements, threads)
+        *parts, self.updates = segments(self.lowered.statements, alarm, target, roles or Roles())
+        #: Where the early, the late and the undoing stages end.
+        self.ends = [self._add_stages(launches, threads) for launches in parts]
         self.threads = max((stage.threads for stage in self.stages), default=1)
         self.memory = plan_memory(self.stages, alarm)
         self.workspace_bytes = self.memory.shared_bytes + self.threads * self.memory.scratch_bytes
@@ -46,16 +51,17 @@ class Plan:
             if launch.kernel is not None
         }
 
-    def _add_stages(self, statements: list[Statement], threads: int) -> None:
+    def _add_stages(self, launches: list[Launch], threads: int) -> int:
         """The stages of a loop's body stand between two that begin and repeat it."""
         alarm = self.lowered.alarm
-        for stage in schedule(fuse(statements, alarm, self.target), alarm, threads):
+        for stage in schedule(launches, alarm, threads):
             self.stages.append(stage)
             if (statement := stage.launches[0].statements[0]).kind == "loop":
                 first = len(self.stages) - 1
-                self._add_stages(statement.detail.statements, threads)
+                self._add_stages(fuse(statement.detail.statements, alarm, self.target), threads)
                 stage.loop = first, len(self.stages)
                 self.stages.append(dataclasses.replace(stage))
+        return len(self.stages)
 
     def _code(self, stage: Stage, launch: Launch, task: int) -> Code:
         assert launch.kernel is not None

@@ -25,9 +25,9 @@ from tinygrad_ko.compiler.capture.trace import Source
 from tinygrad_ko.compiler.capture.trials import Computed, Effect, Repeated, trial_lock
 from tinygrad_ko.compiler.runtime.backward import Differentiator
 from tinygrad_ko.compiler.runtime.executable import Executable
-from tinygrad_ko.compiler.runtime.outputs import Outputs
-from tinygrad_ko.compiler.runtime.pacing import Pacer
-from tinygrad_ko.compiler.runtime.workspace import Workspace
+from tinygrad_ko.compiler.runtime.sessions import Arena, Sessions
+from tinygrad_ko.compiler.runtime.sparse import SparseRows
+from tinygrad_ko.compiler.runtime.updates import adopt
 from tinygrad_ko.core import views
 from tinygrad_ko.core.modes import no_grad
 from tinygrad_ko.core.tensor import Tensor, is_scalar, wrap
@@ -61,11 +61,12 @@ _SMALL_RESULT = 256  # callers often keep these, such as losses, so each call ma
 class Turns:
     """Calls of one function that write to state take turns, so that no update is lost."""
 
-    __slots__ = ("__weakref__", "lock")
+    __slots__ = ("__weakref__", "arenas", "lock")
     _all: ClassVar[weakref.WeakSet[Turns]] = weakref.WeakSet()
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.arenas: list[Arena] = []  # those that no call is using
         self._all.add(self)
 
     @classmethod
@@ -77,19 +78,6 @@ class Turns:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=Turns.renew_all)
-
-
-class _Session:
-    """What one call at a time needs. State alternates between two sets of arrays."""
-
-    __slots__ = ("grads", "header", "next_state", "run", "state", "workspace")
-
-    def __init__(self, executable: Executable, state: list[Var], grads: list[Var]) -> None:
-        self.workspace = Workspace(executable)
-        self.run, self.header = self.workspace.run, self.workspace.header
-        if executable.plan.threads > 1:
-            self.run = Pacer(self.run, self.workspace.share).run
-        self.state, self.next_state, self.grads = Outputs(state), Outputs(state), Outputs(grads)
 
 
 def _admit(array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -109,7 +97,7 @@ def _scalar(array: Array) -> Tensor:
 
 
 def _raw(grad: Tensor | Array) -> Array:
-    return grad._array if isinstance(grad, Tensor) else grad
+    return grad._array if isinstance(grad, Tensor) else np.asarray(grad)
 
 
 def _store(target: Tensor | Array | np.generic, array: Array, in_place: bool) -> None:
@@ -162,7 +150,7 @@ class Variant:
     ) -> None:
         self.writes_state = any(isinstance(effect.holder, Tensor) for effect in capture.effects)
         self.path = tuple(branch.outcome for branch in capture.branches)
-        writer = _LauncherWriter(capture, executable, jit)
+        writer = _LauncherWriter(capture, executable, jit, turns.arenas)
         exec(
             compile(
                 writer.source(records, turns if self.writes_state else None),
@@ -173,26 +161,30 @@ class Variant:
         )
         self.capture = capture
         self.launch: Launcher = writer.namespace.pop("launch")
-        #: Those that no call is using. Clearing the list frees their memory.
-        self.sessions: list[_Session] = writer.namespace["sessions"]
-        output_bytes = sum(var.nbytes for var in capture.program.outputs)
-        self.session_bytes = executable.plan.workspace_bytes + 2 * output_bytes
+        self.sessions, self.session_bytes = writer.sessions.idle, writer.sessions.bytes_each
+        for update in executable.plan.updates:
+            if isinstance(holder := capture.sources[update.before].holder, Tensor):
+                adopt(holder, update.after)
 
 
 class _LauncherWriter:
     """In the source, `v0` is a varying input, `x0` an array passed in and `y0` one filled."""
 
-    def __init__(self, capture: Capture, executable: Executable, jit: Any) -> None:
-        self.capture, self.executable, self.jit = capture, executable, jit
+    def __init__(
+        self, capture: Capture, executable: Executable, jit: Any, arenas: list[Arena]
+    ) -> None:
+        self.capture, self.executable, self.jit, self.arenas = capture, executable, jit, arenas
         self.name, self.namespace = capture.guards.name, capture.guards.namespace
         self.namespace.update(
             MISS=MISS, INTERRUPTED=INTERRUPTED, Tensor=Tensor, empty=np.empty, wrap=wrap,
             array=np.array, admit=_admit, raw=_raw, store=_store, getrefcount=getrefcount,
-            threads=threads, refresh=views.refresh, owner=_owner, overlaps=_overlaps, sessions=[],
+            threads=threads, refresh=views.refresh, owner=_owner, overlaps=_overlaps,
             refuse_shared=_refuse_shared, scalar=_scalar, trials=trial_lock,
         )  # fmt: skip
         self.results = sum(type(result) is Var for result in capture.results)
         self.effects = [effect for effect in capture.effects if effect.var is not None]
+        #: For each output that may be written over an input, the position of that input.
+        self.updates = {x.after - len(capture.sources): x.before for x in executable.plan.updates}
 
     def source(self, records: bool, turns: Turns | None) -> str:
         # Arguments come first, as variants mostly differ in those.
@@ -358,13 +350,21 @@ class _LauncherWriter:
             for i, effect in numbered
             if effect.kind == "grad" and effect.holder not in self.capture.grads_read
         ]
+        grads += [
+            i
+            for first, *rest in self.capture.sparse_gradients.values()
+            if first in grads
+            for i in rest
+        ]
         fresh = [i for i in range(self.results) if math.prod(variables[i].shape) <= _SMALL_RESULT]
-        state = [i for i in range(len(variables)) if i not in grads and i not in fresh]
+        taken = {*grads, *fresh, *self.updates}
+        state = [i for i in range(len(variables)) if i not in taken]
         parts = [[variables[i] for i in indices] for indices in (state, grads)]
-        executable = self.executable
-        self.namespace["new_session"] = lambda: _Session(executable, *parts)
+        self.sessions = sessions = Sessions(self.executable, parts[0], parts[1], self.arenas)
+        self.namespace.update(take=sessions.take, new=sessions.new, give_back=sessions.give_back)
 
-        lines = ["try: session = sessions.pop()", "except IndexError: session = new_session()"]
+        lines = ["try: session = take()", "except IndexError: session = new()"]
+        lines += [f"y{i} = x{before}" for i, before in self.updates.items()]
         # A gradient that is overwritten unread can go now, which frees its array for this call.
         cleared = [
             effect for i, effect in numbered if i in grads and isinstance(effect.holder, Tensor)
@@ -384,39 +384,65 @@ class _LauncherWriter:
         ]
         arrays = [f"x{i}" for i in range(len(self.capture.sources))]
         arrays += [f"y{i}" for i in range(len(variables))]
-        run = [f"failed = session.run((session.header, {', '.join(arrays)}))"]
+        self.arrays = ", ".join(arrays)
+        run = [f"failed = session.run((session.header, {self.arrays}))"]
         if self.capture.branches:  # a NumPy step may refuse the values of a path not taken
             run = ["try:", *_indented(run), "except Exception:", "    return MISS"]
         return [
             *lines,
             *run,
             "session.state, session.next_state = session.next_state, session.state",
-            "sessions.append(session)",
+            *["give_back(session)"] * (not self.updates),
         ]
 
     # After it
 
     def _verify(self) -> list[str]:
         """Whether the results count. Until the commit, nothing else sees their arrays."""
-        lines, branches = ["if trials.count != trial: return INTERRUPTED"], self.capture.branches
+        branches, leave = self.capture.branches, "give_back(session); " * bool(self.updates)
+        lines = [f"if trials.count != trial: {leave}return INTERRUPTED"]
         if branches:
             numbered = enumerate(branches, self.results + len(self.effects))
             found = "".join(f"{self.name(branch.convert)}(y{i}), " for i, branch in numbered)
             expected = self.name(tuple(branch.outcome for branch in branches))
             lines.append(f"path = ({found})")
-            lines.append(f"if path != {expected}: return {self.name(_departure)}({expected}, path)")
-        return [*lines, f"if failed: return {self.name(_FAILED_CHECK)}"]
+            lines.append(
+                f"if path != {expected}: {leave}return {self.name(_departure)}({expected}, path)"
+            )
+        return [*lines, f"if failed: {leave}return {self.name(_FAILED_CHECK)}"]
 
     def _commit(self) -> list[str]:
         """Plain assignments come first: Ctrl-C cannot strike between them."""
         numbers = {id(effect): i for i, effect in enumerate(self.effects, self.results)}
-        plain, rest = [], []
+        plain, rest, sparse = [], [], []
         for effect in self.capture.effects:
             y = f"y{numbers[id(effect)]}" if effect.var is not None else "None"
+            if effect.var and (rows := self.capture.sparse_gradients.get(numbers[id(effect)])):
+                y, parts = f"rows_{y}", ", ".join(f"y{i}" for i in rows)
+                sparse.append(f"{y} = {self.name(SparseRows)}({effect.var.shape}, {parts})")
             assignments, calls = self._effect(effect, y)
             plain += assignments
             rest += calls
-        return plain + rest
+        return sparse + (self._update(plain) if self.updates else plain) + rest
+
+    def _update(self, assignments: list[str]) -> list[str]:
+        """Run the stages that write in place. If they ran, so do `assignments`, come what may."""
+        sources, outputs = self.capture.sources, ", ".join(f"y{i}" for i in self.updates)
+        tensors = "".join(f"{self._holder(sources[i].holder)}, " for i in self.updates.values())
+        return [
+            f"arrays, updater = [{self.arrays}], session.updater",
+            f"{outputs.replace(',', ' =')} = None",
+            "failed = updater.begin()",
+            f"try: updater.run(arrays, ({tensors}))",
+            "finally:",
+            "    failed = failed[0]",
+            "    if failed: updater.run_natively((updater.undo_header, *arrays))",
+            "    else:",
+            *[f"        y{i} = arrays[{len(sources) + i}]" for i in self.updates],
+            *_indented(_indented(assignments)),
+            "give_back(session)",
+            f"if failed: return {self.name(_FAILED_CHECK)}",
+        ]
 
     def _effect(self, effect: Effect, y: str) -> tuple[list[str], list[str]]:
         holder = self._holder(effect.holder)

@@ -33,12 +33,16 @@ class Pacer:
     def run(self, call: Any) -> int:
         start = perf_counter()
         alarm = self._run(call)
+        self.count(perf_counter() - start)
+        return alarm
+
+    def count(self, seconds: float) -> None:
+        """Take note of a call that lasted `seconds`."""
         self._calls += 1
         if self._calls:
-            self._spent += perf_counter() - start
+            self._spent += seconds
             if self._spent > self._window:
                 self._review()
-        return alarm
 
     def _review(self) -> None:
         means, shared = self._means, self._shared

@@ -36,6 +36,7 @@ class Pool:
         run, self._work, self.tick = (function.address for function in self._functions)
         signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object)  # releases the GIL
         self.run: Callable[[tuple[Any, ...]], int] = signature(run)
+        self.run_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)(run)
         self._lines = aligned_empty((2 + MOST_THREADS, LINE_WORDS), np.dtype(np.int64))
         self.address: int = self._lines.ctypes.data
         #: Stands in for the pool, to make a program run all its tasks itself.

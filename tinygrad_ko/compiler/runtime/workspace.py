@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from ctypes import c_char
 from typing import Any
@@ -14,36 +15,43 @@ from tinygrad_ko.compiler.schedule.memory import aligned_empty
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.program.ir import Var
 
-_POOL, _FIRST_STAGE = 5, 6  # places in the header
+_ALARM, _POOL, _FIRST_STAGE = 4, 5, 6  # places in the header
 
 
 class Workspace:
     """The memory that one call at a time needs.
 
     `run((header, *inputs, *outputs))`, for C-contiguous arrays, is true if the alarm was raised.
+    If the plan updates state in place, that runs only its early stages.
     """
 
     def __init__(
         self, executable: Executable, tables: Array | None = None, allocate: Any = aligned_empty
     ) -> None:
         self._executable, self._tables = executable, executable.tables if tables is None else tables
-        self._memory: Array = allocate((executable.plan.workspace_bytes,), np.dtype(np.uint8))
+        self.memory: Array = allocate((executable.plan.workspace_bytes,), np.dtype(np.uint8))
         self._bases = np.zeros(executable.externals + 2 + len(executable.moving), np.int64)
-        self._bases[executable.externals] = alarm = self._memory.ctypes.data
+        self._bases[executable.externals] = self._address = alarm = self.memory.ctypes.data
         stages, pool = executable.plan.stages, executable.pool
-        words = [self._tables.ctypes.data, len(stages), self._bases.ctypes.data]
-        self.header = np.array([*words, executable.externals, alarm, pool.address, 0], np.int64)
+        rest = [self._bases.ctypes.data, executable.externals, alarm, pool.address, 0]
+        self.header, self.late_header, self.undo_header = (
+            np.array([self._tables.ctypes.data + 32 * first, end - first, *rest], np.int64)
+            for first, end in itertools.pairwise([0, *executable.plan.ends])
+        )
         needs_numpy = any(stage.launches[0].is_numpy for stage in stages)
         self.run = self._run_with_numpy if needs_numpy else pool.run
 
-    def borrow(self, address: int) -> None:
-        """Have the next native run use the memory at `address` in place of this one's own."""
-        self._bases[self._executable.externals] = self.header[4] = address
+    def borrow(self, address: int, memory: Array | None = None) -> None:
+        """Run in the memory at `address` from now on. NumPy steps and updates need `memory` too."""
+        self.memory = memory  # type: ignore[assignment]
+        if address != self._address:
+            self._address = self._bases[self._executable.externals] = address
+            self.header[_ALARM] = self.late_header[_ALARM] = self.undo_header[_ALARM] = address
 
-    def share(self, among_threads: bool) -> None:
-        """Whether later runs may use the pool's workers."""
-        pool = self._executable.pool
-        self.header[_POOL] = pool.address if among_threads else pool.always_busy.ctypes.data
+    def share(self, among_threads: bool, late: bool = False) -> None:
+        """Whether later runs of the early stages, or of the late, may use the pool's workers."""
+        pool, header = self._executable.pool, self.late_header if late else self.header
+        header[_POOL] = pool.address if among_threads else pool.always_busy.ctypes.data
 
     def _run_with_numpy(self, call: tuple[Any, ...]) -> int:
         """The driver stops at each stage that needs NumPy, and goes on after it."""
@@ -80,4 +88,4 @@ class Workspace:
         if buffer.constant is not None:
             return view.over(buffer.constant)
         start = self._executable.plan.memory.shared[buffer]
-        return view.over(self._memory[start : start + buffer.nbytes].view(buffer.dtype))
+        return view.over(self.memory[start : start + buffer.nbytes].view(buffer.dtype))

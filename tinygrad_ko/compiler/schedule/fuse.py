@@ -73,6 +73,7 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
         buffer = statement.target.buffer
         is_loop = statement.kind not in ("contract", "transform", "jobs", "loop", "numpy")
         is_open = is_loop and (statement.op != "copy" or _is_plain_copy(statement))
+        is_open = is_open and statement.detail != "undo"  # what it restores is read much earlier
         group = None
         is_sole_writer = writers[buffer] == 1 and statement.target.is_whole()
         if is_open and statement.kind == "map" and is_sole_writer:
