@@ -33,8 +33,9 @@ __all__ = ["attention", "attention_weights"]
 _BLOCK_SCORES, _BLOCK_QUERIES = 2**19, 64
 
 
-def is_kept(position: Value, low: Value, high: Value, dropout: float) -> Value:
-    """Whether dropout keeps the weight at the uint32 `position` of a matrix with these seeds."""
+def is_kept(query: Value, key: Value, low: Value, high: Value, dropout: float) -> Value:
+    """Whether dropout keeps a weight of the matrix with these seeds. All four are uint32."""
+    position = query * 65537 + key  # so that padding either length changes nothing
     return random.scrambled(position, low, high) > min(int(dropout * 2**32), 2**32 - 1)
 
 
@@ -58,7 +59,6 @@ class _Block(NamedTuple):
     causal: bool
     dropout: float
     first: int = 0
-    all_keys: int = 0  # where `key` holds only the first of them
 
     def parts(self) -> list[_Block]:
         """Blocks of queries, each without the keys that a causal mask hides from all of them."""
@@ -78,7 +78,7 @@ class _Block(NamedTuple):
                 self.key[..., columns, :],
                 self.value[..., columns, :],
             )
-            parts.append(_Block(*arrays, [*seeds, *masks], *self[4:7], first, keys))
+            parts.append(_Block(*arrays, [*seeds, *masks], *self[4:7], first))
         return parts
 
     def product(self, a: Value, b: Value, spec: str, zero_wins: bool = True) -> Value:
@@ -107,8 +107,8 @@ class _Block(NamedTuple):
         if not self.dropout:
             return arrays
         rows, columns = (np.arange(length, dtype=np.uint32) for length in arrays[0].shape[-2:])
-        positions = (rows[:, None] + self.first) * (self.all_keys or len(columns)) + columns
-        keep = is_kept(positions, self.extras[0][..., :1], self.extras[0][..., 1:], self.dropout)
+        low, high = self.extras[0][..., :1], self.extras[0][..., 1:]
+        keep = is_kept(rows[:, None] + self.first, columns, low, high, self.dropout)
         return [masked(x * survivors_scale(self.dropout), keep) for x in arrays]
 
     def output(self) -> Value:

@@ -214,8 +214,8 @@ class _Job:
         """For which queries dropout keeps the weight of `key`."""
         routine, seeds = self.routine, self.given["seeds"]
         low, high = (seeds.at(0, i)._replace(column=0).load(self.lanes) for i in range(2))
-        positions = [x * routine.keys + self._spread(key) for x in self._query_numbers()]
-        return [is_kept(position, low, high, routine.dropout) for position in positions]
+        keys = self._spread(key)
+        return [is_kept(x, keys, low, high, routine.dropout) for x in self._query_numbers()]
 
 
 class _Forward(_Job):
