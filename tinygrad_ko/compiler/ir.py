@@ -206,6 +206,7 @@ class Statement:
     call: int  # the position in `Program.equations` that it was made for
     detail: Any = None
     other_targets: tuple[View, ...] = ()  # of an op with several results
+    repeats: bool = True  # whether a scatter may reach one place twice
     waits: bool = False  # for its first reader, so that its result need not leave the cache
 
     @property

@@ -42,10 +42,11 @@ class Loop(NamedTuple):
     strides: tuple[Shape, ...]  # one for each pointer
     body: tuple[Instruction, ...]
     carried: Shape = ()  # the axes that are reduced or scanned
+    repeats: bool = False  # whether it scatters, and may reach one place twice
 
     @property
     def split_axis(self) -> int | None:
-        if any(step.op == "scatter" for step in self.body):
+        if self.repeats:
             return None
         return next((axis for axis in range(len(self.shape)) if axis not in self.carried), None)
 

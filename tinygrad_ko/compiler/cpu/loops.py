@@ -180,8 +180,15 @@ class _LoopEmitter(LoopNest):
         elif step.op == "scatter":
             place = self._indexed(pointer, step, inputs[0], 0)
             stride = self.loop.strides[step.pointer][-1]
-            before = writer.load(place, step.dtype, self.lanes, count, stride)
-            writer.store(EMITTERS[step.detail](before, value), place, count, stride)
+
+            def combine() -> None:
+                before = writer.load(place, step.dtype, self.lanes, count, stride)
+                writer.store(EMITTERS[step.detail](before, value), place, count, stride)
+
+            if len(inputs) == 3:  # between the offsets and the values, the rows to take part
+                writer.when(inputs[1].scalar(), combine)
+            else:
+                combine()
         elif step.op != "store":
             if count < self.lanes and self.last in self.loop.carried:
                 value = in_use.select(value, identity_of(step.detail, step.dtype))

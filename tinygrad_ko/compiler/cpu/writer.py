@@ -158,6 +158,10 @@ class Vector:
             f"{element_type(self.dtype)} {self.writer.value(f'extractelement {self}, i32 {index}')}"
         )
 
+    def scalar(self) -> Vector:
+        """The first element."""
+        return Vector(self.writer, self.lane(0).split()[1], self.dtype, 0)
+
     def any(self) -> str:
         bits = self.writer.value(f"bitcast {self} to i{self.lanes}")
         return self.writer.value(f"icmp ne i{self.lanes} {bits}, 0")

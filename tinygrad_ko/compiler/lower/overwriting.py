@@ -11,9 +11,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tinygrad_ko.compiler.ir import BOOL, INDEX, Buffer, DType, View, broadcast_shapes
 from tinygrad_ko.compiler.lower.build import Builder
 
+_WORTH_THREADS = 1 << 15  # elements
 #: Changes the array that it is given.
 Edit = Callable[[View], None]
 
@@ -24,7 +27,7 @@ class _Copy(NamedTuple):
     edits: list[Edit]
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     """Zeros, with `values()` added at `indices`. The values are made only if they are used."""
 
     indices: Sequence[View]
@@ -40,7 +43,7 @@ class Overwriter:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._copies: dict[Buffer, _Copy] = {}
-        self._sparse: dict[View, list[_Rows]] = {}
+        self._sparse: dict[View, list[Rows]] = {}
 
     # Indexing by arrays
 
@@ -73,6 +76,43 @@ class Overwriter:
         start, offsets = self.rows(target, indices)
         values = values.broadcast(start.shape)
         self._builder.add("scatter", op, start, offsets, values, detail=target)
+
+    def accumulate(self, op: str, rows: Rows, target: View) -> None:
+        """`scatter`, on all threads where rows are long and seldom repeat.
+
+        The first value for each row goes in parallel and the others follow in order, so no bit
+        depends on the threads, and each row stays in the cache of the thread that has read it.
+        """
+        builder, (start, offsets) = self._builder, self.rows(target, rows.indices)
+        is_large = start.size >= _WORTH_THREADS and start.size >= 16 * offsets.distinct
+        if builder.threads == 1 or not is_large or not is_sparse(start.size, target.size):
+            self.scatter(op, rows.indices, rows.values(), target)
+            return
+        firsts = self._firsts(offsets)
+        for chosen in (firsts, builder.map("invert", BOOL, firsts)):
+            known = set(builder.made)
+            values = rows.values().broadcast(start.shape)
+            builder.add("scatter", op, start, offsets, chosen, values, detail=target)
+            builder.statements[-1].repeats = chosen is not firsts
+            for key in builder.made.keys() - known:  # made twice, the values need not be stored
+                del builder.made[key]
+
+    def _firsts(self, offsets: View) -> View:
+        """True only where an offset comes for the first time, and at nearly all such places."""
+        builder, shape = self._builder, offsets.shape
+        own = offsets._replace(shape=tuple([n if s else 1 for n, s in _dims(offsets)]))
+        bits = (32 * own.size).bit_length()
+        mixed = builder.map("multiply", INDEX, own, builder.constant(0x61C8864680B583EB))
+        mixed = builder.map("right_shift", INDEX, mixed, builder.constant(64 - bits))
+        slots = builder.map("bitwise_and", INDEX, mixed, builder.constant(2**bits - 1))
+        positions = builder.constant(np.arange(own.size, dtype=np.int32).reshape(own.shape))
+        # Only slots that are written are read, so the table needs no clearing.
+        table, backwards = builder.empty((2**bits,), positions.dtype), (slice(None, None, -1),) * len(shape)
+        start = table._replace(shape=(), strides=()).broadcast(own.shape)
+        sources = slots.sliced(backwards), positions.sliced(backwards)
+        builder.add("scatter", "replace", start, *sources, detail=table)
+        winners = builder.map("take", table.dtype, start, slots, order=slots.order(), detail=table)
+        return builder.map("equal", BOOL, winners, positions).broadcast(shape)
 
     # Copies with edits
 
@@ -115,7 +155,7 @@ class Overwriter:
         """`dense` is zeros with `values` added at `indices`."""
         rows = math.prod(broadcast_shapes(*(index.shape for index in indices)))
         if is_sparse(rows * math.prod(dense.shape[len(indices) :]), dense.size):
-            self._sparse[dense] = [_Rows(indices, lambda: values)]
+            self._sparse[dense] = [Rows(indices, lambda: values)]
 
     def map(self, op: str, dtype: DType, *operands: View) -> View:
         """`Builder.map` for arithmetic, which keeps track of sparse rows and adds them singly."""
@@ -126,24 +166,24 @@ class Overwriter:
         onto_dense = sparse.count(None) == 1 and first.shape == last.shape
         if onto_dense and (op == "add" or (op == "subtract" and sparse[1])):
             result = self.copy(first if sparse[1] else last)
-            for indices, values in sparse[1] or sparse[0] or ():
-                self.edit(result, functools.partial(self.scatter, op, indices, values()))
+            for rows in sparse[1] or sparse[0] or ():
+                self.edit(result, functools.partial(self.accumulate, op, rows))
             return result
         result = builder.map(op, dtype, *operands)
         if op == "add" and sparse[0] and sparse[1] and first.shape == last.shape:
             self._sparse[result] = sparse[0] + sparse[1]
         elif op in ("multiply", "divide", "negative"):
-            for position, rows in enumerate(sparse[: 1 + (op == "multiply")]):
+            for position, pieces in enumerate(sparse[: 1 + (op == "multiply")]):
                 factors = [x for i, x in enumerate(operands) if i != position]
                 if (
-                    rows
+                    pieces
                     and all(x.distinct == 1 for x in factors)
                     and result.shape == operands[position].shape
                 ):
                     factors = [x._replace(shape=(), strides=()) for x in factors]
                     self._sparse[result] = [
-                        _Rows(indices, functools.partial(self._scaled, op, values, factors))
-                        for indices, values in rows
+                        Rows(indices, functools.partial(self._scaled, op, values, factors))
+                        for indices, values in pieces
                     ]
         return result
 

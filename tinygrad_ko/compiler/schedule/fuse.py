@@ -212,7 +212,8 @@ class _LoopMaker:
             carried = [axis for axis, stride in enumerate(strides[-1]) if not stride]
         elif root.kind == "scan":
             carried = [root.detail]
-        loop = Loop(self.shape, strides, tuple(self.body), tuple(carried))
+        repeats = root.kind == "scatter" and root.repeats
+        loop = Loop(self.shape, strides, tuple(self.body), tuple(carried), repeats)
 
         axis, pointers = loop.split_axis, []
         for (view, writes, indexed), own in zip(self.views, strides, strict=True):

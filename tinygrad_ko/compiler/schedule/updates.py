@@ -52,10 +52,6 @@ def _homes(views: Iterable[View]) -> set[Buffer]:
     return {view.buffer.home()[0] for view in views}
 
 
-def _reports_nan(detail: object) -> bool:
-    return bool(getattr(detail, "reports_nan", False) or getattr(detail, "alarm", None))
-
-
 def _raises_alarm(launch: Launch, alarm: Buffer) -> bool:
     if isinstance(launch.kernel, Contraction):  # it always has the pointer
         return launch.kernel.reports_nan
@@ -76,7 +72,7 @@ def segments(statements: list[Statement], alarm: Buffer, target: Target, roles: 
     for statement in reversed(statements if writers else []):
         written = _homes(statement.targets)
         is_inspected = any(buffer.external in roles.inspects for buffer in written)
-        may_fail = alarm in written or _reports_nan(statement.detail)
+        may_fail = alarm in written or getattr(statement.detail, "reports_nan", False)
         for buffers, ends in (
             (checked, may_fail),
             (foreign, is_inspected or statement.kind in ("loop", "numpy")),
