@@ -351,3 +351,18 @@ def test_a_rate_of_nan_spoils_every_row():
     optimizer.param_groups[0]["lr"] = np.nan
     step(WORDS[0])
     assert np.isnan(weight.numpy()).all()
+
+
+def test_rows_added_in_parallel_have_the_bits_of_one_thread():
+    rng = np.random.default_rng(0)
+    indices, values = rng.zipf(1.2, (300, 7)) % 20_000, normal(300, 7, 37)
+
+    def function(table, indices, values):
+        return table - 0.1 * tk.scatter_add(values, indices, shape=table.shape)
+
+    arrays = normal(20_000, 37), indices - 10_000, values
+    parallel = tk.jit(function)
+    np.testing.assert_array_equal(parallel(*arrays), tk.jit(function, threads=1)(*arrays))
+    np.testing.assert_allclose(parallel(*arrays), function(*arrays), atol=2e-5)
+    stages = parallel.explain(*arrays)._plan.stages
+    assert any(x.threads > 1 and x.launches[-1].statements[-1].kind == "scatter" for x in stages)

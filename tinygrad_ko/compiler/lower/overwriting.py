@@ -107,7 +107,10 @@ class Overwriter:
         slots = builder.map("bitwise_and", INDEX, mixed, builder.constant(2**bits - 1))
         positions = builder.constant(np.arange(own.size, dtype=np.int32).reshape(own.shape))
         # Only slots that are written are read, so the table needs no clearing.
-        table, backwards = builder.empty((2**bits,), positions.dtype), (slice(None, None, -1),) * len(shape)
+        table, backwards = (
+            builder.empty((2**bits,), positions.dtype),
+            (slice(None, None, -1),) * len(shape),
+        )
         start = table._replace(shape=(), strides=()).broadcast(own.shape)
         sources = slots.sliced(backwards), positions.sliced(backwards)
         builder.add("scatter", "replace", start, *sources, detail=table)
