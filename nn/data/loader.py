@@ -19,6 +19,8 @@ Example = TypeVar("Example", covariant=True)
 
 
 class _ByIndex:
+    is_stream = False
+
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], is_batched: bool) -> None:
         self.dataset, self._collate, self._is_batched = dataset, collate, is_batched
 
@@ -40,6 +42,8 @@ class _ByIndex:
 
 
 class _InTurn:
+    is_stream = True
+
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], batches: Iterable[Any]) -> None:
         self.dataset, self._collate, self._batches = dataset, collate, batches
 

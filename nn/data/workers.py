@@ -10,12 +10,15 @@ import threading
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 import tinygrad_ko as tk
+
+_SEARCHED_DEPTH, _SEARCHED_LENGTH = 8, 100  # a longer list holds examples
 
 
 class WorkerInfo(NamedTuple):
@@ -29,6 +32,7 @@ class WorkerInfo(NamedTuple):
 
 class Fetcher(Protocol):
     dataset: Any
+    is_stream: bool
 
     def begin(self) -> None:
         """Start an epoch."""
@@ -142,7 +146,8 @@ def _work(
             task = pickle.loads(tasks.get())
             if isinstance(task, _Begin):
                 _info = WorkerInfo(number, count, task.seed, fetch.dataset)
-                _seed(task.seed)
+                # The copies of a stream may have to shuffle alike, in order to share it out.
+                _seed(task.seed, [] if fetch.is_stream else _generators_in(fetch.dataset))
                 if set_up is not None:
                     set_up(number)
                 set_up = None
@@ -153,12 +158,36 @@ def _work(
             results.send(_portable(error, number))
 
 
-def _seed(seed: int) -> None:
-    """Through a hash, so that neighbouring seeds and the three libraries draw unlike numbers."""
-    ours, numpys, pythons = np.random.SeedSequence(seed).generate_state(3, np.uint64).tolist()
-    tk.manual_seed(ours)
-    np.random.seed(divmod(numpys, 2**32))
-    random.seed(pythons)
+def _seed(seed: int, generators: list[Any]) -> None:
+    """Through a hash, so that neighbouring seeds and the generators draw unlike numbers."""
+    generators = [np.random, random, *generators]
+    ours, *others = np.random.SeedSequence(seed).generate_state(len(generators) + 1, np.uint64)
+    tk.manual_seed(int(ours))
+    for generator, own in zip(generators, map(int, others), strict=True):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        elif generator is np.random or isinstance(generator, np.random.RandomState):
+            generator.seed(divmod(own, 2**32))
+        else:
+            generator.seed(own)
+
+
+def _generators_in(dataset: Any) -> list[Any]:
+    """Those among its attributes and its transforms', of which each worker has the same copy."""
+    seen, level = {id(dataset): dataset}, [dataset]
+    for _ in range(_SEARCHED_DEPTH):
+        members = {id(member): member for value in level for member in _members(value)}
+        level = [member for key, member in members.items() if key not in seen]
+        seen |= members
+    kinds = np.random.Generator | np.random.RandomState | random.Random
+    return [value for value in seen.values() if isinstance(value, kinds)]
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return items if len(value) <= _SEARCHED_LENGTH else ()
+    return () if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {}).values()
 
 
 def _end_with_parent() -> None:

@@ -17,11 +17,15 @@ Point = namedtuple("Point", "x y")
 
 
 class Draws(data.Dataset):
+    def __init__(self):
+        self.own = [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)]
+
     def __len__(self):
         return 6
 
     def __getitem__(self, index):
-        return index, np.array([tk.rand(1).item(), np.random.rand(), random.random()])
+        draws = [generator.random() for generator in (np.random, random, *self.own)]
+        return index, np.array([tk.rand(1).item(), *draws])
 
 
 class Count(data.IterableDataset):
@@ -109,7 +113,7 @@ def test_workers_keep_the_order_and_draw_anew_but_repeatably():
         return [np.concatenate(part).tolist() for part in zip(*batches, strict=True)]
 
     order, draws = epochs(num_workers=2, persistent_workers=True)
-    assert len(np.unique(draws)) == 36
+    assert len(np.unique(draws)) == 72
     assert epochs(num_workers=2) == [order, draws]
     tk.manual_seed(0)
     assert order[:6] == sum(lists(data.DataLoader(range(6), 2, shuffle=True)), [])
