@@ -67,7 +67,8 @@ def one_hot(tensor: Value, num_classes: int = -1) -> Value:
     if labels.dtype.kind == "f":
         raise TypeError(f"one_hot takes integer labels, not {labels.dtype}.")
     classes = int(labels.max()) + 1 if num_classes == -1 else num_classes
-    return tk.astype(_hits(_checked(labels, classes=classes), classes), np.int64)
+    hits = _hits(_checked(labels, classes=classes), classes)
+    return hits.long() if isinstance(hits, tk.Tensor) else hits.astype(np.int64)
 
 
 def _as_rows(loss: str, x: Value, target: Value) -> tuple[Value, Value, tk.Shape]:

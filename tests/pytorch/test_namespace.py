@@ -29,6 +29,8 @@ from tinygrad_ko import torch
         "torch.ones(2) * torch.arange(2)", "torch.ones(2).double() * torch.arange(2)",
         "torch.ones(()) / (torch.tensor([1, 0]) != 0).sum()", "torch.arange(2) + np.sqrt(2)",
         "torch.max(torch.eye(2), 1).indices * 0.5", "(torch.arange(2) > 0) & (torch.ones(2) > 0)",
+        "torch.ones(2).long() * 0.5",
+        "torch.nn.functional.one_hot(torch.arange(2)) * torch.ones(2)",
         "torch.linalg.eigh(torch.eye(2) + 1).eigenvectors.abs()",
         "torch.linalg.svd(torch.eye(3, 2) * torch.tensor([1, 2]).float(), False).Vh.abs()",
     ],
@@ -117,3 +119,17 @@ def test_set_grad_enabled_in_its_three_forms():
 def test_a_missing_name_says_what_to_use(name, advice):
     with pytest.raises(AttributeError, match=f"has no '{name}'.*{advice}"):
         getattr(torch, name)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.round(x, -1),
+        lambda x: np.polyval(x, tk.ones(1, dtype=np.float32)),
+        lambda x: tk.linspace(x, x[0], 3),
+        lambda x: np.mean(x) + np.gradient(x) + np.median(x) + np.true_divide(x, 7),
+    ],
+)
+def test_numpys_functions_treat_both_kinds_of_integers_alike(call):
+    ours, plain = (call(make([123456789, 3, 5])).numpy() for make in (torch.tensor, tk.tensor))
+    np.testing.assert_array_equal(ours, plain, strict=True)

@@ -75,7 +75,7 @@ def assert_same(mine, theirs, values=True):
         return
     mine, theirs = tk.as_tensor(mine).detach().numpy(), theirs.detach().resolve_conj().numpy()
     assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
-    tolerance = 1e-7 if theirs.dtype == np.float64 else 1e-4
+    tolerance = 1e-7 if theirs.dtype in (np.float64, np.complex128) else 1e-4
     if values:
         np.testing.assert_allclose(mine, theirs, rtol=tolerance, atol=tolerance)
 
@@ -85,8 +85,9 @@ def assert_same_gradients(results, expected, pairs):
     for mine, theirs in zip(results, expected, strict=True):
         if getattr(theirs, "requires_grad", False):
             weights = np.cos(np.arange(1.0, 1 + theirs.numel())).reshape(theirs.shape)
-            their_total = their_total + (theirs * torch.tensor(weights)).sum()
-            total = total + (mine * weights).sum()
+            weights = weights * (1 + 2j) if theirs.is_complex() else weights
+            their_total = their_total + (theirs * torch.tensor(weights)).sum().real
+            total = total + (mine * weights).sum().real
     pairs = [pair for pair in pairs if pair[0].requires_grad]
     if not pairs or not isinstance(their_total, torch.Tensor):
         return

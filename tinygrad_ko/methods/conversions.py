@@ -12,6 +12,7 @@ from tinygrad_ko import ops
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.ops.spellings import check_device
 from tinygrad_ko.torch_ops.arguments import TENSOR_TYPES, Device
+from tinygrad_ko.torch_ops.integers import marked
 from tinygrad_ko.torch_ops.shapes import expand
 
 _DEVICES = ("cpu", "cuda", "mps", "xpu", "meta")
@@ -46,7 +47,7 @@ def cast_to(dtype: str) -> Callable[[Tensor], Tensor]:
     """The method that gives the Tensor as `dtype`."""
 
     def method(self: Tensor, memory_format: object = None) -> Tensor:
-        return ops.astype(self, dtype, copy=False)
+        return marked(ops.astype(self, dtype, copy=False), (self,))
 
     method.__doc__ = f"This Tensor as {dtype}."
     return method

@@ -81,6 +81,7 @@ class Methods:
     addcdiv = torch_ops.addcdiv
     addcmul = torch_ops.addcmul
     allclose = torch_ops.allclose
+    angle = torch_ops.angle
     arcsin = asin = torch_ops.asin
     arcsinh = asinh = torch_ops.asinh
     arctan = atan = torch_ops.atan
@@ -100,10 +101,13 @@ class Methods:
     cos = torch_ops.cos
     cosh = torch_ops.cosh
     deg2rad = torch_ops.deg2rad
+    digamma = torch_ops.digamma
     divide = div = torch_ops.div
     eq = torch_ops.eq
     equal = torch_ops.equal
     erf = torch_ops.erf
+    erfc = torch_ops.erfc
+    erfinv = torch_ops.erfinv
     exp = torch_ops.exp
     exp2 = torch_ops.exp2
     expm1 = torch_ops.expm1
@@ -118,6 +122,7 @@ class Methods:
     greater = gt = torch_ops.gt
     heaviside = torch_ops.heaviside
     hypot = torch_ops.hypot
+    i0 = torch_ops.i0
     isclose = torch_ops.isclose
     isfinite = torch_ops.isfinite
     isinf = torch_ops.isinf
@@ -127,6 +132,7 @@ class Methods:
     ldexp = torch_ops.ldexp
     less_equal = le = torch_ops.le
     lerp = torch_ops.lerp
+    lgamma = torch_ops.lgamma
     log = torch_ops.log
     log10 = torch_ops.log10
     log1p = torch_ops.log1p
@@ -142,6 +148,7 @@ class Methods:
     maximum = torch_ops.maximum
     minimum = torch_ops.minimum
     multiply = mul = torch_ops.mul
+    mvlgamma = torch_ops.mvlgamma
     nan_to_num = torch_ops.nan_to_num
     not_equal = ne = torch_ops.ne
     negative = neg = torch_ops.neg
@@ -267,6 +274,7 @@ class Methods:
     kron = torch_ops.kron
     logdet = torch_ops.logdet
     matmul = torch_ops.matmul
+    matrix_exp = torch_ops.matrix_exp
     matrix_power = torch_ops.matrix_power
     mm = torch_ops.mm
     mv = torch_ops.mv
@@ -298,6 +306,7 @@ class Methods:
     cos_ = in_place(torch_ops.cos)
     div_ = in_place(torch_ops.div)
     erf_ = in_place(torch_ops.erf)
+    erfinv_ = in_place(torch_ops.erfinv)
     exp_ = in_place(torch_ops.exp)
     expm1_ = in_place(torch_ops.expm1)
     floor_ = in_place(torch_ops.floor)
@@ -362,6 +371,7 @@ class Methods:
     element_size = conversions.element_size
     to = conversions.to
     type_as = conversions.type_as
+    is_complex = torch_ops.is_complex
     is_floating_point = torch_ops.is_floating_point
     device, is_cuda, is_sparse = Device("cpu"), False, False
     __dlpack__ = conversions.to_dlpack

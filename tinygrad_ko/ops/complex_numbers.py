@@ -14,7 +14,16 @@ from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import as_array
 from tinygrad_ko.core.types import Array, Value
 from tinygrad_ko.ops.define import batched_as_is, elementwise, primitive
-from tinygrad_ko.ops.elementwise import as_real, conjugated, copy, cos, masked, passes, sin
+from tinygrad_ko.ops.elementwise import (
+    as_real,
+    conjugated,
+    copy,
+    cos,
+    masked,
+    multiply,
+    passes,
+    sin,
+)
 
 __all__ = [
     "complex", "conj", "conjugate", "imag", "polar", "real", "view_as_complex", "view_as_real",
@@ -98,7 +107,7 @@ def complex(real: Value, imag: Value) -> Value:
 
 def polar(abs: Value, angle: Value) -> Value:
     """The complex numbers with these magnitudes and angles."""
-    return complex(abs * cos(angle), abs * sin(angle))
+    return complex(multiply(abs, cos(angle)), multiply(abs, sin(angle)))
 
 
 def view_as_real(z: Value) -> Value:

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from tinygrad_ko.core.tensor import Tensor, as_array, as_operand
 from tinygrad_ko.core.types import Value
-from tinygrad_ko.ops.elementwise import astype
+from tinygrad_ko.ops.elementwise import astype, multiply
 from tinygrad_ko.ops.shapes import as_shape, broadcast_to, moveaxis, reshape, with_slice
 
 __all__ = [
@@ -119,7 +119,7 @@ def linspace(
     """`num` evenly spaced numbers from `start` to `stop`, to which gradients flow."""
     start, stop = as_operand(start), as_operand(stop)
     if isinstance(start, Tensor) or isinstance(stop, Tensor):
-        step = (stop * 1.0 - start) / max(num - endpoint, 1)
+        step = (multiply(stop, 1.0) - start) / max(num - endpoint, 1)
         points = start + reshape(np.arange(num, dtype=step.dtype), (-1,) + (1,) * step.ndim) * step
         if endpoint and num > 1:
             points = with_slice(points, astype(stop, points.dtype), key=(-1,))

@@ -256,7 +256,7 @@ def round(a: Value, decimals: int = 0) -> Value:
     """`a` rounded to `decimals` places, halves to even."""
     a, scale = as_array(a), 10.0 ** math.fabs(decimals)
     if decimals < 0:
-        return astype(rint(a / scale) * scale, a.dtype, copy=False)
+        return astype(rint(divide(a, scale)) * scale, a.dtype, copy=False)
     if a.dtype.kind not in "fc":
         return copy(a)
     return rint(a * scale) / scale if decimals else rint(a)

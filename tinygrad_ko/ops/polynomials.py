@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_ko.core.tensor import as_array
 from tinygrad_ko.core.types import Value
-from tinygrad_ko.ops.elementwise import as_double, where
+from tinygrad_ko.ops.elementwise import add, as_double, multiply, where
 from tinygrad_ko.ops.linalg import lstsq, vector_norm
 
 __all__ = ["polyfit", "polyval", "vander"]
@@ -18,7 +18,9 @@ __all__ = ["polyfit", "polyval", "vander"]
 def polyval(p: Value, x: Value) -> Value:
     """The polynomial with the coefficients `p`, highest power first, at `x`."""
     x = as_array(x)
-    return functools.reduce(lambda y, c: y * x + c, as_array(p), np.zeros(x.shape, x.dtype))
+    return functools.reduce(
+        lambda y, c: add(multiply(y, x), c), as_array(p), np.zeros(x.shape, x.dtype)
+    )
 
 
 def vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:

@@ -28,16 +28,24 @@ from tinygrad_ko.ops import atleast_1d as atleast_1d
 from tinygrad_ko.ops import atleast_2d as atleast_2d
 from tinygrad_ko.ops import atleast_3d as atleast_3d
 from tinygrad_ko.ops import column_stack as column_stack
+from tinygrad_ko.ops import complex as complex
 from tinygrad_ko.ops import dstack as dstack
 from tinygrad_ko.ops import get_rng_state as get_rng_state
 from tinygrad_ko.ops import hstack as hstack
+from tinygrad_ko.ops import imag as imag
 from tinygrad_ko.ops import manual_seed as manual_seed
+from tinygrad_ko.ops import polar as polar
 from tinygrad_ko.ops import ravel as ravel
+from tinygrad_ko.ops import real as real
 from tinygrad_ko.ops import set_rng_state as set_rng_state
+from tinygrad_ko.ops import view_as_complex as view_as_complex
+from tinygrad_ko.ops import view_as_real as view_as_real
 from tinygrad_ko.ops import vstack as vstack
 from tinygrad_ko.torch import autograd as autograd
 from tinygrad_ko.torch import cuda as cuda
+from tinygrad_ko.torch import fft as fft
 from tinygrad_ko.torch import linalg as linalg
+from tinygrad_ko.torch import special as special
 from tinygrad_ko.torch.modes import *
 from tinygrad_ko.torch.types import *
 from tinygrad_ko.torch_ops import *

@@ -62,7 +62,7 @@ def pinv(A: Tensor, *, rtol: float | None = None) -> Tensor:
 
 def _symmetric(A: Tensor) -> Tensor:
     """The values of `A`, with a gradient that is spread over both triangles, as PyTorch's is."""
-    mean = (A + A.mT) / 2
+    mean = (A + A.mH) / 2
     return ops.stop_gradient(A) + (mean - ops.stop_gradient(mean))
 
 
@@ -84,6 +84,18 @@ def eigvalsh(A: Tensor, UPLO: str = "L") -> Tensor:
 def svd(A: Tensor, full_matrices: bool = True) -> ops.linalg.SVDResult:
     """U, S and Vh, with A == (U[:, :k] * S) @ Vh[:k]."""
     return ops.linalg.svd(A, full_matrices)
+
+
+def solve_triangular(
+    A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Tensor:
+    """`solve` with only the upper or the lower triangle of `A`."""
+    if not left:
+        return solve_triangular(A.mT, B.mT, upper=not upper, unitriangular=unitriangular).mT
+    return ops.linalg.solve_triangular(A, B, lower=not upper, unit_diagonal=unitriangular)
+
+
+matrix_exp = torch_ops.matrix_exp
 
 
 def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:

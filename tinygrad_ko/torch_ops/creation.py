@@ -16,8 +16,8 @@ from tinygrad_ko.torch_ops.arguments import DEFAULT_FLOAT, Operand, spread
 
 __all__ = [
     "arange", "as_tensor", "empty", "empty_like", "eye", "from_dlpack", "from_numpy", "full",
-    "full_like", "is_floating_point", "linspace", "logspace", "ones", "ones_like", "tensor",
-    "tril_indices", "triu_indices", "zeros", "zeros_like",
+    "full_like", "is_complex", "is_floating_point", "linspace", "logspace", "ones", "ones_like",
+    "tensor", "tril_indices", "triu_indices", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -96,6 +96,11 @@ def from_dlpack(source: Any) -> Tensor:
 def is_floating_point(input: Tensor) -> bool:
     """Whether the elements are real floating-point numbers."""
     return input.dtype.kind not in "biuc"
+
+
+def is_complex(input: Tensor) -> bool:
+    """Whether the elements are complex numbers."""
+    return input.dtype.kind == "c"
 
 
 def full(size: Sequence[int], fill_value: Operand, **options: Unpack[Options]) -> Tensor:

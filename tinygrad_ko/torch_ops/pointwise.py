@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
-
-import numpy as np
 
 from tinygrad_ko import ops
 from tinygrad_ko.core.tensor import Tensor, as_array
@@ -14,116 +13,131 @@ from tinygrad_ko.core.types import Value
 from tinygrad_ko.torch_ops.arguments import Operand, floating, is_exact, promoted
 
 __all__ = [
-    "abs", "absolute", "acos", "acosh", "add", "addcdiv", "addcmul", "allclose", "arccos",
+    "abs", "absolute", "acos", "acosh", "add", "addcdiv", "addcmul", "allclose", "angle", "arccos",
     "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "asin", "asinh", "atan",
     "atan2", "atanh", "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "ceil", "clamp", "clamp_max", "clamp_min", "clip",
-    "conj", "copysign", "cos", "cosh", "deg2rad", "div", "divide", "eq", "equal", "erf", "exp",
-    "exp2", "expm1", "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "frac", "ge",
-    "greater", "greater_equal", "gt", "heaviside", "hypot", "isclose", "isfinite", "isinf",
-    "isnan", "isneginf", "isposinf", "ldexp", "le", "lerp", "less", "less_equal", "log", "log10",
-    "log1p", "log2", "logaddexp", "logaddexp2", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logit", "lt", "maximum", "minimum", "mul", "multiply", "nan_to_num", "ne",
-    "neg", "negative", "not_equal", "positive", "pow", "rad2deg", "reciprocal", "relu",
-    "remainder", "round", "rsqrt", "sigmoid", "sign", "signbit", "sin", "sinc", "sinh", "sqrt",
-    "square", "sub", "subtract", "tan", "tanh", "true_divide", "trunc", "xlogy",
+    "bitwise_right_shift", "bitwise_xor", "ceil", "clamp", "clamp_max", "clamp_min", "clip", "conj",
+    "copysign", "cos", "cosh", "deg2rad", "digamma", "div", "divide", "eq", "equal", "erf", "erfc",
+    "erfinv", "exp", "exp2", "expm1", "float_power", "floor", "floor_divide", "fmax", "fmin",
+    "fmod", "frac", "ge", "greater", "greater_equal", "gt", "heaviside", "hypot", "i0", "isclose",
+    "isfinite", "isinf", "isnan", "isneginf", "isposinf", "ldexp", "le", "lerp", "less",
+    "less_equal", "lgamma", "log", "log10", "log1p", "log2", "logaddexp", "logaddexp2",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "logit", "lt", "maximum", "minimum",
+    "mul", "multiply", "mvlgamma", "nan_to_num", "ne", "neg", "negative", "not_equal", "polygamma",
+    "positive", "pow", "rad2deg", "reciprocal", "relu", "remainder", "round", "rsqrt", "sigmoid",
+    "sign", "signbit", "sin", "sinc", "sinh", "sqrt", "square", "sub", "subtract", "tan", "tanh",
+    "true_divide", "trunc", "xlogy",
 ]  # fmt: skip
 
 
-def _named(function: Any, name: str) -> Any:
+def _named(function: Any, name: str, source: ModuleType) -> Any:
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`tk.{name}` of each element, with PyTorch's rules for the dtype."
+    path = name if source is ops else f"special.{name}"
+    function.__doc__ = f"`tk.{path}` of each element, with PyTorch's rules for the dtype."
     return function
 
 
-def _unary(name: str, to_float: bool = False) -> Callable[[Tensor], Tensor]:
-    op = getattr(ops, name)
-    return _named(
-        (lambda input: op(floating(input))) if to_float else lambda input: op(input), name
-    )
+def unary(
+    name: str, to_float: bool = False, source: ModuleType = ops
+) -> Callable[[Tensor], Tensor]:
+    """The op `name` as a function of one Tensor, whose integers `to_float` makes float32."""
+    op = getattr(source, name)
+    if to_float:
+        return _named(lambda input: op(floating(input)), name, source)
+    return _named(lambda input: op(input), name, source)
 
 
-def _binary(name: str, to_float: bool = False) -> Callable[[Operand, Operand], Tensor]:
-    op = getattr(ops, name)
-    return _named(lambda input, other: op(*promoted(input, other, to_float=to_float)), name)
+def binary(
+    name: str, to_float: bool = False, source: ModuleType = ops
+) -> Callable[[Operand, Operand], Tensor]:
+    """The op `name` as a function of two operands, which are promoted as PyTorch does."""
+    op = getattr(source, name)
+    return _named(lambda input, other: op(*promoted(input, other, to_float=to_float)), name, source)
 
 
-abs = absolute = _unary("absolute")
-bitwise_not = _unary("invert")
-ceil = _unary("ceil")
-conj = _unary("conjugate")
-floor = _unary("floor")
-isfinite = _unary("isfinite")
-isinf = _unary("isinf")
-isnan = _unary("isnan")
-logical_not = _unary("logical_not")
-neg = negative = _unary("negative")
-positive = _unary("positive")
-relu = _unary("relu")
-sign = _unary("sign")
-signbit = _unary("signbit")
-square = _unary("square")
-trunc = _unary("trunc")
+abs = absolute = unary("absolute")
+bitwise_not = unary("invert")
+ceil = unary("ceil")
+conj = unary("conjugate")
+floor = unary("floor")
+isfinite = unary("isfinite")
+isinf = unary("isinf")
+isnan = unary("isnan")
+logical_not = unary("logical_not")
+neg = negative = unary("negative")
+positive = unary("positive")
+relu = unary("relu")
+sign = unary("sign")
+signbit = unary("signbit")
+square = unary("square")
+trunc = unary("trunc")
 
-acos = arccos = _unary("arccos", to_float=True)
-acosh = arccosh = _unary("arccosh", to_float=True)
-asin = arcsin = _unary("arcsin", to_float=True)
-asinh = arcsinh = _unary("arcsinh", to_float=True)
-atan = arctan = _unary("arctan", to_float=True)
-atanh = arctanh = _unary("arctanh", to_float=True)
-cos = _unary("cos", to_float=True)
-cosh = _unary("cosh", to_float=True)
-deg2rad = _unary("deg2rad", to_float=True)
-erf = _unary("erf", to_float=True)
-exp = _unary("exp", to_float=True)
-exp2 = _unary("exp2", to_float=True)
-expm1 = _unary("expm1", to_float=True)
-log = _unary("log", to_float=True)
-log10 = _unary("log10", to_float=True)
-log1p = _unary("log1p", to_float=True)
-log2 = _unary("log2", to_float=True)
-rad2deg = _unary("rad2deg", to_float=True)
-reciprocal = _unary("reciprocal", to_float=True)
-rsqrt = _unary("rsqrt", to_float=True)
-sigmoid = _unary("sigmoid", to_float=True)
-sin = _unary("sin", to_float=True)
-sinc = _unary("sinc", to_float=True)
-sinh = _unary("sinh", to_float=True)
-sqrt = _unary("sqrt", to_float=True)
-tan = _unary("tan", to_float=True)
-tanh = _unary("tanh", to_float=True)
+acos = arccos = unary("arccos", to_float=True)
+acosh = arccosh = unary("arccosh", to_float=True)
+asin = arcsin = unary("arcsin", to_float=True)
+asinh = arcsinh = unary("arcsinh", to_float=True)
+atan = arctan = unary("arctan", to_float=True)
+atanh = arctanh = unary("arctanh", to_float=True)
+cos = unary("cos", to_float=True)
+cosh = unary("cosh", to_float=True)
+deg2rad = unary("deg2rad", to_float=True)
+erf = unary("erf", to_float=True)
+exp = unary("exp", to_float=True)
+exp2 = unary("exp2", to_float=True)
+expm1 = unary("expm1", to_float=True)
+log = unary("log", to_float=True)
+log10 = unary("log10", to_float=True)
+log1p = unary("log1p", to_float=True)
+log2 = unary("log2", to_float=True)
+rad2deg = unary("rad2deg", to_float=True)
+reciprocal = unary("reciprocal", to_float=True)
+rsqrt = unary("rsqrt", to_float=True)
+sigmoid = unary("sigmoid", to_float=True)
+sin = unary("sin", to_float=True)
+sinc = unary("sinc", to_float=True)
+sinh = unary("sinh", to_float=True)
+sqrt = unary("sqrt", to_float=True)
+tan = unary("tan", to_float=True)
+tanh = unary("tanh", to_float=True)
 
-bitwise_and = _binary("bitwise_and")
-bitwise_left_shift = _binary("left_shift")
-bitwise_or = _binary("bitwise_or")
-bitwise_right_shift = _binary("right_shift")
-bitwise_xor = _binary("bitwise_xor")
-eq = _binary("equal")
-float_power = _binary("float_power")
-floor_divide = _binary("floor_divide")
-fmax = _binary("fmax")
-fmin = _binary("fmin")
-fmod = _binary("fmod")
-ge = greater_equal = _binary("greater_equal")
-gt = greater = _binary("greater")
-heaviside = _binary("heaviside")
-le = less_equal = _binary("less_equal")
-logical_and = _binary("logical_and")
-logical_or = _binary("logical_or")
-logical_xor = _binary("logical_xor")
-lt = less = _binary("less")
-maximum = _binary("maximum")
-minimum = _binary("minimum")
-mul = multiply = _binary("multiply")
-ne = not_equal = _binary("not_equal")
-remainder = _binary("remainder")
+digamma = unary("digamma", to_float=True, source=ops.special)
+erfc = unary("erfc", to_float=True, source=ops.special)
+erfinv = unary("erfinv", to_float=True, source=ops.special)
+i0 = unary("i0", to_float=True, source=ops.special)
+lgamma = unary("gammaln", to_float=True, source=ops.special)
 
-atan2 = arctan2 = _binary("arctan2", to_float=True)
-copysign = _binary("copysign", to_float=True)
-hypot = _binary("hypot", to_float=True)
-logaddexp = _binary("logaddexp", to_float=True)
-logaddexp2 = _binary("logaddexp2", to_float=True)
-true_divide = _binary("divide", to_float=True)
+bitwise_and = binary("bitwise_and")
+bitwise_left_shift = binary("left_shift")
+bitwise_or = binary("bitwise_or")
+bitwise_right_shift = binary("right_shift")
+bitwise_xor = binary("bitwise_xor")
+eq = binary("equal")
+float_power = binary("float_power")
+floor_divide = binary("floor_divide")
+fmax = binary("fmax")
+fmin = binary("fmin")
+fmod = binary("fmod")
+ge = greater_equal = binary("greater_equal")
+gt = greater = binary("greater")
+heaviside = binary("heaviside")
+le = less_equal = binary("less_equal")
+logical_and = binary("logical_and")
+logical_or = binary("logical_or")
+logical_xor = binary("logical_xor")
+lt = less = binary("less")
+maximum = binary("maximum")
+minimum = binary("minimum")
+mul = multiply = binary("multiply")
+ne = not_equal = binary("not_equal")
+remainder = binary("remainder")
+
+atan2 = arctan2 = binary("arctan2", to_float=True)
+copysign = binary("copysign", to_float=True)
+hypot = binary("hypot", to_float=True)
+logaddexp = binary("logaddexp", to_float=True)
+logaddexp2 = binary("logaddexp2", to_float=True)
+true_divide = binary("divide", to_float=True)
+xlogy = binary("xlogy", to_float=True, source=ops.special)
 
 
 def _with_scaled(input: Value, other: Value, alpha: Value) -> Sequence[Value]:
@@ -225,15 +239,22 @@ def ldexp(input: Tensor, other: Operand) -> Tensor:
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """log(p / (1 - p)), where p is `input` held within [eps, 1 - eps]."""
     p = floating(input) if eps is None else clamp(floating(input), eps, 1 - eps)
-    return log(p / (1 - p))
+    return ops.special.logit(p)
 
 
-def xlogy(input: Operand, other: Operand) -> Tensor:
-    """input * log(other), and 0 where `input` is 0."""
-    x, y = promoted(input, other, to_float=True)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        logarithm = ops.log(y) if hasattr(y, "dtype") else float(np.log(y))
-        return ops.where(ops.isnan(y), math.nan, ops.chain(x, logarithm))
+def polygamma(n: int, input: Tensor) -> Tensor:
+    """The `n`-th derivative of `digamma`."""
+    return ops.special.polygamma(n, floating(input))
+
+
+def mvlgamma(input: Tensor, p: int) -> Tensor:
+    """The logarithm of the gamma function of dimension `p`."""
+    return ops.special.multigammaln(floating(input), p)
+
+
+def angle(input: Tensor) -> Tensor:
+    """The angle of each complex number; pi for a negative real one."""
+    return ops.angle(floating(input))
 
 
 def isposinf(input: Tensor) -> Tensor:

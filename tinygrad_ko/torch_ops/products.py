@@ -13,8 +13,8 @@ from tinygrad_ko.torch_ops.arguments import Operand, accepting_axis, promoted
 
 __all__ = [
     "addbmm", "addmm", "addmv", "addr", "baddbmm", "block_diag", "bmm", "cdist", "cross", "det",
-    "dot", "einsum", "inner", "inverse", "kron", "logdet", "matmul", "matrix_power", "mm", "mv",
-    "outer", "pinverse", "tensordot", "trace", "vdot",
+    "dot", "einsum", "inner", "inverse", "kron", "logdet", "matmul", "matrix_exp", "matrix_power",
+    "mm", "mv", "outer", "pinverse", "tensordot", "trace", "vdot",
 ]  # fmt: skip
 
 
@@ -150,3 +150,8 @@ def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
 def matrix_power(input: Tensor, n: int) -> Tensor:
     """input @ input @ ..., with `n` factors."""
     return ops.linalg.matrix_power(input, n)
+
+
+def matrix_exp(input: Tensor) -> Tensor:
+    """The matrix exponential."""
+    return ops.linalg.expm(input)
