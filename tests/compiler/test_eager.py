@@ -33,6 +33,12 @@ def dropped(x):
     return F.dropout(x, 0.3)
 
 
+def attended(q, k):
+    tk.manual_seed(0)
+    mask = np.tri(q.shape[-2], k.shape[-2], 2, bool)
+    return tk.attention(q, k, k * 2, mask, dropout=0.2) + tk.attention(q, q, q, causal=True)
+
+
 #: A function, and the shapes of its arguments for a batch of `n`, a length `t` and a width `w`.
 CASES = {
     "linear": (F.linear, lambda n, t, w: [(n, t, w), (w + 1, w), (w + 1,)]),
@@ -72,7 +78,7 @@ CASES = {
         lambda n, t, w: [(n, w, t), (w, 3, 4)],
     ),
     "attention": (
-        lambda q, k: tk.attention(q, k, k * 2) + tk.attention(q, q, q, causal=True),
+        attended,
         lambda n, t, w: [(n, 2, t, w), (n, 1, t + 3, w)],
     ),
     "lstm": (recurrent(nn.LSTM), lambda n, t, w: [(t, n, w), (w, 3)]),
@@ -86,12 +92,18 @@ class Launches:
     def __enter__(self):
         self.count, self._patch, run = 0, pytest.MonkeyPatch(), single_ops._Kernel.run
 
+        def compiled(*key, make=single_ops._kernel):
+            kernel = make(*key)
+            assert kernel is not None and kernel.is_native
+            return kernel
+
         def counted(*args):
             results = run(*args)
             self.count += results is not None
             return results
 
         self._patch.setattr(single_ops._Kernel, "run", counted)
+        self._patch.setattr(single_ops, "_kernel", compiled)
         self._patch.setattr(eager, "LARGE", 1)
         self._patch.setattr(single_ops, "_CALL_ELEMENTS", 2)
         self._patch.setattr(single_ops, "_CALL_ROWS", 3)

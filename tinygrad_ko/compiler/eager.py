@@ -90,6 +90,8 @@ class _Accelerator:
         if not current_mode.get().compiles or any(x.dtype.char in "gFDG" for x in args):
             return None
         call = _runner().Call(self._op, needed, results, args, params)
+        if self._op is attend:
+            return call.by_padding()  # type: ignore[no-any-return]
         if self._op.family is Family.ELEMENTWISE:
             return call.by_elements()  # type: ignore[no-any-return]
         row_axes = self._row_axes and self._row_axes(*args, **params)
@@ -117,17 +119,27 @@ def _product_work(a: Array, b: Array) -> int:
     return int(max(a.size * b.shape[-1], b.size * a.shape[-2])) * all(map(_is_usual, fixed))
 
 
+def _softmax_work(x: Array, axis: tuple[int, ...]) -> int:
+    """Over a vocabulary, or a usual number of classes; not over a length that keeps changing."""
+    lengths = x.shape[-1:] if _last_axis(x, axis) else x.shape[1:]
+    return (
+        32 * x.size
+        if x.size >= LARGE / 32 and all(n > 4096 or _is_usual(n) for n in lengths)
+        else 0
+    )
+
+
 def _last_axis(x: Array, axis: tuple[int, ...]) -> int | None:
-    return 1 if axis in ((-1,), (x.ndim - 1,)) else None
+    return 1 if axis == (x.ndim - 1,) else None
 
 
 def _attention_work(query: Array, key: Array, *others: Array, **settings: Any) -> int:
-    return int(query.size * key.shape[-2]) // 8
+    return int(query.size * key.shape[-2]) // 2
 
 
 compiled_when_large(_product_work, lambda a, b: 1 if b.ndim == 2 else None)(matmul)
 compiled_when_large(_attention_work)(attend)
 for _op in (softmax_op, log_softmax_op):
-    compiled_when_large(32, _last_axis)(_op)
+    compiled_when_large(_softmax_work, _last_axis)(_op)
 for _op in (elementwise.relu, elementwise.sigmoid, elementwise.tanh, functions.erf):
     compiled_when_large(16)(_op)

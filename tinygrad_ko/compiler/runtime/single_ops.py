@@ -164,9 +164,19 @@ def _pieces(rows: int, call_cost: int) -> tuple[int, ...]:
     return split if is_better and sum(split[:-1]) < rows else (above,)
 
 
-def _padded(array: Array, rows: int) -> Array:
-    padded = np.empty((rows, *array.shape[1:]), array.dtype)
-    padded[: len(array)], padded[len(array) :] = array, 0
+def _rounded_up(length: int) -> int:
+    """The next power of two up to 32; from there, the next of four lengths in each doubling."""
+    step = max(32, 1 << max(length.bit_length() - 3, 0))
+    return min(-(-length // step) * step, 1 << (length - 1).bit_length())
+
+
+def _padded(array: Array, *lengths: int, axis: int = 0) -> Array:
+    """`array` with zeros added, up to `lengths` along the axes from `axis`."""
+    shape = (*array.shape[:axis], *lengths, *array.shape[axis:][len(lengths) :])
+    if shape == array.shape:
+        return array
+    padded = np.zeros(shape, array.dtype)
+    padded[tuple(map(slice, array.shape))] = array
     return padded
 
 
@@ -211,16 +221,39 @@ class Call(NamedTuple):
         first, *shared = self.args
         leading = first.shape[: first.ndim - row_axes]
         rows = math.prod(leading)
-        if len(leading) == 1 and len(str(rows).rstrip("0")) == 1:  # a batch size that someone chose
+        is_round = len(leading) == 1 and len(str(rows).rstrip("0")) == 1  # as batch sizes are
+        if is_round or not leading:
             return self.whole()
         arrays: list[Any] = [*self.results, first]
-        arrays = [x.reshape(rows, *x.shape[len(leading) :]) for x in arrays]
+        flat = (rows, *[1] * (len(leading) - 1))  # as many axes, since parameters may name them
+        arrays = [x.reshape(flat + x.shape[len(leading) :]) for x in arrays]
         has_matrix = any(x.ndim > row_axes for x in shared)
         call_cost = _CALL_ROWS if has_matrix else _CALL_ELEMENTS * rows // first.size
         results = self._in_pieces(arrays, shared, call_cost)
         if results and results[0] is not None:
-            results[0] = results[0].reshape(leading + results[0].shape[1:])
+            results[0] = results[0].reshape(leading + results[0].shape[len(leading) :])
         return results
+
+    def by_padding(self) -> list[Value] | None:
+        """For attention: with queries and keys added up to round numbers, and a mask for them."""
+        query, key, value, *extras = self.args
+        queries, keys = map(_rounded_up, (query.shape[-2], key.shape[-2]))
+        if (queries, keys) == (query.shape[-2], key.shape[-2]):
+            return self.whole()
+        if self.needed and True in self.needed[3:]:
+            return None
+        seeds = extras[: bool(self.params["dropout"])]
+        masks = [
+            _padded(x, queries if x.shape[-2] > 1 else 1, keys if x.shape[-1] > 1 else 1, axis=-2)
+            for x in extras[len(seeds) :]
+        ]
+        masks.append((np.arange(keys) < key.shape[-2]).reshape((1,) * (key.ndim - 1) + (keys,)))
+        by_query: list[Any] = [*self.results, query]
+        *results, query = [_padded(x, queries, axis=-2) for x in by_query]
+        arrays = [query, *[_padded(x, keys, axis=-2) for x in (key, value)], *seeds, *masks]
+        found = Call(self.op, self.needed and (*self.needed, False), results, arrays, self.params)
+        pairs = zip(found.whole() or (), self.args, strict=False)
+        return [y if y is None else y[..., : x.shape[-2], :] for y, x in pairs] or None
 
     def _in_pieces(
         self, in_rows: list[Array], shared: list[Array], call_cost: int
