@@ -103,7 +103,7 @@ def _transposed_rule(node: Node, tangents: Sequence[Value]) -> Value:
             lambda x: wrap(x._array) if isinstance(x, Tensor) else x, (out, args)
         )
     if type(node) is ResultNode:
-        probe = tuple([probe if index == node.index else None for index in range(len(out))])
+        probe = node.by_position({node: probe})
     needed = [tangent is not None for tangent in tangents]
     with using(records=True):
         grads = run_rules(node.op, needed, probe, out, args, node.params)

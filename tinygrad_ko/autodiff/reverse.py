@@ -36,118 +36,114 @@ def sweep(
     `path` holds the nodes between the two, if the caller knows them already. Rules get raw arrays,
     which is fastest, unless their ops must be recorded or observed.
     """
-    as_tensors = create_graph or bool(current_mode.get().observers)
+    observers = current_mode.get().observers
+    as_tensors = create_graph or bool(observers)
     wanted = None
     if targets is not None:
         wanted = {*targets, *(between(targets, seeds) if path is None else path)}
-    pending = _Pending(as_tensors, targets)
+    pending, found = _Pending(), dict[Node, Value]()
     for node, grad in seeds.items():
         if wanted is None or node in wanted:
             pending.add(node, grad if as_tensors else raw(grad))
 
+    def take_newest() -> tuple[Node, Value]:
+        node = heappop(pending.queue)[1]
+        grad = pending.sums.pop(node)
+        is_found = node.owner is not None if targets is None else node in targets
+        if type(grad) is Parts:
+            grad = pending.total(grad, is_shared=is_found or bool(node.hooks))
+        if as_tensors:
+            grad = as_tensor(grad)
+        if node.hooks:
+            grad = _run_hooks(node, grad, as_tensors)
+        if is_found:
+            found[node] = grad
+        return node, grad
+
     with using(records=create_graph), np.errstate(all="ignore"):
         while pending.queue:
-            node, grad = pending.pop()
-            needed = [x in wanted if wanted else x and x.requires_grad for x in node.inputs]
+            node, grad = result = take_newest()
+            if node.op is None:
+                continue
+            results = [result]
+            if type(node) is ResultNode:  # the results of one op are pulled together
+                while pending.is_next(node.siblings):
+                    results.append(take_newest())
+                grad = node.by_position(dict(results))
+            needed = [
+                x in wanted if wanted else x is not None and x.requires_grad for x in node.inputs
+            ]
             if True not in needed:
                 continue
-            for parent, share in zip(node.inputs, pending.pull(node, grad, needed), strict=True):
+            for observer in observers:
+                observer.pulling(node)
+            if node.op is sliced or node.op is with_slice:
+                shares = pending.pull_part(node, grad, needed, as_tensors)
+            else:
+                shares = run_rules(
+                    node.op, needed, grad, *saved_values(node, as_tensors), node.params
+                )
+            for index, share in enumerate(shares):
                 if share is not None:
-                    pending.add(parent, share)
-            if release:
-                pending.release(node, grad)
-    return pending.found
+                    pending.add(node.inputs[index], share)
+            for node, grad in results:
+                for observer in observers:
+                    observer.pulled(node, grad, [grad] if node.op is sliced else shares)
+                if release:
+                    node.release(grad._array if as_tensors else grad)
+    return found
 
 
 class _Pending:
     """The gradients that are still being summed. The newest node has all of its own."""
 
-    def __init__(self, as_tensors: bool, targets: Collection[Node] | None) -> None:
+    def __init__(self) -> None:
         self.queue: list[tuple[int, Node]] = []
-        self.found: dict[Node, Value] = {}
-        self._as_tensors, self._targets = as_tensors, targets
-        self._observers = current_mode.get().observers
-        self._sums: dict[Node, Value] = {}
-        self._private: Value = None  # the last gradient, if nothing else refers to it
-        self._siblings: dict[ResultNode, Value] = {}  # the results of the last op, if several
+        self.sums: dict[Node, Value] = {}
+        self._private: Value = None  # the last total, if nothing else refers to it
 
     def add(self, node: Any, grad: Value) -> None:
-        earlier = self._sums.get(node)
+        earlier = self.sums.get(node)
         if earlier is None:
             heappush(self.queue, (-node.serial, node))
         elif type(earlier) is Parts:
             grad = earlier.add(grad)
         else:
             grad = grad.add(earlier) if type(grad) is Parts else earlier + grad
-        self._sums[node] = grad
+        self.sums[node] = grad
 
-    def pop(self) -> tuple[Node, Value]:
-        """The newest node and its gradient; a tuple of them, if its op has several results."""
-        node, grad = self._pop_one()
-        if type(node) is not ResultNode:
-            return node, grad
-        grads, self._siblings = [None] * len(node.siblings), {node: grad}
-        while self.queue and getattr(self.queue[0][1], "siblings", None) is node.siblings:
-            self._siblings.update([self._pop_one()])  # type: ignore[list-item]
-        for sibling, grad in self._siblings.items():
-            grads[sibling.index] = grad
-        return node, tuple(grads)
+    def is_next(self, siblings: list[Any]) -> bool:
+        """Whether the newest node is one of `siblings`."""
+        return bool(self.queue) and getattr(self.queue[0][1], "siblings", None) is siblings
 
-    def _pop_one(self) -> tuple[Node, Value]:
-        node = heappop(self.queue)[1]
-        grad = self._sums.pop(node)
-        is_found = node.owner is not None if self._targets is None else node in self._targets
-        if type(grad) is Parts:
-            is_private, grad = grad.is_private, grad.total()
-            self._private = grad if is_private and not (is_found or node.hooks) else None
-        if self._as_tensors:
-            grad = as_tensor(grad)
-        if node.hooks:
-            grad = _run_hooks(node, grad, self._as_tensors)
-        if is_found:
-            self.found[node] = grad
-        return node, grad
+    def total(self, parts: Parts, is_shared: bool) -> Value:
+        total = parts.total()
+        self._private = total if parts.is_private and not is_shared else None
+        return total
 
-    def pull(self, node: Node, grad: Value, needed: Sequence[Any]) -> Sequence[Value]:
-        """The gradients that `node` sends to its inputs."""
-        for observer in self._observers:
-            observer.pulling(node)
-        shares: Sequence[Value]
-        if node.op is sliced and not node.released:
-            shares = [Parts.of_read(node, grad)]
-        elif node.op is with_slice and type(grad) is np.ndarray and not node.released:
-            is_private = grad is self._private and grad.size > KEPT_SIZE
-            rest, written = Parts.of_write(node, grad, is_private)
-            shares = [
-                rest if needed[0] else None,
-                fitted(written, node.args[1]) if needed[1] else None,
-            ]
-        else:
-            shares = pull(node, grad, needed, self._as_tensors)
-        for observer in self._observers:
-            for result, own in (self._siblings if type(grad) is tuple else {node: grad}).items():
-                observer.pulled(result, own, [grad] if node.op is sliced else shares)
-        return shares
-
-    def release(self, node: Node, grad: Value) -> None:
-        if type(grad) is not tuple:
-            return node.release(raw(grad))
-        for sibling, own in self._siblings.items():
-            sibling.release(raw(own))
-        return None
+    def pull_part(
+        self, node: Node, grad: Value, needed: list[bool], as_tensors: bool
+    ) -> list[Value]:
+        """`pull`, for a read or a write of a part of an array."""
+        if node.released or (node.op is with_slice and type(grad) is not np.ndarray):
+            return pull(node, grad, needed, as_tensors)
+        if node.op is sliced:
+            return [Parts.of_read(node, grad)]
+        rest, written = Parts.of_write(node, grad, grad is self._private and grad.size > KEPT_SIZE)
+        return [rest if needed[0] else None, fitted(written, node.args[1]) if needed[1] else None]
 
 
-def pull(node: Node, grad: Value, needed: Sequence[Any], as_tensors: bool) -> list[Value]:
+def pull(node: Node, grad: Value, needed: Sequence[bool], as_tensors: bool) -> list[Value]:
     """`run_rules` for the op that made `node`."""
     assert node.op is not None
     out, args = saved_values(node, as_tensors)
     if type(node) is ResultNode and type(grad) is not tuple:
-        grad = tuple([grad if index == node.index else None for index in range(len(out))])
+        grad = node.by_position({node: grad})
     return run_rules(node.op, needed, grad, out, args, node.params)
 
 
 def run_rules(
-    op: Op, needed: Sequence[Any], grad: Value, out: Value, args: Sequence[Value], params: Params
+    op: Op, needed: Sequence[bool], grad: Value, out: Value, args: Sequence[Value], params: Params
 ) -> list[Value]:
     """The gradients of the `needed` inputs of one use of `op`, with their shapes and dtypes."""
     grads: list[Value]
@@ -155,31 +151,29 @@ def run_rules(
         return grads
     # The gradient by z is the one by its real part plus i times the one by its imaginary part.
     # So it is multiplied by the conjugate of a derivative, and this is the one place that knows.
-    conjugates = op.is_holomorphic and _is_complex(grad)
+    conjugates = op.is_holomorphic and (
+        _is_complex(grad) if type(grad) is tuple else grad.dtype.kind == "c"
+    )
     if conjugates:
         grad = map_leaves(conjugate_if_complex, grad)
-    grads = [None] * len(args)
     if op.joint_rule is not None:
-        joint = list(op.joint_rule(list(map(bool, needed)), grad, out, *args, **params))
-    for index, need in enumerate(needed):
-        if not need:
-            continue
-        if op.joint_rule is not None:
-            share = joint[index]
-        else:
-            rule = op.rules[index] if index < len(op.rules) else None
-            share = rule and rule(grad, out, *args, **params)
+        grads = list(op.joint_rule(needed, grad, out, *args, **params))[: len(args)]
+        grads += [None] * (len(args) - len(grads))
+    else:
+        grads = [None] * len(args)
+        for index, rule in enumerate(op.rules):
+            if rule is not None and index < len(args) and needed[index]:
+                grads[index] = rule(grad, out, *args, **params)
+    for index, share in enumerate(grads):
         if share is not None:
             arg, share = args[index], conjugate_if_complex(share) if conjugates else share
-            fits = share.shape == arg.shape and share.dtype is arg.dtype
-            grads[index] = share if fits else fitted(share, arg)
+            fits = needed[index] and share.shape == arg.shape and share.dtype is arg.dtype
+            grads[index] = share if fits else fitted(share, arg) if needed[index] else None
     return grads
 
 
-def _is_complex(grad: Value) -> bool:
-    if type(grad) is tuple:
-        return any(each is not None and each.dtype.kind == "c" for each in grad)
-    return bool(grad.dtype.kind == "c")
+def _is_complex(grads: tuple[Value, ...]) -> bool:
+    return any(each is not None and each.dtype.kind == "c" for each in grads)
 
 
 def saved_values(node: Node, as_tensors: bool) -> tuple[Value, list[Value]]:
@@ -230,7 +224,7 @@ def _run_hooks(node: Node, grad: Value, as_tensors: bool) -> Value:
 def seed_for(output: Tensor, gradient: Value) -> Tensor:
     """The gradient that a sweep starts from: the given one, or 1 for a single number."""
     if gradient is None:
-        if output.size != 1:
+        if output._array.size != 1:
             raise ValueError(
                 f"Only a single number has a gradient, but this Tensor has shape {output.shape}. "
                 "Reduce it with .sum() or .mean(), or pass a gradient of that shape."
@@ -240,7 +234,7 @@ def seed_for(output: Tensor, gradient: Value) -> Tensor:
                 f"Only a real number has a gradient, but this Tensor is {output.dtype}. "
                 "Take .real or abs() of it, or pass a gradient."
             )
-        return wrap(np.ones(output.shape, output.dtype))
+        return wrap(np.array(1, output.dtype, ndmin=output.ndim))
     seed = as_tensor(gradient)
     if seed.shape != output.shape:
         raise ValueError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ReferenceType
@@ -119,6 +119,11 @@ class ResultNode(Node):
             node.index, node.values, node.siblings = index, self.values, self.siblings
             self.siblings[index] = ReferenceType(node)
         return node
+
+    def by_position(self, grads: Mapping[Any, Any]) -> tuple[Any, ...]:
+        """The gradients of some of the op's results, by their nodes, as its rule takes them."""
+        found = {node.index: grad for node, grad in grads.items()}
+        return tuple(map(found.get, range(len(self.siblings))))
 
     def release(self, grad: Any) -> None:
         super().release(grad)

@@ -106,7 +106,7 @@ def matmul(a: Array, b: Array) -> Array:
     """`a @ b`. BLAS adds the terms of a long, thin product one after another, so that is split."""
     length = a.shape[-1]
     if length <= 8 * _LONG_SUM or a.dtype.char not in "fF":
-        product: Array = a @ b
+        product: Array = a.dot(b) if a.ndim == b.ndim == 2 else a @ b  # the quicker call
     elif a.ndim == 1:
         product = matmul(a[None], b)[..., 0, :] if b.ndim > 1 else matmul(a[None], b)[0]
     elif b.ndim == 1:
