@@ -153,6 +153,11 @@ def test_a_compiled_loop_is_differentiated_from_outside():
     assert_allclose(w.grad.numpy(), tk.grad(f)(XS[2]), rtol=1e-5)
 
 
+def test_a_profile_counts_the_work_of_every_step():
+    f = tk.jit(lambda w: tk.scan(lambda h, _: (tk.tanh(h @ w), None), w, length=7)[0])
+    assert sum(k.multiply_adds for k in f.profile(np.eye(32)).kernels) == 7 * 32**3
+
+
 @pytest.mark.parametrize("layer", [nn.RNN, nn.GRU, nn.LSTM])
 def test_a_longer_sequence_needs_no_more_kernels(layer):
     model = layer(4, 8, bidirectional=True)

@@ -102,7 +102,7 @@ def test_backward_frees_saved_arrays():
     assert saved() is None
 
 
-@pytest.mark.parametrize("cut", [np.asarray, np.fft.fft, np.i0, lambda x: np.ones(3).__iadd__(x)])
+@pytest.mark.parametrize("cut", [np.asarray, np.poly, np.spacing, lambda x: np.ones(3).__iadd__(x)])
 def test_numpy_never_cuts_the_graph_in_silence(cut):
     with pytest.raises(TypeError, match="cut"):
         cut(leaf())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -63,8 +64,6 @@ class Explanation:
     def _describe(self, plan: Plan) -> None:
         #: What was traced. Printing it lists its equations.
         self.program = plan.program
-        #: What that was lowered to. Printing a statement shows its views of buffers.
-        self.statements = plan.lowered.statements
         launches = [launch for stage in plan.stages if not stage.loop for launch in stage.launches]
         self._numbers = {launch: number for number, launch in enumerate(launches)}
         #: One line for each kernel, in the order in which they run.
@@ -87,6 +86,13 @@ class Explanation:
             for i, equation in enumerate(plan.program.equations)
             if equation.origin is not None
         ]
+
+    @property
+    def statements(self) -> str:
+        """What the Program was lowered to, with the buffers numbered in order of appearance."""
+        numbers: dict[str, int] = {}
+        text = "\n".join(map(repr, self._plan.lowered.statements if self._plan else ()))
+        return re.sub(r"\bb\d+", lambda name: f"b{numbers.setdefault(name[0], len(numbers))}", text)
 
     def __str__(self) -> str:
         lines = [f"This call runs eagerly, since {self.reason}."] if self.reason else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from tinygrad_ko.compiler.capture.comparison import Capture
 from tinygrad_ko.compiler.capture.trace import Source
 from tinygrad_ko.compiler.explain import describe
 from tinygrad_ko.compiler.kernels import Launch
-from tinygrad_ko.compiler.runtime.executable import Executable
+from tinygrad_ko.compiler.runtime.executable import Executable, Plan
 from tinygrad_ko.compiler.runtime.workspace import Workspace
 from tinygrad_ko.compiler.schedule.memory import aligned_empty
 from tinygrad_ko.core.tensor import Tensor
@@ -61,6 +62,20 @@ def _present_value(source: Source, capture: Capture) -> Array:
     return array
 
 
+def _repeats(plan: Plan) -> Counter[Launch]:
+    """How often a call runs each launch. Where a condition decides, that is not known: 0."""
+    found, trips = Counter[Launch](), [1]
+    for position, stage in enumerate(plan.stages):
+        if stage.loop is None:
+            found.update(dict.fromkeys(stage.launches, trips[-1]))
+        elif position == stage.loop[0]:
+            loop = stage.launches[0].statements[0].detail
+            trips.append(trips[-1] * loop.trips * (loop.condition is None))
+        else:
+            trips.pop()
+    return found
+
+
 def profile(executable: Executable, capture: Capture, seconds: float = 0.3) -> Profile:
     """Run `executable` for about `seconds`, with a clock read after each kernel."""
     plan = executable.plan
@@ -96,11 +111,12 @@ def profile(executable: Executable, capture: Capture, seconds: float = 0.3) -> P
         calls += 1
 
     per_tick = elapsed / max(ticks[0, 1:].sum(), 1) / calls
+    repeats = _repeats(plan)
     totals: dict[str, KernelTime] = {}
     for launch in launches:
         description = describe(launch, plan)
         _, runs, spent, work = totals.get(description, ("", 0, 0.0, 0))
         spent += float(ticks[:, columns[launch]].sum() * per_tick)
-        work += getattr(launch.kernel, "multiply_adds", 0)
+        work += getattr(launch.kernel, "multiply_adds", 0) * repeats[launch]
         totals[description] = KernelTime(description, runs + 1, spent, work)
     return Profile(elapsed / calls, sorted(totals.values(), key=lambda kernel: -kernel.seconds))

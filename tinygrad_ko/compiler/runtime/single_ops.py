@@ -185,7 +185,7 @@ class Call(NamedTuple):
 
     op: Op
     needed: tuple[bool, ...] | None
-    results: list[Array | None]  # for the rules: the gradient of each result, then each result
+    results: Sequence[Array | None]  # for the rules: the gradient of each result, then each result
     args: Sequence[Array]
     params: Params
 
