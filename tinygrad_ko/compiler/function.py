@@ -28,8 +28,10 @@ from tinygrad_ko.compiler.capture.trials import trial_lock
 from tinygrad_ko.compiler.deferral import MOST_TINY_TENSORS, Deferral, Kind
 from tinygrad_ko.compiler.explain import Explanation
 from tinygrad_ko.compiler.profiling import Profile, profile
+from tinygrad_ko.compiler.runtime.admission import INTERRUPTED, MISS, Miss
 from tinygrad_ko.compiler.runtime.executable import Executable, Plan
-from tinygrad_ko.compiler.runtime.launcher import INTERRUPTED, MISS, Launcher, Miss, Turns, Variant
+from tinygrad_ko.compiler.runtime.launcher import Launcher, Variant
+from tinygrad_ko.compiler.runtime.sessions import Shared
 from tinygrad_ko.compiler.runtime.sparse import with_sparse_gradients
 from tinygrad_ko.compiler.runtime.updates import roles_of
 from tinygrad_ko.compiler.target import host
@@ -68,7 +70,7 @@ class Compiled(Generic[Arguments, Result]):
         self._latest: Launcher = _never
         self._variants: list[Variant] = []  # the most recently used first
         self._newest: Variant | None = None
-        self._inputs, self._deferral, self._turns = Inputs(), Deferral(), Turns()
+        self._inputs, self._deferral, self._shared = Inputs(), Deferral(), Shared()
         self._warnings: set[str] = set()
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
@@ -125,7 +127,7 @@ class Compiled(Generic[Arguments, Result]):
         result = miss if miss.reason else self._try_each(args, kwargs, records, miss)
         if type(result) is not Miss:
             return result
-        with self._turns.lock:
+        with self._shared.lock:
             kind = self._deferral.kind(_signature(args, kwargs, records))
             if not result.reason and compilations != self.compilations:  # by another thread
                 result = self._try_each(args, kwargs, records, MISS)
@@ -143,7 +145,7 @@ class Compiled(Generic[Arguments, Result]):
             if variant.path[: len(path)] == path:
                 result = variant.launch(args, kwargs, records)
                 if result is INTERRUPTED:
-                    with self._turns.lock, trial_lock.lock:
+                    with self._shared.lock, trial_lock.lock:
                         result = variant.launch(args, kwargs, records)
                 if type(result) is not Miss or result.reason:
                     self._put_first(variant)
@@ -154,7 +156,7 @@ class Compiled(Generic[Arguments, Result]):
     def _compile_if_due(self, kind: Kind, args: Any, kwargs: Any, records: bool) -> bool:
         """Gives whether it has compiled. Otherwise `kind` says why not."""
         if self._defers:
-            self._deferral.consider(kind, self.compilations)
+            self._deferral.consider(kind, self._shared.runs)
         if not kind.wait:
             try:
                 self._compile(kind, args, kwargs, records)
@@ -185,7 +187,7 @@ class Compiled(Generic[Arguments, Result]):
         with collection_paused():
             captured = self._capture(args, kwargs, MOST_TINY_TENSORS if is_cautious else math.inf)
             executable = Executable(self._plan(captured))
-            variant = Variant(captured, executable, records, Compiled, self._turns)
+            variant = Variant(captured, executable, records, Compiled, self._shared)
         captured.forget_arguments()
         self._deferral.note_compiled(kind, captured.program)
         kind.gives_arrays = captured.gives_arrays
@@ -230,7 +232,7 @@ class Compiled(Generic[Arguments, Result]):
         finder = arguments.TensorFinder()
         with ExitStack() as stack:
             if any(variant.writes_state for variant in self._variants):
-                stack.enter_context(self._turns.lock)
+                stack.enter_context(self._shared.lock)
             if failure:
                 stack.enter_context(all_or_nothing())
             if kind.gives_arrays is None and self._involves_tensors(args, kwargs):

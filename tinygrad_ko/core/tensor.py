@@ -38,7 +38,8 @@ class TensorLike:
 
     __slots__ = ()
 
-    def as_operand(self) -> Value:
+    def as_operand(self, varies: bool = False) -> Value:
+        """A Tensor; or the plain value, if that has not varied yet and is not expected to."""
         raise NotImplementedError
 
 

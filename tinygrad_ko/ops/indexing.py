@@ -10,12 +10,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_ko.core import views
+from tinygrad_ko.core.modes import current_mode
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import Tensor, as_array, is_scalar, wrap
 from tinygrad_ko.core.types import Array, Shape, Value
 from tinygrad_ko.ops import inplace, kernels
 from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.elementwise import astype, maximum, minimum, where
+from tinygrad_ko.ops.moving_slices import as_index, is_moving, positions_of
 from tinygrad_ko.ops.shapes import (
     Key,
     along,
@@ -124,9 +126,9 @@ def _entry(item: Any) -> Any:
         return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
     if type(item) in _BASIC:
         return item
-    if isinstance(item, np.integer):
+    if issubclass(type(item), np.integer):
         return int(item)
-    array = as_array(item)
+    array = as_index(item)
     if array.dtype.kind in "fc":
         if array.size or isinstance(item, np.ndarray | Tensor):
             raise IndexError(f"An index must hold integers or booleans, not {array.dtype}.")
@@ -195,7 +197,8 @@ def _sliced(x: Value, key: Key) -> Value:
 
 def getitem(x: Value, key: Any) -> Value:
     """`x[key]`. Unlike the operator, it also lets a Tensor index an ndarray."""
-    x, entries = as_array(x), _entries(key)
+    x, key = _narrowed(as_array(x), key) if current_mode.get().observers else (as_array(x), key)
+    entries = _entries(key)
     if _is_basic(entries):
         item = sliced(x, key=entries)
         if isinstance(x, Tensor):
@@ -210,6 +213,27 @@ def getitem(x: Value, key: Any) -> Value:
             result = wrap(result._array, result._node)
             views.tie(result, _at_positions, x, {"key": key})
     return result
+
+
+def _narrowed(x: Value, key: Any) -> tuple[Value, Any]:
+    """The view that the moving slices in `key` take of `x`, and the key that does the rest."""
+    items = list(key) if type(key) is tuple else [key]
+    moving = {place: item for place, item in enumerate(items) if is_moving(item)}
+    if not moving:
+        return x, key
+    entries = _entries(tuple(slice(None) if is_moving(item) else item for item in items))
+    for place, item in moving.items():
+        from_the_end = any(entry is ... for entry in entries[:place])
+        axis = sum(map(_axes_taken, entries[place:] if from_the_end else entries[:place]))
+        axis = x.ndim - axis if from_the_end else axis
+        if not 0 <= axis < x.ndim:
+            raise IndexError(f"Too many indices for an array of shape {x.shape}.")
+        positions = along(axis, positions_of(item, x.shape[axis]))
+        base, x = x, _gathered(x, positions)
+        if isinstance(base, Tensor):
+            x = wrap(x._array, x._node)
+            views.tie(x, _at_positions, base, {"key": positions})
+    return x, entries
 
 
 def _gathered(x: Value, entries: Key) -> Value:
@@ -261,6 +285,7 @@ def _storable(x: Value, entries: Key, value: Value) -> Value:
 
 def setitem(x: Tensor, key: Any, value: Value) -> None:
     """`x[key] = value`."""
+    x, key = _narrowed(x, key) if current_mode.get().observers else (x, key)
     entries = _entries(key)
     if _is_basic(entries):
         inplace.write(x, _storable(x, entries, value), entries)

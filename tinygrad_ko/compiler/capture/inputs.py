@@ -43,7 +43,7 @@ class Inputs:
         for _, subject, _, place in broken:
             if place is not None and len(self._places) < _MOST_PLACES:
                 value = place.get()
-                if self.changes[subject] >= _changes_to_vary(value):
+                if type(value) is int or self.changes[subject] >= _changes_to_vary(value):
                     self._places[place.identity] = place
 
     def _is_steady(self, key: Hashable, value: Any, changes: int) -> bool:
@@ -62,9 +62,11 @@ class Inputs:
         for index, leaf in enumerate(plain.leaves):
             if type(leaf) in (int, float) and self._is_steady(index, leaf, 0):
                 steady.add(index)
-            if type(leaf) in (int, float) and index not in steady:
+            if type(leaf) is int or (type(leaf) is float and index not in steady):
                 numbers.append(index)
         places = [p for p in self._places.values() if _changes_to_vary(p.get()) < math.inf]
+        integers = [place for place in places if type(place.get()) is int]
+        steady.update(p.identity for p in integers if self._is_steady(p.identity, p.get(), 1))
         attempts = [live := plain._replace(follows_live=True), plain]
         if numbers or places:
             tensors = [place for place in places if isinstance(place.get(), Tensor)]

@@ -7,97 +7,38 @@ the guards, gathers the arrays, makes one native call and stores the results.
 from __future__ import annotations
 
 import math
-import os
-import threading
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from sys import getrefcount
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tinygrad_ko import trees
-from tinygrad_ko.compiler import threads
 from tinygrad_ko.compiler.capture.comparison import Capture
-from tinygrad_ko.compiler.capture.errors import JitError
-from tinygrad_ko.compiler.capture.guards import role_of
-from tinygrad_ko.compiler.capture.trace import Source
-from tinygrad_ko.compiler.capture.trials import Computed, Effect, Repeated, trial_lock
+from tinygrad_ko.compiler.capture.trace import as_instance_of
+from tinygrad_ko.compiler.capture.trials import Computed, Effect, Repeated
+from tinygrad_ko.compiler.runtime.admission import FAILED_CHECK, AdmissionWriter, Miss, indented
 from tinygrad_ko.compiler.runtime.backward import Differentiator
 from tinygrad_ko.compiler.runtime.executable import Executable
-from tinygrad_ko.compiler.runtime.sessions import Arena, Sessions
+from tinygrad_ko.compiler.runtime.sessions import Sessions, Shared
 from tinygrad_ko.compiler.runtime.sparse import SparseRows
 from tinygrad_ko.compiler.runtime.updates import adopt
 from tinygrad_ko.core import views
 from tinygrad_ko.core.modes import no_grad
-from tinygrad_ko.core.tensor import Tensor, is_scalar, wrap
+from tinygrad_ko.core.tensor import Tensor, wrap
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.ops import inplace
 from tinygrad_ko.program.ir import Var
-from tinygrad_ko.torch_ops.integers import TorchIntegers
 
-
-class Miss(NamedTuple):
-    """What a launcher returns, having changed nothing, if it cannot give the call's result."""
-
-    #: If the code fits the call, why eager mode must decide.
-    reason: str | None = None
-    #: If the call takes another path, the outcomes of its branches up to the one that differs.
-    path: tuple[int, ...] = ()
-
-
-MISS = Miss()
-#: Another thread's trial overlapped the call.
-INTERRUPTED = Miss()
-_FAILED_CHECK = Miss("a check in the compiled code failed, as for a NaN in a matrix gradient")
-_ALIASED = Miss("an argument is a Tensor or an array that the function also reaches another way")
-_READ_ONLY = Miss("it writes to a read-only array")
 #: `launcher(args, kwargs, whether gradients are being recorded)`
 Launcher = Callable[[tuple[Any, ...], dict[str, Any], bool], Any]
 
 _SMALL_RESULT = 256  # callers often keep these, such as losses, so each call makes new ones
 
 
-class Turns:
-    """Calls of one function that write to state take turns, so that no update is lost."""
-
-    __slots__ = ("__weakref__", "arenas", "lock")
-    _all: ClassVar[weakref.WeakSet[Turns]] = weakref.WeakSet()
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.arenas: list[Arena] = []  # those that no call is using
-        self._all.add(self)
-
-    @classmethod
-    def renew_all(cls) -> None:
-        """After a fork, as the threads that held the locks are not there."""
-        for turns in cls._all:
-            turns.lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=Turns.renew_all)
-
-
-def _admit(array: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-    if array.shape != shape or array.dtype != dtype:
-        raise LookupError
-    return array if array.flags.c_contiguous else array.copy()
-
-
-def _indented(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
-
-
 def _scalar(array: Array) -> Tensor:
     tensor = wrap(array)
     tensor._is_scalar = True
     return tensor
-
-
-def _raw(grad: Tensor | Array) -> Array:
-    return grad._array if isinstance(grad, Tensor) else np.asarray(grad)
 
 
 def _store(target: Tensor | Array | np.generic, array: Array, in_place: bool) -> None:
@@ -112,53 +53,22 @@ def _store(target: Tensor | Array | np.generic, array: Array, in_place: bool) ->
         target._array, target._view_of = array, None
 
 
-def _owner(value: Any) -> int:
-    """The identity of the Tensor or array that a write to `value` goes to."""
-    while isinstance(value, Tensor) and value._view_of is not None:
-        value = value._view_of.base
-    return id(value)
-
-
-def _overlaps(changed: tuple[Any, ...], others: Iterable[Any]) -> bool:
-    owners = set(map(_owner, changed))
-    return len(owners) < len(changed) or not owners.isdisjoint(map(_owner, others))
-
-
-def _are_aliased(inputs: tuple[Any, ...], reached: set[int]) -> bool:
-    identities = set(map(id, inputs))
-    return len(identities) < len(inputs) or not identities.isdisjoint(reached)
-
-
 def _departure(expected: tuple[int, ...], found: tuple[int, ...]) -> Miss:
     first = next(i for i, outcome in enumerate(found) if outcome != expected[i])
     return Miss(path=found[: first + 1])
-
-
-def _refuse_shared(changed: Array, others: Iterable[Any]) -> None:
-    if any(isinstance(x, np.ndarray) and np.shares_memory(changed, x) for x in others):
-        raise JitError(
-            "The function changes an ndarray in place and also reaches its memory another way, "
-            "where jit would not see the change. Use Tensors, or pass a copy."
-        )
 
 
 class Variant:
     """The compiled code for one kind of call."""
 
     def __init__(
-        self, capture: Capture, executable: Executable, records: bool, jit: Any, turns: Turns
+        self, capture: Capture, executable: Executable, records: bool, jit: Any, shared: Shared
     ) -> None:
         self.writes_state = any(isinstance(effect.holder, Tensor) for effect in capture.effects)
         self.path = tuple(branch.outcome for branch in capture.branches)
-        writer = _LauncherWriter(capture, executable, jit, turns.arenas)
-        exec(
-            compile(
-                writer.source(records, turns if self.writes_state else None),
-                "<jit launcher>",
-                "exec",
-            ),
-            writer.namespace,
-        )
+        writer = _LauncherWriter(capture, executable, jit, shared)
+        source = writer.source(records, takes_turns=self.writes_state)
+        exec(compile(source, "<jit launcher>", "exec"), writer.namespace)
         self.capture = capture
         self.launch: Launcher = writer.namespace.pop("launch")
         self.sessions, self.session_bytes = writer.sessions.idle, writer.sessions.bytes_each
@@ -167,180 +77,53 @@ class Variant:
                 adopt(holder, update.after)
 
 
-class _LauncherWriter:
-    """In the source, `v0` is a varying input, `x0` an array passed in and `y0` one filled."""
+class _LauncherWriter(AdmissionWriter):
+    """In the source, `y0` is an array that the code fills, and `r0` a result."""
 
-    def __init__(
-        self, capture: Capture, executable: Executable, jit: Any, arenas: list[Arena]
-    ) -> None:
-        self.capture, self.executable, self.jit, self.arenas = capture, executable, jit, arenas
-        self.name, self.namespace = capture.guards.name, capture.guards.namespace
+    def __init__(self, capture: Capture, executable: Executable, jit: Any, shared: Shared) -> None:
+        super().__init__(capture)
+        self.executable, self.jit, self.shared = executable, jit, shared
         self.namespace.update(
-            MISS=MISS, INTERRUPTED=INTERRUPTED, Tensor=Tensor, empty=np.empty, wrap=wrap,
-            array=np.array, admit=_admit, raw=_raw, store=_store, getrefcount=getrefcount,
-            threads=threads, refresh=views.refresh, owner=_owner, overlaps=_overlaps,
-            refuse_shared=_refuse_shared, scalar=_scalar, trials=trial_lock,
+            empty=np.empty, wrap=wrap, scalar=_scalar, store=_store, getrefcount=getrefcount,
+            refresh=views.refresh, shared=shared,
         )  # fmt: skip
+        self.state: list[int] = []  # the outputs that alternate between two sets of arrays
         self.results = sum(type(result) is Var for result in capture.results)
         self.effects = [effect for effect in capture.effects if effect.var is not None]
         #: For each output that may be written over an input, the position of that input.
         self.updates = {x.after - len(capture.sources): x.before for x in executable.plan.updates}
 
-    def source(self, records: bool, turns: Turns | None) -> str:
-        # Arguments come first, as variants mostly differ in those.
-        inputs: dict[bool, list[str]] = {True: [], False: []}
-        for index, source in enumerate(self.capture.sources):
-            inputs[source.kind == "argument"] += self._input(index, source)
-        checks = [
-            "trial = trials.count",
-            "if trial & 1: return INTERRUPTED",
-            f"if records is not {records} or threads.chosen != {threads.chosen}: return MISS",
-            *self._arguments(),
-            *inputs[True],
-            *[f"if not ({test}): return MISS" for test in self._conditions()],
-            *self.capture.statements,
-            *inputs[False],
-        ]
+    def source(self, records: bool, takes_turns: bool) -> str:
+        run = self._run()
         lines = [
-            "try:",
-            *_indented(checks),
-            "except Exception:  # if eager mode would raise too, the next trial does",
-            "    return MISS",
-            *self._aliasing(),
-            *self._run(),
+            *self._recall(),
+            *self._admission(records),
+            *run,
             *self._verify(),
+            "shared.runs += 1",
             *self._commit(),
             *self._return(),
         ]
-        if turns is not None:
-            lines = [f"with {self.name(turns)}.lock:", *_indented(lines)]
-        return "\n".join(["def launch(args, kwargs, records):", *_indented(lines)])
+        if takes_turns:
+            lines = ["with shared.lock:", *indented(lines)]
+        return "\n".join(["def launch(args, kwargs, records):", *indented(lines)])
 
-    # Before the call
-
-    def _arguments(self) -> list[str]:
-        call, lines, leaves = self.capture.call, [], []
-
-        def unpack(name: str, structure: trees.Structure, checks_type: bool = True) -> None:
-            if structure.kind is None:
-                leaves.append(name)
-                return
-            if checks_type:
-                lines.append(f"if type({name}) is not {self.name(structure.kind)}: return MISS")
-            parts = [f"{name}_{i}" for i in range(len(structure.children))]
-            is_dict = not issubclass(structure.kind, list | tuple)
-            if not issubclass(structure.kind, list | tuple | dict):
-                lines.append(f"{name} = {self.name(trees.members_of)}({name})")
-            if not parts:
-                lines.append(f"if {name}: return MISS")
-                return
-            if is_dict:
-                lines.append(f"if tuple({name}) != {self.name(structure.keys)}: return MISS")
-            lines.append(f"{', '.join(parts)}, = {name}{'.values()' * is_dict}")
-            for part, child in zip(parts, structure.children, strict=True):
-                unpack(part, child)
-
-        unpack("args", call.structure.children[0], checks_type=False)
-        unpack("kwargs", call.structure.children[1], checks_type=False)
-        for index, (name, leaf) in enumerate(zip(leaves, call.leaves, strict=True)):
-            if index in call.numbers:
-                lines.append(f"a{index} = {name}")
-            elif index not in call.arrays:
-                known = self.name(leaf)
-                lines.append(
-                    f"if {name} is not {known} and not same_atom({name}, {known}): return MISS"
-                )
-        found = [leaves[index] for index in call.arrays]
-        found += map(self.capture.guards.source_of, call.tensor_places)
-        return lines + [f"v{position} = {source}" for position, source in enumerate(found)]
-
-    def _holder(self, holder: Tensor | int) -> str:
-        return f"v{holder}" if isinstance(holder, int) else self.name(holder)
-
-    def _conditions(self) -> list[str]:
-        capture = self.capture
-        tests = [condition.expression for condition in capture.guards.conditions]
-        tests += [
-            f"{self.name(t)}._array is {self.name(array)}"
-            for t, array in capture.concretized.items()
+    def _recall(self) -> list[str]:
+        """State mostly still has the arrays that the last call made, which need no checking."""
+        found = {
+            source.holder: source.var for source in self.capture.sources if source.kind == "tensor"
+        }
+        for i, (kind, holder, var) in enumerate(self.effects, self.results):
+            fits = holder in found and var is not None and found[holder][1:] == var[1:]
+            if fits and kind != "grad" and isinstance(holder, Tensor) and i in self.state:
+                self.last_outputs[holder] = f"last{i}"
+        if not self.last_outputs:
+            return []
+        names, idle = [f"last{i}" for i in self.state], self.name(self.sessions.idle)
+        return [
+            f"try: {', '.join(names)}, = {idle}[-1].state.arrays",
+            f"except IndexError: {' = '.join(names)} = None",
         ]
-        for kind, holder, _ in capture.effects:
-            if kind == "in place" and isinstance(holder, Tensor) and holder._view_of is not None:
-                link = f"{self.name(holder)}._view_of"
-                tests.append(f"{link}.base_array is {link}.base._array")
-        inputs = capture.call.inputs()
-        for holder, present in capture.grads_read.items():
-            if not isinstance(holder, int) or isinstance(inputs[holder], Tensor):
-                tests.append(f"{self._holder(holder)}._grad is {'not ' * present}None")
-        return tests
-
-    def _input(self, index: int, source: Source) -> list[str]:
-        x, var = f"x{index}", source.var
-        shape, dtype = self.name(var.shape), self.name(var.dtype)
-        admit = f"admit({x}, {shape}, {dtype})"
-        fits = f"{x}.shape == {shape} and {x}.dtype is {dtype} and {x}.flags.c_contiguous"
-        if source.kind == "symbol":
-            is_array = source.holder in self.capture.symbolic_arrays
-            return [f"{x} = {source.holder}", f"{x} = {admit}"] * is_array or [
-                f"{x} = array({source.holder}, {dtype})"
-            ]
-        if source.kind == "grad":
-            return [f"{x} = raw({self._holder(source.holder)}._grad)", f"{x} = {admit}"]
-        if source.kind == "tensor":
-            return [f"{x} = {self.name(source.holder)}._array", f"if not ({fits}): {x} = {admit}"]
-        v, value = f"v{source.holder}", self.capture.call.inputs()[source.holder]
-        if isinstance(value, Tensor):
-            role = f"role_of({v}._node) != {self.name(role_of(value._node))}"
-            role = role if value.requires_grad else f"{v}._node is not None and {role}"
-            lines = [f"if not isinstance({v}, Tensor) or {role}: return MISS", f"{x} = {v}._array"]
-            if var.dtype.kind in "biu":  # the class says how they are promoted
-                differs = "is not" if type(value) is TorchIntegers else "is"
-                lines.append(f"if type({v}) {differs} {self.name(TorchIntegers)}: return MISS")
-            if not var.shape:  # `+=` changes an array, but replaces a scalar
-                lines.append(f"if {self.name(is_scalar)}({v}) != {is_scalar(value)}: return MISS")
-        else:
-            convert = "" if type(value) is np.ndarray else self.name(np.asarray)
-            lines = [
-                f"if type({v}) is not {self.name(type(value))}: return MISS",
-                f"{x} = {convert}({v})",
-            ]
-            is_written = source.holder in {effect.holder for effect in self.capture.effects}
-            if is_written and self.capture.differentiable:  # the gradient needs the old values
-                lines.append(f"{x} = {x}.copy()")
-        return [*lines, f"if not ({fits}): {x} = {admit}"]
-
-    def _aliasing(self) -> list[str]:
-        """The trace took each argument for a Tensor of its own, which matters if any is changed."""
-        inputs = list(enumerate(self.capture.call.inputs()))
-        holders = dict.fromkeys(effect.holder for effect in self.capture.effects)
-        state = {holder: None for holder in holders if isinstance(holder, Tensor)}
-        changed = "".join(f"v{i}, " for i, _ in inputs if i in holders)
-        guards, symbols = (
-            self.capture.guards,
-            "".join(f"{s}, " for s in self.capture.symbolic_arrays),
-        )
-        lines, arrays, aliased = [], self.name(guards.arrays), self.name(_ALIASED)
-        if guards.compares_identity:
-            given = "".join(f"v{i}, " for i, _ in inputs) + symbols
-            older = self.name(set(map(id, [*guards.tensors, *guards.arrays])))
-            lines.append(f"if {self.name(_are_aliased)}(({given}), {older}): return {aliased}")
-        for i, value in inputs:
-            if i in holders and isinstance(value, np.ndarray):
-                others = "".join(f"v{j}, " for j, _ in inputs if j != i)
-                lines.append(f"refuse_shared(v{i}, ({others}{symbols}*{arrays},))")
-                lines.append(f"if not v{i}.flags.writeable: return {self.name(_READ_ONLY)}")
-        if changed:
-            rest = "".join(f"v{i}, " for i, _ in inputs if i not in holders)
-            graded = [holder for holder, present in self.capture.grads_read.items() if present]
-            rest += "".join(f"{self._holder(holder)}._grad, " for holder in graded)
-            reached = self.name(self.capture.guards.tensors)
-            lines.append(f"if overlaps(({changed}), ({rest}*{reached},)): return {aliased}")
-        changed_ids = self.name(set(map(id, state)))
-        for i, value in inputs:
-            if state and isinstance(value, Tensor):
-                is_view = f"v{i}._view_of is not None and owner(v{i}) in {changed_ids}"
-                lines.append(f"if v{i} in {self.name(state)} or {is_view}: return {aliased}")
-        return lines
 
     def _run(self) -> list[str]:
         variables = self.capture.program.outputs
@@ -358,9 +141,9 @@ class _LauncherWriter:
         ]
         fresh = [i for i in range(self.results) if math.prod(variables[i].shape) <= _SMALL_RESULT]
         taken = {*grads, *fresh, *self.updates}
-        state = [i for i in range(len(variables)) if i not in taken]
+        self.state = state = [i for i in range(len(variables)) if i not in taken]
         parts = [[variables[i] for i in indices] for indices in (state, grads)]
-        self.sessions = sessions = Sessions(self.executable, parts[0], parts[1], self.arenas)
+        self.sessions = sessions = Sessions(self.executable, parts[0], parts[1], self.shared.arenas)
         self.namespace.update(take=sessions.take, new=sessions.new, give_back=sessions.give_back)
 
         lines = ["try: session = take()", "except IndexError: session = new()"]
@@ -387,7 +170,7 @@ class _LauncherWriter:
         self.arrays = ", ".join(arrays)
         run = [f"failed = session.run((session.header, {self.arrays}))"]
         if self.capture.branches:  # a NumPy step may refuse the values of a path not taken
-            run = ["try:", *_indented(run), "except Exception:", "    return MISS"]
+            run = ["try:", *indented(run), "except Exception:", "    return MISS"]
         return [
             *lines,
             *run,
@@ -409,7 +192,7 @@ class _LauncherWriter:
             lines.append(
                 f"if path != {expected}: {leave}return {self.name(_departure)}({expected}, path)"
             )
-        return [*lines, f"if failed: {leave}return {self.name(_FAILED_CHECK)}"]
+        return [*lines, f"if failed: {leave}return {self.name(FAILED_CHECK)}"]
 
     def _commit(self) -> list[str]:
         """Plain assignments come first: Ctrl-C cannot strike between them."""
@@ -439,9 +222,9 @@ class _LauncherWriter:
             "    if failed: updater.run_natively((updater.undo_header, *arrays))",
             "    else:",
             *[f"        y{i} = arrays[{len(sources) + i}]" for i in self.updates],
-            *_indented(_indented(assignments)),
+            *indented(indented(assignments)),
             "give_back(session)",
-            f"if failed: return {self.name(_FAILED_CHECK)}",
+            f"if failed: return {self.name(FAILED_CHECK)}",
         ]
 
     def _effect(self, effect: Effect, y: str) -> tuple[list[str], list[str]]:
@@ -481,15 +264,17 @@ class _LauncherWriter:
         if type(result) is Repeated:
             return f"r{result.position}" + ".copy()" * capture.gives_arrays
         if y is None:
-            is_new = isinstance(result, np.ndarray) and id(result) not in map(
-                id, capture.guards.arrays
-            )
+            older = map(id, capture.guards.arrays)
+            is_new = isinstance(result, np.ndarray) and id(result) not in older
             return self.name(result) + ".copy()" * is_new
         if index in capture.differentiable:
             return self._differentiable(index, y)
         if capture.gives_arrays:
             return y + "[()]" * (not result.shape)
-        return f"{'wrap' if result.shape else 'scalar'}({y})"
+        tensor = f"{'wrap' if result.shape else 'scalar'}({y})"
+        if kind := capture.subclasses.get(index):
+            return f"{self.name(as_instance_of)}({self.name(kind)}, {tensor})"
+        return tensor
 
     def _differentiable(self, index: int, y: str) -> str:
         attach = Differentiator(self.capture, index, self.jit)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import threading
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -26,6 +29,29 @@ class Arena:
     def __init__(self) -> None:
         self.memory, self.address = np.empty(0, _BYTE), 0
         self.gradients: tuple[Any, Outputs] = ([], Outputs([]))  # with their shapes and dtypes
+
+
+class Shared:
+    """What one function's variants share. Calls that write to state take turns by `lock`."""
+
+    __slots__ = ("__weakref__", "arenas", "lock", "runs")
+    _all: ClassVar[weakref.WeakSet[Shared]] = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.runs = 0  # the calls that compiled code has served
+        self.arenas: list[Arena] = []  # those that no call is using
+        self._all.add(self)
+
+    @classmethod
+    def renew_all(cls) -> None:
+        """After a fork, as the threads that held the locks are not there."""
+        for shared in cls._all:
+            shared.lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Shared.renew_all)
 
 
 class Session:
