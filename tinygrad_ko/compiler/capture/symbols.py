@@ -119,6 +119,8 @@ class Script:
             args, kwargs = self.fixed((args, kwargs))
             return function(*args, **kwargs)
         expression = f"{self._guards.name(function)}({', '.join(parts)})"
+        if function is bool:  # every optimizer's step asks, and this is quicker than a call
+            expression = f"(not not {parts[0]})"
         plain_args, plain_kwargs = _map_symbols(lambda symbol: symbol._value, (args, kwargs))
         try:
             result = function(*plain_args, **plain_kwargs)

@@ -255,7 +255,8 @@ class Trace(AbstractTracer, Journal):
         if type(_weakly_typed(value)) not in (int, float):
             return None
         self.live_places[place.identity] = place
-        expression = f"{self.guards.name(_weakly_typed)}({self.guards.source_of(place)})"
+        source, convert = self.guards.source_of(place), self.guards.name(_weakly_typed)
+        expression = f"({source} if type({source}) is float else {convert}({source}))"
         return self.script.symbol(expression, _weakly_typed(value), is_checked=True)
 
     def restore(self) -> None:
