@@ -1,15 +1,19 @@
 """Our gradient checker beside PyTorch's, JAX's and autograd's, each with its default settings.
 
 python benchmarks/gradcheck.py table [--seeds 100]    verdicts on planted bugs and right functions
+python benchmarks/gradcheck.py peers [--seeds 20]     check_layer on PyTorch's and JAX's functions
+python benchmarks/gradcheck.py layers [--seeds 100]   check_layer on the textbooks' layers
 python benchmarks/gradcheck.py speed                  the time to check the 784-50-10 network
 """
 
 import argparse
+import functools
 import statistics
 import time
 import warnings
 from collections import Counter
 
+import gradcheck_layers
 import numpy as np
 from gradcheck_cases import AT_KINKS, GUILTY, PLANTED, SMOOTH, Ours
 
@@ -102,11 +106,22 @@ def asserted(check, *args, **options):
     return "pass"
 
 
+class OursOnTorch(Torch):
+    def verdict(self, f, x):
+        return tk.check_layer(f, self.xp.tensor(x)).status
+
+
+class OursOnJax(Jax):
+    def verdict(self, f, x):
+        return tk.check_layer(f, self.constant(x)).status
+
+
 ENGINES = {"tinygrad_ko": Tinygrad, "PyTorch": Torch, "JAX": Jax, "autograd": Autograd}
+PEERS = {"ours on PyTorch": OursOnTorch, "PyTorch": Torch, "ours on JAX": OursOnJax, "JAX": Jax}
 
 
 def table(seeds, names):
-    engines = [ENGINES[name]() for name in names]
+    engines = [(ENGINES | PEERS)[name]() for name in names]
     sections = [
         ("Planted bug: seeds caught", PLANTED, ("fail", "named")),
         ("Right function: seeds passed", SMOOTH | AT_KINKS, ("pass",)),
@@ -130,6 +145,28 @@ def verdicts(engine, case, seeds):
 def cell(counts, wanted):
     notes = [f"{counts[kind]} {kind}" for kind in ("named", "inconclusive") if counts[kind]]
     return ", ".join([str(sum(counts[kind] for kind in wanted)), *notes])
+
+
+def layers(seeds):
+    print(
+        f"\n| Layer, {seeds} seeds | Passed | Failed | Planted bugs | Failed on the right inputs |"
+    )
+    print("|---|---|---|---|---|")
+    for kind in gradcheck_layers.LAYERS:
+        example = functools.partial(gradcheck_layers.example, kind)
+        right = Counter(tk.check_layer(*example(seed)).status for seed in range(seeds))
+        caught = [
+            failed_inputs(tk.check_layer(*example(seed, (old, new)))) == set(names.split())
+            for owner, old, new, names in gradcheck_layers.BUGS
+            if owner is kind
+            for seed in range(seeds // 5 or 1)  # each layer has several bugs
+        ]
+        cells = [kind.__name__, right["pass"], right["fail"], len(caught), sum(caught)]
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def failed_inputs(report):
+    return {name for name, status in report.inputs.items() if status == "fail"}
 
 
 def speed():
@@ -178,12 +215,16 @@ def speed():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("part", nargs="?", choices=["table", "speed"], help="by default, both")
+    parser.add_argument("part", nargs="?", choices=["table", "peers", "layers", "speed"])
     parser.add_argument("--seeds", type=int, default=100)
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--engines", nargs="+", choices=ENGINES | PEERS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # the peers warn of float32, and of logs of negative numbers
-    if options.part != "speed":
-        table(options.seeds, options.engines)
-    if options.part != "table":
+    if options.part in (None, "table"):
+        table(options.seeds, options.engines or list(ENGINES))
+    if options.part in (None, "peers"):
+        table(options.seeds, options.engines or list(PEERS))
+    if options.part in (None, "layers"):
+        layers(options.seeds)
+    if options.part in (None, "speed"):
         speed()

@@ -61,8 +61,8 @@ _keep_freed_memory()
 long, device = int64, str  # as in `torch.long` and `torch.device("cpu")`
 
 _LOADED_ON_USE = {
-    "checking": "AnomalyError GradcheckReport detect_anomaly gradcheck gradient_descent "
-    "numerical_gradient",
+    "checking": "AnomalyError GradcheckReport check_layer detect_anomaly gradcheck "
+    "gradient_descent numerical_gradient",
     "diagrams": "RenderError draw",
 }
 _PYTORCH_NAMES = {

@@ -325,3 +325,17 @@ def test_bad_calls_are_refused():
         tk.gradcheck(lambda x: None, X)
     with pytest.raises(ValueError, match="order"):
         tk.gradcheck(tk.sin, X, order=3)
+
+
+def test_a_rule_of_the_transposed_shape_is_called_transposed():
+    assert tk.gradcheck(sine(lambda grad, out, x: grad.T), X).pattern == "transposed"
+
+
+def test_the_report_has_a_status_for_each_input():
+    product = tk.custom_op(np.multiply)
+    product.vjp(lambda grad, out, x, y: (grad * y, -grad * x))
+    report = tk.gradcheck(lambda a, b, c: product(a, tk.sin(b)) + c, X, X + 1, X + 2)
+    assert report.inputs == {"a": "pass", "b": "fail", "c": "pass"}
+    assert tk.gradcheck(lambda a, b: a * b.detach(), X, X + 1).inputs == {"a": "pass", "b": "fail"}
+    assert tk.gradcheck(lambda a, b: a * 2, X, X).inputs == {"a": "pass"}
+    assert tk.gradcheck(lambda a: tk.log(a), X).inputs == {"a": "inconclusive"}

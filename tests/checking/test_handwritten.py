@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tinygrad_ko as tk
+from benchmarks.gradcheck_layers import BatchNorm
 
 RNG = np.random.default_rng(0)
 X, W, B, DOUT = (RNG.normal(size=shape) for shape in [(3, 4), (4, 4), 4, (3, 4)])
@@ -17,7 +18,7 @@ def test_a_layer_with_an_upstream_gradient():
     def check(*gradient):
         return tk.gradcheck(affine, X, W, B, gradient=gradient, upstream=DOUT)
 
-    assert check(dx, dw, db) and check(None, dw)
+    assert check(dx, dw, db) and check(None, dw, None)
     assert check(dx, dw.T, db).pattern == check(dx.T, dw, db).pattern == "transposed"
     report = check(dx, dw, db / 3)
     assert "gradient of b is wrong" in str(report) and "mean in place of a sum" in report.pattern
@@ -129,3 +130,36 @@ def test_bad_calls_are_refused():
         tk.gradcheck(np.sin, X, gradient=X, upstream=B)
     with pytest.raises(ValueError, match="in the form"):
         tk.gradcheck(lambda p: p["w"].sum(), {"w": X}, gradient={"v": X})
+
+
+def test_a_blank_or_short_answer_is_no_pass():
+    for gradient in (None, (None, None, None), lambda x, w, b: None):
+        report = tk.gradcheck(affine, X, W, B, gradient=gradient, upstream=DOUT)
+        assert report.status == "fail" and report.inputs == dict.fromkeys("xwb", "fail")
+    assert tk.gradcheck(np.sum, X, gradient=None).status == "fail"
+    with pytest.raises(ValueError, match="check_layer"):
+        tk.gradcheck(affine, X, W, B, gradient=(DOUT @ W.T, X.T @ DOUT), upstream=DOUT)
+
+
+def test_an_upstream_gradient_for_each_of_two_outputs():
+    def step(x):
+        return np.sin(x), x.sum(0), "a cache"
+
+    right = DOUT * np.cos(X) + B
+    assert tk.gradcheck(step, X, gradient=right, upstream=(DOUT, B))
+    assert tk.gradcheck(step, X, gradient=right - B, upstream=(DOUT, B)).status == "fail"
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_true_zero_passes_on_its_own(dtype):
+    norm = BatchNorm(B + 2, B - 1)
+    norm.forward((X + B).astype(dtype))
+    db = norm.backward(DOUT).astype(dtype).sum(0)
+
+    def check(gradient):
+        def f(b):
+            return norm.forward((X + b).astype(dtype))
+
+        return tk.gradcheck(f, B, gradient=gradient, upstream=DOUT).status
+
+    assert (check(db), check(0 * db), check(db + 0.01)) == ("pass", "pass", "fail")

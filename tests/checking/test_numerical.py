@@ -72,3 +72,9 @@ def test_gradient_descent_reaches_the_textbook_point(make):
     end = tk.gradient_descent(sum_of_squares, start, lr=0.1, step_num=100)
     np.testing.assert_allclose(end.tolist(), [-6.11110793e-10, 8.14814391e-10], rtol=1e-6)
     assert type(end) is type(start) and start.tolist() == [-3, 4]
+
+
+def test_gradient_descent_can_return_its_path():
+    end, path = tk.gradient_descent(sum_of_squares, [-3, 4], 0.1, 5, return_path=True)
+    np.testing.assert_allclose(path, np.outer(0.8 ** np.arange(6), [-3, 4]))
+    assert np.array_equal(path[-1], end)

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
-from hypothesis import find, given
+from hypothesis import Phase, find, given, settings
+from hypothesis.errors import FailedHealthCheck, Unsatisfiable
 
 import tinygrad_ko as tk
+from benchmarks.gradcheck_layers import BatchNorm, Sigmoid, with_bug
 from tinygrad_ko.testing import assert_gradients
 from tinygrad_ko.testing import strategies as tks
 
@@ -32,3 +34,28 @@ def test_a_failure_is_the_report_and_shrinks():
 def test_an_inconclusive_check_is_no_pass():
     with pytest.raises(AssertionError, match="inconclusive"):
         assert_gradients(tk.log, -1.0)
+
+
+@given(tks.arrays(tks.shapes(2, 2), tks.Domain(-50, 50)))
+def test_right_handwritten_layers_pass_on_degenerate_draws(x):
+    assert_gradients(Sigmoid(), x)
+    assert_gradients(BatchNorm(np.ones(x.shape[1]), np.zeros(x.shape[1])), x)
+
+
+def test_hypothesis_finds_a_wrong_handwritten_layer():
+    @settings(phases=[Phase.generate])
+    @given(tks.arrays())
+    def test(x):
+        assert_gradients(with_bug(Sigmoid, "(1 - self.out)", "(1 + self.out)")(), x)
+
+    with pytest.raises(AssertionError, match="the gradient of x is wrong"):
+        test()
+
+
+def test_an_undecided_draw_is_discarded_but_a_test_that_never_decides_fails():
+    def test(x):
+        assert_gradients(tk.log, x)
+
+    given(tks.arrays(()))(test)()
+    with pytest.raises((Unsatisfiable, FailedHealthCheck)):
+        given(tks.arrays((), tks.Domain(-2, -1)))(test)()

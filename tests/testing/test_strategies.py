@@ -37,3 +37,9 @@ def test_examples_shrink():
 def test_an_empty_domain_is_refused():
     with pytest.raises(ValueError, match="numbers between"):
         tks.Domain(0, 0.01, avoid=(0,))
+
+
+@given(tks.tensors((28, 28), tks.NONZERO), tks.arrays((16, 16), gap=0.01))
+def test_large_arrays_trip_no_health_check(x, apart):
+    assert x.shape == (28, 28) and (abs(x.numpy()) >= 0.1).all() and (abs(x.numpy()) <= 3).all()
+    assert np.diff(np.sort(apart, axis=None)).min() > 0.0099

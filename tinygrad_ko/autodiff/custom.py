@@ -14,10 +14,24 @@ from tinygrad_ko.core.modes import observing
 from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import Tensor, as_array, check_dtype, is_numeric, needs_grad
-from tinygrad_ko.core.types import Array, Rule, Value
+from tinygrad_ko.core.types import Array, Rule, Shape, Value
 
 #: Forward mode through a rule that only takes ndarrays calls it once per element of the result.
 MAX_PROBES = 10_000
+
+
+class GradientShapeError(ValueError):
+    """A rule has returned a gradient whose shape is not that of its input."""
+
+    def __init__(self, op_name: str, index: int, shape: Shape, expected: Shape) -> None:
+        super().__init__(op_name, index, shape, expected)
+        self.shape, self.expected = shape, expected
+
+    def __str__(self) -> str:
+        return (
+            f"The rule of {self.args[0]} returned a gradient of shape {self.shape} for input "
+            f"{self.args[1]}, which has shape {self.expected}."
+        )
 
 
 def custom_op(function: Callable[..., Any]) -> CustomOp:
@@ -114,10 +128,7 @@ class CustomOp(Op):
             grad = as_array(grads[index])
             broadcast = grad.shape == out.shape == _common_shape(inputs)
             if grad.shape != value.shape and not broadcast:
-                raise ValueError(
-                    f"The rule of {self.name} returned a gradient of shape {grad.shape} for input "
-                    f"{index}, which has shape {value.shape}."
-                )
+                raise GradientShapeError(self.name, index, grad.shape, value.shape)
             grads[index] = fitted(grad.copy(), value)
         return grads + [None] * keywords
 

@@ -7,7 +7,6 @@ over at the end; a single bad element is then followed back to its source.
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,26 +14,42 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.checking.blame import Suspect, is_finite, source_of_element
+from tinygrad_ko.checking.blame import NonFinite, is_finite, source_of_element
 from tinygrad_ko.checking.report import Details, laid_out
+from tinygrad_ko.checking.rules import runs_again
 from tinygrad_ko.core.cuts import Reading
 from tinygrad_ko.core.modes import observing, using
 from tinygrad_ko.core.node import Node, ResultNode
 from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.op import Op
-from tinygrad_ko.core.origin import current_scope, user_frame
+from tinygrad_ko.core.origin import current_origin
 from tinygrad_ko.core.tensor import Tensor, raw, wrap
 from tinygrad_ko.core.types import Array, Value
 
 
 class AnomalyError(FloatingPointError, RuntimeError):
-    """A NaN or an unintended infinity. `tk.draw(error)` shows the op that made it in red."""
+    """A NaN or an unintended infinity. `tk.draw(error)` shows the op that made it in red.
+
+    Attributes:
+        headline: The first line of the message.
+        op: The name of the op that made the value.
+        node: The graph node of that op.
+        output: The last Tensor that was computed from `node`.
+
+    Examples:
+        >>> try:
+        ...     with tk.detect_anomaly():
+        ...         tk.sqrt(tk.Tensor(0.0, requires_grad=True)).backward()
+        ... except tk.AnomalyError as error:
+        ...     print(error.op)
+        sqrt
+    """
 
     def __init__(self, headline: str, details: Details, node: Node, output: Tensor) -> None:
         super().__init__(laid_out(headline, details))
         self.headline, self.details = headline, details
         self.node = node
-        self.output = output  #: the furthest Tensor that was computed from `node`
+        self.output = output
         self.op = None if node.op is None else node.op.name
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,9 +62,17 @@ def detect_anomaly() -> Iterator[None]:
 
     A mask of -inf and a branch that `where` does not choose are no anomalies. Inside the block,
     `jit` functions run eagerly.
+
+    Examples:
+        >>> try:
+        ...     with tk.detect_anomaly():
+        ...         tk.log(tk.Tensor([1.0, -1.0])).sum().item()
+        ... except tk.AnomalyError as error:
+        ...     print(error.headline)
+        log made NaN in the forward pass.
     """
     detector = _Detector()
-    with observing(detector), np.errstate(all="ignore"):
+    with observing(detector), using(compiles=False), np.errstate(all="ignore"):
         yield
     detector.finish()
 
@@ -58,14 +81,14 @@ class _Detector(Observer):
     traces = False
 
     def __init__(self) -> None:
-        self._suspects: dict[int, Suspect] = {}  # by the identity of their living arrays
-        self._unused: dict[Suspect, None] = {}  # no op has taken these further
+        self._non_finite: dict[int, NonFinite] = {}  # by the identity of their living arrays
+        self._unused: dict[NonFinite, None] = {}  # no op has taken these further
         self._pulling: list[Node] = []  # whose rules are running, outermost first
 
     def recorded(
         self, op: Op, operands: Sequence[Value], params: dict[str, Any], results: list[Tensor]
     ) -> None:
-        parents = [self._suspects.get(id(raw(x))) for x in operands]
+        parents = [self._non_finite.get(id(raw(x))) for x in operands]
         for result in results:
             # A comparison or an argmax does not dispose of a NaN: it turns it into a wrong answer.
             if result.dtype.kind == "f":
@@ -81,7 +104,7 @@ class _Detector(Observer):
         params: dict[str, Any],
         results: list[Tensor],
         result: Tensor,
-        parents: list[Suspect | None],
+        parents: list[NonFinite | None],
     ) -> None:
         # A node of our own: the real one may not exist, or may be released before it is needed.
         inputs = [
@@ -89,10 +112,8 @@ class _Detector(Observer):
             for parent, x in zip(parents, operands, strict=True)
         ]
         args = [x.copy() if isinstance(x, np.ndarray) else raw(x) for x in operands]
-        frame = user_frame(sys._getframe())
-        value, scope = result._array.copy(), current_scope.get()
         kind = ResultNode if op.has_several_results else Node
-        node = kind(op, inputs, args, params, value, scope, frame.f_code, frame.f_lasti)
+        node = kind(op, inputs, args, params, result._array.copy(), *current_origin())
         if type(node) is ResultNode:
             node.index = [x is result for x in results].index(True)
             node.values, node.siblings = (
@@ -100,14 +121,14 @@ class _Detector(Observer):
                 [None] * len(results),
             )
         node.requires_grad = result.requires_grad
-        suspect = Suspect(node, parents, self._pulling[-1] if self._pulling else None)
-        self._remember(result._array, suspect)
-        if suspect.rule_of is None:
-            self._unused[suspect] = None
+        bad_result = NonFinite(node, parents, self._pulling[-1] if self._pulling else None)
+        self._remember(result._array, bad_result)
+        if bad_result.rule_of is None:
+            self._unused[bad_result] = None
 
-    def _remember(self, array: Array, suspect: Suspect) -> None:
-        self._suspects[id(array)] = suspect
-        weakref.finalize(array, self._suspects.pop, id(array), None)
+    def _remember(self, array: Array, bad_result: NonFinite) -> None:
+        self._non_finite[id(array)] = bad_result
+        weakref.finalize(array, self._non_finite.pop, id(array), None)
 
     def pulling(self, node: Node) -> None:
         self._pulling.append(node)
@@ -117,55 +138,57 @@ class _Detector(Observer):
             self._pulling.pop()
         if not is_finite(node.value):
             used = ~np.isfinite(node.value) & (grad._array != 0)
-            self._judge(self._suspects.get(id(node.value)), used, strict=node.value.size == 1)
-        self._unused.pop(self._suspects.get(id(grad._array)), None)  # type: ignore[arg-type]
+            self._raise_for(self._non_finite.get(id(node.value)), used, strict=node.value.size == 1)
+        self._unused.pop(self._non_finite.get(id(grad._array)), None)  # type: ignore[arg-type]
         for array in map(raw, input_grads):
             if array is not None and not is_finite(array):
-                if id(array) not in self._suspects:  # from a rule that works on ndarrays
+                if id(array) not in self._non_finite:  # from a rule that works on ndarrays
                     made = Node(None, [], [], {}, np.array(array))
-                    self._remember(np.asarray(array), Suspect(made, [], node))
-                if id(array) in self._suspects:
-                    self._unused[self._suspects[id(array)]] = None
+                    self._remember(np.asarray(array), NonFinite(made, [], node))
+                if id(array) in self._non_finite:
+                    self._unused[self._non_finite[id(array)]] = None
 
     def read(self, tensor: Tensor, how: str) -> None:
         if how not in (Reading.PRINT, Reading.FORMAT):  # that is how one looks for a NaN
-            self._judge(self._suspects.get(id(tensor._array)))
+            self._raise_for(self._non_finite.get(id(tensor._array)))
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         if tensor.requires_grad and tensor.is_leaf:
-            self._judge(self._suspects.get(id(value._array)), strict=True)
+            self._raise_for(self._non_finite.get(id(value._array)), strict=True)
 
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
         if grad is not None and tensor.is_leaf:
-            self._judge(self._suspects.get(id(grad._array)), strict=True)
+            self._raise_for(self._non_finite.get(id(grad._array)), strict=True)
 
     def finish(self) -> None:
         """Raise for whatever bad value was left over."""
-        for suspect in list(self._unused):
-            self._judge(suspect)
+        for bad_result in list(self._unused):
+            self._raise_for(bad_result)
 
-    def _judge(
-        self, suspect: Suspect | None, among: Array | None = None, strict: bool = False
+    def _raise_for(
+        self, bad_result: NonFinite | None, among: Array | None = None, strict: bool = False
     ) -> None:
-        """Raise unless `suspect` is bad only by intent. If `strict`, no intent is an excuse."""
-        if suspect is None:
+        """Raise for `bad_result`, unless it is a mask from the user and `strict` is false."""
+        if bad_result is None:
             return
-        value = suspect.node.value
+        value = bad_result.node.value
         bad = ~np.isfinite(value) if among is None else among
         nans = np.flatnonzero(bad & np.isnan(value))
         elements = nans if nans.size else np.flatnonzero(bad)
         sample = elements[:: elements.size // 8 + 1].tolist()
         with using(observers=()), np.errstate(all="ignore"):
-            sources = [source_of_element(suspect, element, strict) for element in sample]
-        first = min(filter(None, sources), key=lambda x: x.suspect.node.serial, default=None)
+            sources = [source_of_element(bad_result, element, strict) for element in sample]
+        first = min(filter(None, sources), key=lambda x: x.bad_result.node.serial, default=None)
         if first is None:
-            self._unused.pop(suspect, None)
+            self._unused.pop(bad_result, None)
             return
-        node = first.suspect.rule_of or first.suspect.node
-        if first.suspect.rule_of and node.op is not None and node.op.name == "checkpoint":
-            self._judge(self._suspects.get(id(node.value)))  # its rule repeats the forward pass
+        node = first.bad_result.rule_of or first.bad_result.node
+        if first.bad_result.rule_of and node.op is not None and runs_again(node.op):
+            self._raise_for(
+                self._non_finite.get(id(node.value))
+            )  # its rule repeats the forward pass
         self._unused.clear()
-        end = node if suspect.rule_of else suspect.node
+        end = node if bad_result.rule_of else bad_result.node
         output = wrap(
             end.value if type(end.value) is np.ndarray else np.zeros(end.value.shape), end
         )

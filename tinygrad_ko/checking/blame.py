@@ -23,11 +23,11 @@ def is_finite(array: Any) -> bool:
 
 
 @dataclass(eq=False)
-class Suspect:
+class NonFinite:
     """A result that is not finite everywhere."""
 
     node: Node
-    parents: list[Suspect | None]  # for each input that is a suspect too
+    parents: list[NonFinite | None]  # for each input that is not finite either
     rule_of: Node | None  # the forward node, if this is part of its gradient
 
     def __post_init__(self) -> None:
@@ -35,17 +35,17 @@ class Suspect:
         self.seen = list((self.rule_of or self.node).args)
 
 
-class Culprit(NamedTuple):
-    """An element of a suspect; with `given`, the input and the element that were already bad."""
+class BadElement(NamedTuple):
+    """An element that is not finite. `given` is the input and element that already were not."""
 
-    suspect: Suspect
+    bad_result: NonFinite
     element: int
     given: tuple[int, int] | None = None
 
     def explain(self) -> tuple[str, Details]:
         """A headline, and the lines under it."""
-        made, backward = self.suspect.node, self.suspect.rule_of is not None
-        node = self.suspect.rule_of or made
+        made, backward = self.bad_result.node, self.bad_result.rule_of is not None
+        node = self.bad_result.rule_of or made
         assert node.op is not None
         number = _spelled(made.value.flat[self.element])
         headline = f"{node.op.name} made {number} in the {'back' if backward else 'for'}ward pass."
@@ -53,7 +53,7 @@ class Culprit(NamedTuple):
         shape = made.value.shape
         place = f"{number} at {list(position(self.element, shape))}" if shape else number
         details = [("gradient" if backward else "result", f"{place}{_share(count, shape)}")]
-        for index, arg in enumerate(map(np.asarray, self.suspect.seen)):
+        for index, arg in enumerate(map(np.asarray, self.bad_result.seen)):
             label = f"input {index}" if len(node.inputs) > 1 else "input"
             name = getattr(node.inputs[index], "name", None)
             text = _summary(arg)
@@ -91,25 +91,25 @@ def _summary(array: Array) -> str:
     return f"in {array.dtype} of shape {array.shape}{extent}"
 
 
-def source_of_element(suspect: Suspect, element: int, strict: bool) -> Culprit | None:
-    """Who made a bad element. None for an infinity that the user gave, unless `strict`."""
-    start = first_nan = Culprit(suspect, element)
+def source_of_element(bad_result: NonFinite, element: int, strict: bool) -> BadElement | None:
+    """Where a bad element was made. None for an infinity from the user, unless `strict`."""
+    start = first_nan = BadElement(bad_result, element)
     while True:
-        given = _bad_input(suspect.node, element)
-        here = Culprit(suspect, element, given)
+        given = _bad_input(bad_result.node, element)
+        here = BadElement(bad_result, element, given)
         if given is None:
             return here
-        if np.isnan(suspect.node.value.flat[element]):
+        if np.isnan(bad_result.node.value.flat[element]):
             first_nan = here
-        parent = suspect.parents[given[0]]
+        parent = bad_result.parents[given[0]]
         if parent is None:
             break
-        suspect, element = parent, given[1]
+        bad_result, element = parent, given[1]
     if first_nan is not start:  # it came in as NaN, or as an infinity that some op turned into one
         return first_nan
-    if not strict and start.suspect.rule_of is None:
+    if not strict and start.bad_result.rule_of is None:
         return None
-    is_mask = np.asarray(suspect.node.args[given[0]]).flat[given[1]] < 0
+    is_mask = np.asarray(bad_result.node.args[given[0]]).flat[given[1]] < 0
     return start if is_mask else here
 
 

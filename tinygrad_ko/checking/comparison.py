@@ -1,7 +1,7 @@
-"""Claimed gradients against measured slopes, for any function of arrays.
+"""Comparing analytic gradients with numerical ones, for any function of arrays.
 
 One direction moves every element of an input at once, so a right gradient costs about ten
-evaluations however large it is. Only a discrepancy is followed, by halving, down to one element.
+evaluations however large it is. If the two disagree, bisection finds the element at fault.
 """
 
 from __future__ import annotations
@@ -20,6 +20,26 @@ from tinygrad_ko.core.types import Array
 Status = Literal["pass", "fail", "inconclusive"]
 #: Up to this many elements are measured one by one, once something is known to be wrong.
 FEW = 64
+#: How often the elements with the smallest gradients are checked again without the others.
+_LOOKS = 3
+
+
+class Reason(NamedTuple):
+    """Why a check is inconclusive, and what to try next."""
+
+    cause: str
+    advice: str
+
+
+KINK = Reason(
+    "The input lies on a kink, a jump or the edge of the domain, where there is no derivative.",
+    "Move the inputs away from zeros, ties and bounds, for example by adding a little noise.",
+)
+NOISE = Reason(
+    "Small steps are lost in the rounding of the result, and larger ones give no steady slope.",
+    "Compute in float64, with small arrays of moderate values that do not saturate the function.",
+)
+NOT_FINITE = Reason("The result is not finite.", "Choose inputs inside the function's domain.")
 
 
 class Claim(NamedTuple):
@@ -30,7 +50,7 @@ class Claim(NamedTuple):
 
 
 @dataclass
-class Subject:
+class Problem:
     """A function from float64 arrays to one array, with the gradients that are claimed for it."""
 
     inputs: list[Array]
@@ -38,11 +58,16 @@ class Subject:
     backward: Callable[[list[Array], Array], Claim]
     rtol: float
     weights: Array | None = None  # the incoming gradient; random by default
-    movable: bool = True  # whether `backward` works at other inputs too
+    can_move: bool = True  # whether `backward` works at other inputs too
     thorough: bool = True  # whether to look again at elements that larger ones could hide
-    rescalable: bool = False  # whether inputs of quite another size are fair game
+    can_rescale: bool = False  # whether it may also be checked at inputs of moderate size
     epsilon: float = EPSILON  # of the arithmetic that made the gradients
-    input_epsilon: float = EPSILON  # of the inputs, as `forward` sees them
+    noise: Array | float = 0.0  # the measured rounding error of each output
+
+    @property
+    def resolution(self) -> float:
+        """The largest error bar, as a share of the gradient, with which a check can pass."""
+        return min(max(TIGHT, 30 * math.sqrt(self.epsilon)), 0.05)
 
 
 @dataclass
@@ -54,25 +79,27 @@ class Finding:
     input: int
     element: int = 0  # a flat index
     slope: Slope | None = None
-    reason: str = ""
+    reason: Reason = Reason("", "")
     moved: bool = False  # whether `point` is near the given one, and not that one itself
+    note: str = ""  # what a pass rests on, if that is worth a line in the report
 
 
-def examine(subject: Subject) -> list[Finding]:
-    """One finding for each input."""
+def examine(problem: Problem, indices: Sequence[int] | None = None) -> list[Finding]:
+    """One finding for each input, or for each of those at `indices`."""
+    indices = range(len(problem.inputs)) if indices is None else indices
     with np.errstate(all="ignore"):
-        point = Point(subject, subject.inputs)
-        return [_examine_input(point, index) for index in range(len(subject.inputs))]
+        point = Point(problem, problem.inputs)
+        return [_examine_input(point, index) for index in indices]
 
 
 def _examine_input(point: Point, index: int) -> Finding:
-    subject, x, gradient = point.subject, point.inputs[index], point.gradients[index]
+    problem, x, gradient = point.problem, point.inputs[index], point.gradients[index]
     found = point.check(index)
-    # A gradient of zero may be right by luck, as the wrong sign is at the bottom of a bowl.
-    lucky = found.status == "pass" and x.size > 0 and not gradient.any()
-    if subject.movable and (lucky or found.status == "inconclusive") and point.weights.any():
-        trials = [point.with_input(index, shaken(x, 1e-3, point.rng))]
-        if subject.rescalable:  # a saturated op may show its gradient at moderate values
+    # A gradient of zero may be right by chance, as the wrong sign is at the bottom of a bowl.
+    is_all_zero = found.status == "pass" and x.size > 0 and not gradient.any()
+    if problem.can_move and (is_all_zero or found.status == "inconclusive") and point.weights.any():
+        trials = [point.with_input(index, perturbed(x, 1e-3, point.rng))]
+        if problem.can_rescale:  # a saturated op may show its gradient at moderate values
             trials.append([_moderate(each, point.rng) for each in point.inputs])
         for trial in trials:
             nearby = point.moved(trial)
@@ -81,18 +108,20 @@ def _examine_input(point: Point, index: int) -> Finding:
                 continue
             if there.status == "fail":
                 return replace(there, moved=True)
-            # Level ground elsewhere says nothing about a slope that is there at the given point.
+            # A flat region elsewhere says nothing about the slope at the given point.
             seen = found.slope is not None and abs(found.slope.value) > 10 * found.slope.error
             far = trial is not trials[0] and gradient.any()
             if (seen or far) and not there.point.gradients[index].any():
                 continue
-            return found if lucky or not _is_finite(gradient, x) else replace(there, moved=True)
-    if found.status == "inconclusive" and subject.thorough:
+            return (
+                found if is_all_zero or not _is_finite(gradient, x) else replace(there, moved=True)
+            )
+    if found.status == "inconclusive" and problem.thorough:
         return point.check(index, splits=16)
     return found
 
 
-def shaken(x: Array, amount: float, rng: np.random.Generator) -> Array:
+def perturbed(x: Array, amount: float, rng: np.random.Generator) -> Array:
     """`x` moved off any kink or tie, and away from the usual edges of a domain, 0 and 1."""
     typical = typical_size(x)
     outward = np.where(x < 0, -typical, typical)
@@ -136,37 +165,38 @@ def random_weights(shape: tuple[int, ...]) -> Array:
 
 
 class Point:
-    """A subject at fixed inputs, where the sum `weights * output` is probed."""
+    """A function at fixed inputs, where the slopes of `sum(weights * output)` are measured."""
 
-    def __init__(self, subject: Subject, inputs: list[Array]) -> None:
-        self.subject, self.inputs = subject, inputs
+    def __init__(self, problem: Problem, inputs: list[Array]) -> None:
+        self.problem, self.inputs = problem, inputs
         self.rng = np.random.default_rng(0)  # a verdict never changes from run to run
-        output = subject.forward(inputs)
+        output = problem.forward(inputs)
         self.output, self.finite = output.astype(float), np.isfinite(output)
         self.all_finite = bool(self.finite.all())
-        weights = random_weights(output.shape) if subject.weights is None else subject.weights
+        weights = random_weights(output.shape) if problem.weights is None else problem.weights
         self.weights = np.where(self.finite, weights, 0.0)
-        self.gradients, rounding = subject.backward(inputs, self.weights)
+        self.gradients, rounding = problem.backward(inputs, self.weights)
         self.size = norm(self.weights * self.output)
         precision = float(np.finfo(output.dtype).eps) if output.dtype.kind == "f" else EPSILON
         self.rounding = rounding + precision * self.size + 1e-320
+        self.rounding += norm(self.weights * problem.noise)
         pairs = zip(self.gradients, inputs, strict=True)
-        self.swing = max(_largest(g) * min(typical_size(x), 1) for g, x in pairs)
+        self.gradient_scale = max(_largest(g) * min(typical_size(x), 1) for g, x in pairs)
 
     def with_input(self, index: int, x: Array) -> list[Array]:
         return [*self.inputs[:index], x, *self.inputs[index + 1 :]]
 
     def moved(self, inputs: list[Array]) -> Point | None:
-        """The subject at other inputs, unless that leaves its domain."""
+        """The same function at other inputs, unless that leaves its domain."""
         try:
-            point = Point(self.subject, inputs)
+            point = Point(self.problem, inputs)
         except Exception:
             return None
         return point if point.finite.sum() >= self.finite.sum() else None
 
     def _rise(self, index: int, x: Array) -> float:
         try:
-            output = self.subject.forward(self.with_input(index, x))
+            output = self.problem.forward(self.with_input(index, x))
         except Exception:  # a function may refuse what lies outside its domain
             return math.nan
         if output.shape != self.output.shape:
@@ -182,18 +212,22 @@ class Point:
         values, along = x.ravel()[moving], direction.reshape(x.shape)
         largest, smallest = _largest(values), np.min(abs(values), where=values != 0, initial=1)
         usual = min(typical_size(values), 1)
+        if np.any(self.problem.noise):  # more rounding calls for larger steps
+            usual *= max(1, 2e3 * self.problem.epsilon ** (1 / 3))
         return Line(
             rise=lambda t: self._rise(index, np.asarray(x + t * along)),
             step=max(1e-4 * usual, 1e-11 * typical_size(values), 1e-13),
             finest=max(1e-12 * float(smallest), 1e-305),
             coarsest=min(16 * max(largest, 1), 1e300),
-            rounding=self.rounding
-            + self.subject.input_epsilon * norm(self.gradients[index].ravel()[moving] * values),
-            unseen=64 * EPSILON * max(largest, 1) * norm(self.weights) + 2.0**-22 * self.size,
+            rounding=self.rounding + EPSILON * norm(self.gradients[index].ravel()[moving] * values),
+            absorbed=64 * EPSILON * max(largest, 1) * norm(self.weights) + 2.0**-22 * self.size,
         )
 
     def direction(self, index: int, elements: Array) -> Array:
-        """Uphill by the claim, so that errors of scale add up; of random length, so none cancel."""
+        """A direction in which `elements` move, each by a random amount so that no errors cancel.
+
+        Its signs are those of the analytic gradient, so that errors of scale add up.
+        """
         gradient = self.gradients[index].ravel()
         direction = np.zeros(gradient.size)
         lengths = self.rng.uniform(0.3, 1, elements.size) if elements.size > 1 else np.ones(1)
@@ -206,7 +240,7 @@ class Point:
 
     def measure(self, index: int, direction: Array) -> Slope:
         shares = self.claimed(index, direction)
-        goal = 1e-8 if self.subject.thorough else 1e-6
+        goal = 1e-8 if self.problem.thorough else 1e-6
         return self.line(index, direction).measure(float(shares.sum()), norm(shares), goal)
 
     def unit(self, index: int, element: int) -> Array:
@@ -219,12 +253,13 @@ class Point:
         x, gradient = self.inputs[index].ravel(), self.gradients[index].ravel()
         verdict = Finding("pass", self, index)
         if self.output.size and not self.finite.any():
-            return replace(verdict, status="inconclusive", reason="the output is not finite")
+            return replace(verdict, status="inconclusive", reason=NOT_FINITE)
         for element in np.flatnonzero(np.isfinite(x) & ~np.isfinite(gradient))[:4].tolist():
             slope = self.measure(index, self.unit(index, element))
             if slope.refutes and (self.all_finite or not slope.flat):
                 return Finding("fail", self, index, element, slope)
-            reason = f"its gradient is {gradient[element]} where x = {x[element]:.6g}"
+            cause = f"The gradient is {gradient[element]} where the input is {x[element]:.6g}."
+            reason = Reason(cause, NOT_FINITE.advice)
             verdict = Finding("inconclusive", self, index, element, slope, reason)
         groups = [np.flatnonzero(np.isfinite(x) & np.isfinite(gradient))]
         while groups:
@@ -239,25 +274,34 @@ class Point:
                 verdict = found
         return verdict
 
-    def _check_group(self, index: int, group: Array, looks: int = 3) -> Finding:
+    def _check_group(self, index: int, group: Array, looks: int = _LOOKS) -> Finding:
         direction = self.direction(index, group)
         shares, slope = self.claimed(index, direction), self.measure(index, direction)
         size, miss = norm(shares), abs(slope.value - shares.sum())
         found = Finding("pass", self, index, int(group[0]), slope)
-        # A tight measurement is worth following even where it falls short of proof.
-        if slope.refutes or slope.error < miss and slope.error <= TIGHT * size:
+        # A small disagreement with a precise measurement may be a large one in a single element.
+        is_off = (
+            slope.refutes or slope.error < miss and slope.error <= self.problem.resolution * size
+        )
+        # Much rounding can hide one wrong element in the sum, so a few are measured one by one.
+        is_blurred = self.problem.epsilon > 1e-10 and group.size <= FEW and looks == _LOOKS
+        if is_off or (is_blurred and slope.error <= self.problem.resolution * size):
             element = self._locate(index, direction, slope)
             single = self.measure(index, self.unit(index, element))
             if single.refutes and self._matters(index, element, single):
                 if self._is_on_a_tie(index, element, single):
-                    return replace(found, status="inconclusive", reason=_KINK)
+                    return replace(found, status="inconclusive", reason=KINK)
                 return Finding("fail", self, index, element, single)
-        close = miss <= 4 * slope.error + self.subject.rtol * abs(shares).sum()
-        if not (close and slope.error <= TIGHT * size or self._is_zero(index, slope, size)):
+        close = miss <= 4 * slope.error + self.problem.rtol * abs(shares).sum()
+        if not (
+            close
+            and slope.error <= self.problem.resolution * size
+            or self._is_zero(index, slope, size)
+        ):
             noisy = slope.error * slope.step < 100 * self.line(index, direction).rounding
-            return replace(found, status="inconclusive", reason=_NOISE if noisy else _KINK)
+            return replace(found, status="inconclusive", reason=NOISE if noisy else KINK)
         hidden = group[abs(shares[group]) < 1e3 * max(slope.error, miss)]
-        if self.subject.thorough and looks and 0 < hidden.size < group.size:
+        if self.problem.thorough and looks and 0 < hidden.size < group.size:
             closer = self._check_group(index, hidden, looks - 1)
             if closer.status == "fail":
                 return closer
@@ -267,9 +311,19 @@ class Point:
         """Whether both sides are zero, but for rounding, as for a bias before a normalisation."""
         if slope.flat and size == 0 and slope.error < 1e-6:
             return True
-        share = max(1e-9, 1e3 * self.subject.epsilon)
-        floor = share * self.swing / max(typical_size(self.inputs[index]), 1)
-        return abs(slope.value) <= slope.error and max(slope.error, size) <= floor
+        share = min(max(1e-9, 1e3 * self.problem.epsilon), 1e-3)
+        floor = share * self.gradient_scale / max(typical_size(self.inputs[index]), 1)
+        if not abs(slope.value) <= slope.error:
+            return False
+        doubt = max(slope.error, size)
+        return doubt <= floor or (doubt <= share * min(self.size, 10) and self._ignores(index))
+
+    def _ignores(self, index: int) -> bool:
+        """Whether even large changes of an input, which would end a saturation, have no effect."""
+        x = self.inputs[index]
+        shift = 3 * max(_largest(x), 1) * self.rng.uniform(0.5, 1, x.shape)
+        rises = (self._rise(index, np.asarray(x + sign * shift)) for sign in (1, -1))
+        return all(abs(rise) <= 100 * self.rounding for rise in rises)
 
     def _locate(self, index: int, direction: Array, slope: Slope) -> int:
         """The element that contributes most to the discrepancy along `direction`."""
@@ -281,8 +335,8 @@ class Point:
         return locate(direction, miss)
 
     def _matters(self, index: int, element: int, slope: Slope) -> bool:
-        """Whether a certain discrepancy is more than rounded constants or a tiny epsilon cause."""
-        gradient, rtol = self.gradients[index].ravel(), self.subject.rtol
+        """Whether a proven error is larger than rounded constants would explain."""
+        gradient, rtol = self.gradients[index].ravel(), self.problem.rtol
         claimed = float(gradient[element])
         miss, own = abs(slope.value - claimed), max(abs(claimed), abs(slope.value))
         if self._is_zero(index, slope, abs(claimed)):
@@ -312,9 +366,9 @@ class Point:
             return True
         for _ in range(6):
             nearby = copy.copy(self)
-            nearby.inputs = self.with_input(index, shaken(x, 1e-5, self.rng))
+            nearby.inputs = self.with_input(index, perturbed(x, 1e-5, self.rng))
             try:
-                nearby.output = self.subject.forward(nearby.inputs).astype(float)
+                nearby.output = self.problem.forward(nearby.inputs).astype(float)
             except Exception:
                 continue
             there = nearby.measure(index, direction)
@@ -324,12 +378,8 @@ class Point:
         return False
 
 
-_KINK = "it is at a kink, a jump or the edge of its domain, where no derivative can be measured"
-_NOISE = "its gradient is too small beside its value to show through rounding"
-
-
 def locate(direction: Array, miss: Callable[[Array], float]) -> int:
-    """Halve the moving elements down to the one that does most to make `miss(direction)` large."""
+    """Find by bisection the element that contributes most to the error `miss(direction)`."""
 
     def miss_of(elements: Array | int, lengths: Array | float) -> float:
         part = np.zeros_like(direction)

@@ -1,169 +1,263 @@
-"""Checking a plain NumPy function against the gradient that its author computed."""
+"""Judging a backward pass that records no graph of ours, whatever style it is written in."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tinygrad_ko import trees
-from tinygrad_ko.checking.comparison import Claim, Subject, examine
-from tinygrad_ko.checking.replay import generators_of, named_leaves
-from tinygrad_ko.checking.report import GradcheckReport, failure, listed, undecided
+from tinygrad_ko.checking.comparison import (
+    Claim,
+    Finding,
+    Problem,
+    Status,
+    perturbed,
+    random_weights,
+)
+from tinygrad_ko.checking.epsilons import examine_allowing_epsilons
+from tinygrad_ko.checking.precision import precision_note, precision_of, with_measured_precision
+from tinygrad_ko.checking.replay import distinct
+from tinygrad_ko.checking.report import (
+    REPEAT_ADVICE,
+    GradcheckReport,
+    failure,
+    listed,
+    nearby_note,
+    undecided,
+)
 from tinygrad_ko.checking.slopes import EPSILON
+from tinygrad_ko.core.origin import Source
 from tinygrad_ko.core.tensor import Tensor, check_dtype
 from tinygrad_ko.core.types import Array
-from tinygrad_ko.core.undo import dry_run
+
+_TARGET_NAMES = {"t", "ts", "target", "targets", "label", "labels", "y_true", "mask"}
 
 
-def _array(value: Any) -> Array:
-    array = np.asarray(value.numpy() if isinstance(value, Tensor) else value)
+@dataclass
+class Variable:
+    """An input or a parameter whose gradient is to be checked."""
+
+    name: str
+    value: Array  # in float64
+    optional: bool = False  # whether the backward pass may leave it without a gradient
+
+
+class Layer(ABC):
+    """A forward and a backward pass over ndarrays. Every call starts from the same state."""
+
+    variables: list[Variable]
+    code: Sequence[Any]  # the user's own objects
+    upstream: list[Array] | None = None  # the only incoming gradient that `backward` takes
+    can_move = True  # whether `backward` works at other values too
+    epsilon = EPSILON  # of the arithmetic, as far as it is known beforehand
+    notes: tuple[tuple[str, str], ...] = ()
+
+    @abstractmethod
+    def forward(self, values: list[Array]) -> list[Array]:
+        """The float outputs, when the variables have these values."""
+
+    @abstractmethod
+    def backward(self, values: list[Array], upstream: list[Array]) -> list[Array | None]:
+        """The gradient of each variable, given one for each output. None where there is none."""
+
+
+def to_array(value: Any) -> Array:
+    """A copy of a number, an ndarray or a Tensor, as an ndarray."""
+    array = np.array(value.numpy() if isinstance(value, Tensor) else value)
     check_dtype(array.dtype)
+    refuse_complex(array.dtype.kind == "c")
     return array
 
 
-def _precision(value: Any) -> float:
-    dtype = _array(value).dtype
-    return max(float(np.finfo(dtype).eps), EPSILON) if dtype.kind == "f" else EPSILON
+def refuse_complex(is_complex: bool) -> None:
+    """Complex values would go unchecked, so they are an error."""
+    if is_complex:
+        raise TypeError(
+            "A hand-written backward pass is checked with real numbers only. Pass and return the "
+            "real and the imaginary parts as separate arrays."
+        )
+
+
+def mark_targets(inputs: Sequence[Variable], outputs: Sequence[Array]) -> None:
+    """Let targets and masks go without a gradient. The first input is never one."""
+    is_loss = len(inputs) == 2 and [y.shape for y in outputs] == [()]
+    for x in inputs[1:]:
+        is_binary = np.array_equal(np.unique(x.value), [0, 1])
+        x.optional |= x.name in _TARGET_NAMES or is_binary or (is_loss and x.value.ndim > 0)
+
+
+def _joined(outputs: list[Array]) -> Array:
+    return outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=None)
 
 
 class HandwrittenCheck:
-    """One call of `gradcheck` with `gradient=`."""
+    """One check of a `Layer`."""
 
-    def __init__(self, f: Callable[..., Any], args: Sequence[Any], gradient: Any) -> None:
-        self._f, self._gradient, self._single = f, gradient, len(args) == 1
-        self._names, self._leaves, self._structure = named_leaves(f, args)
-        self._generators = generators_of(f, args, gradient)
-        self._positions: list[int] = []
-        self._given = self._per_leaf(self._call(gradient, []) if callable(gradient) else gradient)
-        self._positions = [i for i, grad in enumerate(self._given) if grad is not None]
+    def __init__(self, layer: Layer, rtol: float, skip: Collection[str] = ()) -> None:
+        self._layer, self._rtol = layer, rtol
+        self._names = distinct(x.name for x in layer.variables)
+        for variable, name in zip(layer.variables, self._names, strict=True):
+            variable.name = name
+        self._values = [x.value for x in layer.variables]
+        if unknown := set(skip) - set(self._names):
+            raise ValueError(f"Cannot skip {listed(unknown)}: the names are {listed(self._names)}.")
+        self._wanted = [i for i, name in enumerate(self._names) if name not in skip]
+        self._outputs = layer.forward(self._values)
+        if not self._outputs:
+            raise TypeError("The forward pass must return float arrays or numbers, but gave none.")
+        self._output = _joined(self._outputs)
 
-    def _per_leaf(self, gradient: Any) -> list[Array | None]:
-        """The gradient of each leaf of the arguments; None for one that is not to be checked."""
-        trees_given = [gradient] if self._single else gradient
-        branches = self._structure.children
-        if not isinstance(trees_given, list | tuple):
-            trees_given = [trees_given]
-        if len(trees_given) > len(branches):
-            raise ValueError(f"Got {len(trees_given)} gradients for {len(branches)} argument(s).")
-        found: list[Array | None] = []
-        for branch, tree in zip(branches, [*trees_given, *[None] * len(branches)], strict=False):
-            if branch.kind in (list, tuple) and isinstance(tree, np.ndarray):
-                tree = tree.tolist()  # the argument is a list of numbers
-            given = (
-                [None] * len(branch.paths()) if tree is None else branch.match(tree, "gradient=")
+    def report(self) -> GradcheckReport:
+        """Run the check."""
+        layer = self._layer
+        if not any(self._values[i].size for i in self._wanted) or not self._output.size:
+            return self._all("inconclusive", "there is no float input or parameter to check.")
+        weights = None if layer.upstream is None else _joined(layer.upstream)
+        try:
+            given = self._backward(
+                self._values, random_weights(self._output.shape) if weights is None else weights
             )
-            found += [None if grad is None else _array(grad).copy() for grad in given]
-        return found
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            report = self._all("fail", "the backward pass raised an error.")
+            report = report.adding("error", f"{type(error).__name__}: {error}")
+            return report.adding("line", str(Source(place.filename, place.lineno or 0)))
+        if weights is not None and not weights.any():
+            report = self._all("inconclusive", "upstream is zero, and so is every gradient.")
+            return report.adding("advice", "Compute the gradient from a random upstream.")
+        if self._changes_at(self._values):
+            report = self._all("inconclusive", "the function gives another result at each call.")
+            return report.adding("advice", REPEAT_ADVICE)
+        return self._verdict(given, weights)
 
-    def _call(self, function: Callable[..., Any], arrays: list[Array], passed: bool = True) -> Any:
-        """`function` with `arrays` for the checked leaves, also in place: it may read those."""
-        leaves = [x.copy() if isinstance(x, np.ndarray) else x for x in self._leaves]
-        originals = []
-        with dry_run(self._generators) as undo, np.errstate(all="ignore"):
-            try:
-                for position, array in zip(self._positions, arrays, strict=True):
-                    leaf = self._leaves[position]
-                    if isinstance(leaf, Tensor):
-                        undo.remember(leaf)
-                        leaf._array = array
-                        continue
-                    if passed:
-                        leaves[position] = array.copy() if hasattr(leaf, "flags") else array[()]
-                    if _is_float_array(leaf):
-                        originals.append((leaf, leaf.copy()))
-                        leaf[...] = array
-                result = function(*self._structure.build(leaves))
-                return trees.map_leaves(_detached, result)
-            finally:
-                for leaf, original in reversed(originals):
-                    leaf[...] = original
+    def _all(self, status: Status, summary: str) -> GradcheckReport:
+        wanted = [self._layer.variables[i] for i in self._wanted]
+        inputs = {x.name: status for x in wanted if not x.optional}
+        return GradcheckReport(status, summary, inputs=inputs)
 
-    def _forward(self, arrays: list[Array], passed: bool = True) -> Array:
-        result = self._call(self._f, arrays, passed)
-        # As in CS231n, a function may return (out, cache) or (loss, grads).
-        return _array(result[0] if isinstance(result, tuple) else result)
+    def _changes_at(self, values: list[Array]) -> bool:
+        output = _joined(self._layer.forward(values))
+        return not np.array_equal(output, self._output, equal_nan=True)
 
-    def _backward(self, arrays: list[Array], weights: Array) -> Claim:
-        given = self._given
-        if callable(self._gradient):
-            given = self._per_leaf(self._call(self._gradient, arrays))
-        return Claim([np.array(given[position], dtype=float) for position in self._positions])
+    def _is_used(self, index: int) -> bool:
+        values = list(self._values)
+        values[index] = perturbed(values[index], 0.3, np.random.default_rng(0))
+        try:
+            return self._changes_at(values)
+        except Exception:
+            return True
 
-    def report(self, upstream: Any, rtol: float) -> GradcheckReport:
-        """The verdict, for the incoming gradient `upstream`."""
-        names = [self._names[position] for position in self._positions]
-        inputs = [_array(self._leaves[position]).astype(float) for position in self._positions]
-        if not any(x.size for x in inputs):
-            return GradcheckReport("inconclusive", "there is no gradient to check.")
-        given = [_array(self._given[position]) for position in self._positions]
-        for name, x, grad in zip(names, inputs, given, strict=True):
-            if grad.shape != x.shape:
-                summary = f"the gradient of {name} has shape {grad.shape}, not {x.shape}."
-                pattern = "transposed" if grad.shape == x.shape[::-1] else None
-                report = GradcheckReport("fail", summary, pattern=pattern)
-                return report.adding("pattern", pattern or "")
-        output = self._forward(inputs)
-        weights = _incoming(upstream, output)
-        if not weights.any():
-            return GradcheckReport("inconclusive", "upstream is zero, and so is any gradient.")
-        if not np.array_equal(output, self._forward(inputs), equal_nan=True):
-            return GradcheckReport("inconclusive", "f gives another result at each call.")
-        leaves = [self._leaves[position] for position in self._positions]
-        epsilon = max(map(_precision, [*leaves, *given]))
-        subject = Subject(
-            inputs,
-            self._forward,
-            self._backward,
-            rtol=max(rtol, 500 * epsilon),
-            weights=weights,
-            movable=callable(self._gradient),
-            epsilon=epsilon,
-            input_epsilon=self._input_precision(inputs),
+    def _backward(self, values: list[Array], weights: Array) -> list[Array | None]:
+        ends = np.cumsum([y.size for y in self._outputs])[:-1]
+        pairs = zip(np.split(weights.flatten(), ends), self._outputs, strict=True)
+        return self._layer.backward(values, [part.reshape(y.shape) for part, y in pairs])
+
+    def _verdict(self, given: list[Array | None], weights: Array | None) -> GradcheckReport:
+        failures: dict[str, GradcheckReport] = {}
+        measured, unused = [], []
+        for index in self._wanted:
+            variable, gradient = self._layer.variables[index], given[index]
+            if gradient is None:
+                if not variable.optional and self._is_used(index):
+                    failures[variable.name] = _missing(variable.name)
+                elif not variable.optional:
+                    unused.append(variable.name)
+            elif gradient.shape != variable.value.shape:
+                failures[variable.name] = _wrong_shape(variable, gradient)
+            else:
+                measured.append(index)
+        names = [self._names[index] for index in measured]
+        findings, precision = self._measure(measured, given, weights) if measured else ([], "")
+        statuses: dict[str, Status] = dict.fromkeys(failures, "fail")
+        statuses |= {name: x.status for name, x in zip(names, findings, strict=True)}
+        inputs = {name: statuses[name] for name in self._names if name in statuses}
+        wrong = [name for name, status in inputs.items() if status == "fail"]
+        if wrong:
+            name = wrong[0]
+            report = failures[name] if name in failures else _wrong(findings, names, name)
+            right = [name for name, status in inputs.items() if status == "pass"]
+            report = report.adding("also wrong", listed(wrong[1:])).adding("right", listed(right))
+        elif not measured:
+            report = GradcheckReport("inconclusive", "the backward pass gave no gradient to check.")
+        elif np.isnan(self._output).any():
+            report = GradcheckReport("inconclusive", "the result holds NaN.")
+            report = report.adding("advice", "Choose inputs inside the domain of the function.")
+            inputs = dict.fromkeys(inputs, "inconclusive")
+        else:
+            passed = GradcheckReport("pass", f"the gradient of {listed(names)} is right.")
+            doubt = undecided(findings, names)
+            report = passed if doubt is None else doubt
+        moved = [names[x.input] for x in findings if x.moved and x.status == "pass"]
+        unchecked = [name for name in self._names if name not in inputs and name not in unused]
+        return (
+            replace(report, inputs=inputs, details=report.details + self._layer.notes)
+            .adding("epsilon", listed(x.note for x in findings if x.note))
+            .adding("precision", precision)
+            .adding("nearby", nearby_note(moved))
+            .adding("unused", listed(unused))
+            .adding("unchecked", listed(unchecked))
         )
-        findings = examine(subject)
-        for finding, name in zip(findings, names, strict=True):
-            if finding.status == "fail":
-                report = failure(finding, f"the gradient of {name} is wrong.", name)
-                others = [names[x.input] for x in findings if x.status == "fail"][1:]
-                right = [names[x.input] for x in findings if x.status == "pass"]
-                return report.adding("also wrong", listed(others)).adding("right", listed(right))
-        if np.isnan(output).any():
-            summary = "the result of f holds NaN: the point lies outside its domain."
-            return GradcheckReport("inconclusive", summary)
-        doubt = undecided(findings, names)
-        if doubt is not None:
-            return doubt
-        return GradcheckReport("pass", f"the gradient of {listed(names)} is right.")
 
-    def _input_precision(self, inputs: list[Array]) -> float:
-        """That of the caller's own arrays, if `f` reads those and not the float64 copies."""
-        leaves = [self._leaves[position] for position in self._positions]
-        precision = max((_precision(x) for x in leaves if _is_float_array(x)), default=EPSILON)
-        if precision == EPSILON:
-            return EPSILON
-        moved = [x * 1.01 + 0.01 * np.random.default_rng(0).random(x.shape) for x in inputs]
-        here, there = self._forward(inputs, passed=False), self._forward(moved, passed=False)
-        return EPSILON if np.array_equal(here, there, equal_nan=True) else precision
+    def _measure(
+        self, indices: list[int], given: list[Array | None], weights: Array | None
+    ) -> tuple[list[Finding], str]:
+        """A finding for each of these variables, and a note on the precision."""
 
+        def placed(arrays: list[Array]) -> list[Array]:
+            changed = dict(zip(indices, arrays, strict=True))
+            return [changed.get(index, x) for index, x in enumerate(self._values)]
 
-def _is_float_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.flags.writeable
+        def backward(arrays: list[Array], weights: Array) -> Claim:
+            gradients = self._backward(placed(arrays), weights)
+            pairs = zip((gradients[i] for i in indices), arrays, strict=True)
+            return Claim([np.zeros(x.shape) if g is None else g.astype(float) for g, x in pairs])
 
-
-def _detached(value: Any) -> Any:
-    """A result may be a view of an array that is about to be restored."""
-    return _array(value).copy() if isinstance(value, np.ndarray | Tensor) else value
-
-
-def _incoming(upstream: Any, output: Array) -> Array:
-    if upstream is None and output.size != 1:
-        raise ValueError(
-            f"f returns an array of shape {output.shape}. Pass upstream=, the incoming gradient "
-            "of that shape from which yours was computed."
+        layer = self._layer
+        problem = Problem(
+            [self._values[index] for index in indices],
+            lambda arrays: _joined(layer.forward(placed(arrays))),
+            backward,
+            self._rtol,
+            weights,
+            can_move=layer.can_move,
+            can_rescale=True,
+            epsilon=max(layer.epsilon, precision_of([x for x in given if x is not None])),
         )
-    weights = np.ones(output.shape) if upstream is None else _array(upstream).astype(float)
-    if weights.shape != output.shape and not weights.size == output.size == 1:
-        raise ValueError(f"upstream has shape {weights.shape}, but f returns {output.shape}.")
-    return weights.reshape(output.shape)
+        problem = with_measured_precision(problem)
+        findings = examine_allowing_epsilons(problem, layer.code)
+        if layer.can_move and all(x.status == "pass" for x in findings):
+            findings = self._away_from_constants(problem, findings)
+        return findings, precision_note(problem)
+
+    def _away_from_constants(self, problem: Problem, findings: list[Finding]) -> list[Finding]:
+        """Check once more where inputs are all 0 or all 1, which would hide a forgotten factor."""
+        rng = np.random.default_rng(0)
+        inputs = [
+            perturbed(x, 0.3, rng) if not x.any() or (x == 1).all() else x for x in problem.inputs
+        ]
+        is_same = all(new is old for new, old in zip(inputs, problem.inputs, strict=True))
+        if is_same or findings[0].point.moved(inputs) is None:
+            return findings
+        problem = with_measured_precision(replace(problem, inputs=inputs))
+        pairs = zip(findings, examine_allowing_epsilons(problem, self._layer.code), strict=True)
+        return [replace(new, moved=True) if new.status == "fail" else old for old, new in pairs]
+
+
+def _wrong(findings: list[Finding], names: list[str], name: str) -> GradcheckReport:
+    return failure(findings[names.index(name)], f"the gradient of {name} is wrong.", name)
+
+
+def _missing(name: str) -> GradcheckReport:
+    report = GradcheckReport("fail", f"the backward pass gave no gradient for {name}.")
+    return report.adding("advice", f"Compute it or, if it needs none, pass skip=[{name!r}].")
+
+
+def _wrong_shape(variable: Variable, gradient: Array) -> GradcheckReport:
+    shape = variable.value.shape
+    summary = f"the gradient of {variable.name} has shape {gradient.shape}, not {shape}."
+    pattern = "transposed" if gradient.shape == shape[::-1] else None
+    return GradcheckReport("fail", summary, pattern=pattern).adding("pattern", pattern or "")

@@ -13,21 +13,30 @@ from tinygrad_ko.core import views
 from tinygrad_ko.core.cuts import cuts_allowed
 from tinygrad_ko.core.modes import no_grad
 from tinygrad_ko.core.tensor import Tensor, check_dtype, wrap
-from tinygrad_ko.core.types import Array, Value
+from tinygrad_ko.core.types import Array, ArrayLike, Value
 from tinygrad_ko.ops import inplace
 
 #: `value_at(index, number)` is f with that one element of x replaced.
 _ValueAt = Callable[[tuple[int, ...], complex], float]
 
 
-def numerical_gradient(f: Callable[[Any], Value], x: Value, h: float = 1e-4) -> Array:
-    """(f(x + h) - f(x - h)) / 2h for each element of `x`, as a float64 ndarray.
+def numerical_gradient(f: Callable[[Any], Value], x: ArrayLike, h: float = 1e-4) -> Array:
+    """Estimate a gradient as (f(x + h) - f(x - h)) / 2h, for one element of `x` at a time.
 
-    For complex `x` it is complex128, with the slope along each imaginary part as its own.
+    Args:
+        f: A function from an array to one number. It gets float64 values, whatever the dtype of
+            `x`. It may also ignore its argument and read `x` itself, since a Tensor or a float
+            ndarray is changed in place.
+        x: The point. It is restored exactly after each call, even if `f` writes to it.
+        h: The step.
 
-    `f` gets float64 values, whatever the dtype of `x`. It may also ignore its argument and read
-    `x` itself: a Tensor or a float ndarray is perturbed in place. It is restored exactly after
-    each call, whatever `f` writes to it.
+    Returns:
+        A float64 ndarray of the shape of `x`. For complex `x` it is complex128, and its imaginary
+        part holds the slopes along the imaginary parts of `x`.
+
+    Examples:
+        >>> tk.numerical_gradient(lambda x: np.sum(x**2), np.array([3.0, 4.0])).round(6)
+        array([6., 8.])
     """
     if not 0 < h < math.inf:
         raise ValueError(f"The step h must be a positive number, not {h}.")
@@ -119,16 +128,38 @@ def _require_use_of_argument(f: Callable[[Any], Value], x: Array) -> None:
 
 
 def gradient_descent(
-    f: Callable[[Any], Value], init_x: Value, lr: float = 0.01, step_num: int = 100
+    f: Callable[[Any], Value],
+    init_x: ArrayLike,
+    lr: float = 0.01,
+    step_num: int = 100,
+    *,
+    return_path: bool = False,
 ) -> Value:
-    """Where `step_num` steps down the numerical gradient of `f` lead from `init_x`.
+    """Minimise `f` by repeating x = x - lr * numerical_gradient(f, x).
 
-    The result is float64, and a Tensor if `init_x` is one. `init_x` is left alone.
+    Args:
+        f: A function from an array to one number.
+        init_x: The starting point, which is not changed.
+        lr: The learning rate.
+        step_num: The number of steps.
+        return_path: Whether to return every point on the way as well.
+
+    Returns:
+        The end point in float64, as a Tensor if `init_x` is one. With `return_path`, a pair of that
+        and an ndarray of shape (step_num + 1, *init_x.shape), whose first row is `init_x`.
+
+    Examples:
+        >>> end, path = tk.gradient_descent(np.square, [4.0], 0.25, 2, return_path=True)
+        >>> path.round(6).tolist()
+        [[4.0], [2.0], [1.0]]
     """
     as_given: Callable[[Array], Value] = Tensor if isinstance(init_x, Tensor) else np.asarray
     x = np.array(init_x.numpy() if isinstance(init_x, Tensor) else init_x)
     check_dtype(x.dtype)
     x = _double(x)
+    path = [x.copy()]
     for _ in range(step_num):
         x -= lr * numerical_gradient(f, as_given(x))
-    return as_given(x)
+        if return_path:
+            path.append(x.copy())
+    return (as_given(x), np.array(path)) if return_path else as_given(x)

@@ -25,8 +25,8 @@ def diagnose(finding: Finding) -> tuple[str | None, int, Slope]:
         return unexplained
     if not gradient.any():
         return "the gradient is zero everywhere", finding.element, slope
-    if point.subject.movable and point.subject.weights is None:
-        doubled = point.subject.backward(point.inputs, 2 * point.weights).gradients[index]
+    if point.problem.can_move and point.problem.weights is None:
+        doubled = point.problem.backward(point.inputs, 2 * point.weights).gradients[index]
         if np.array_equal(doubled, gradient):
             return "the incoming gradient is ignored", finding.element, slope
     direction = point.direction(index, np.flatnonzero(np.isfinite(point.inputs[index])))

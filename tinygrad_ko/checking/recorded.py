@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -11,14 +10,21 @@ import numpy as np
 
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.reverse import sweep
-from tinygrad_ko.checking.replay import generators_of, named_leaves
+from tinygrad_ko.checking.replay import (
+    distinct,
+    generators_of,
+    name_of,
+    named_leaves,
+    number_kind,
+    reachable,
+)
 from tinygrad_ko.core.cuts import Reading
 from tinygrad_ko.core.modes import is_grad_enabled, observing, using
 from tinygrad_ko.core.node import Node, between, new_leaf, next_serial
 from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.op import Op
-from tinygrad_ko.core.origin import Source, current_scope, current_source, user_frame
-from tinygrad_ko.core.tensor import Tensor, as_tensor, is_numeric, is_scalar, needs_grad, wrap
+from tinygrad_ko.core.origin import Source, current_scope, current_source
+from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar, needs_grad, wrap
 from tinygrad_ko.core.types import Array, Value
 from tinygrad_ko.core.undo import dry_run
 from tinygrad_ko.ops.elementwise import cast, stop_gradient, untracked_view
@@ -35,14 +41,14 @@ class Cut(NamedTuple):
     value: Tensor
 
 
-class _Watcher(Observer):
+class _Float64Observer(Observer):
     """Keeps arithmetic in float64, and notes cuts and Tensors from outside that need a gradient."""
 
     traces = False
 
     def __init__(self, known: Sequence[Tensor]) -> None:
         self.cuts: list[Cut] = []
-        self.strangers: dict[Node, tuple[str, Tensor]] = {}
+        self.captured: dict[Node, tuple[str | None, Tensor]] = {}
         self._known = {tensor._node for tensor in known}
         self._since = next_serial()
 
@@ -50,7 +56,7 @@ class _Watcher(Observer):
         self, op: Op, operands: Sequence[Value], params: dict[str, Any]
     ) -> tuple[Sequence[Value], dict[str, Any]]:
         for tensor in filter(needs_grad, operands):
-            self.meet(tensor)
+            self.note_captured(tensor)
         if op is cast:
             params = {**params, "dtype": np.dtype(float)}
         # A view must stay tied to its base, and moving elements rounds nothing.
@@ -67,18 +73,18 @@ class _Watcher(Observer):
 
     def read(self, tensor: Tensor, how: str) -> None:
         if tensor.requires_grad and not isinstance(how, Reading):
-            self.meet(tensor)
-            self._note_cut([tensor], f"a trip through NumPy or Python ({how})")
+            self.note_captured(tensor)
+            self._note_cut([tensor], f"a conversion to NumPy or Python ({how})")
 
     def _note_cut(self, tensors: list[Tensor], how: str) -> None:
         self.cuts += [Cut(how, current_source(), wrap(x._array, x._node)) for x in tensors]
 
-    def meet(self, tensor: Tensor) -> None:
+    def note_captured(self, tensor: Tensor) -> None:
         """Note `tensor` if it is older than the call, and not yet a variable."""
         node = tensor._node
         if node is not None and node.serial < self._since and node not in self._known:
             self._known.add(node)
-            self.strangers[node] = _name_of(tensor), tensor
+            self.captured[node] = tensor.name or _name_in_module(tensor), tensor
 
 
 def _wide(x: Value) -> Value:
@@ -92,13 +98,11 @@ def _parameters(module: Any) -> list[tuple[str, Tensor]]:
     return [(name, x) for name, x in named if needs_grad(x)]
 
 
-def _name_of(tensor: Tensor) -> str:
-    """What the running module, or else the user's code, calls `tensor`."""
-    scope, frame = current_scope.get(), user_frame(sys._getframe())
-    named = [pair for each in (scope.chain() if scope else ()) for pair in _parameters(each.module)]
-    named += [*frame.f_locals.items(), *frame.f_globals.items()]
-    names = (name for name, value in named if value is tensor)
-    return tensor.name or next(names, f"a Tensor of shape {tensor.shape}")
+def _name_in_module(tensor: Tensor) -> str | None:
+    """What the running module, or one around it, calls `tensor`."""
+    scope = current_scope.get()
+    named = (pair for each in (scope.chain() if scope else ()) for pair in _parameters(each.module))
+    return next((name for name, value in named if value is tensor), None)
 
 
 def leaves_at(arrays: Sequence[Array]) -> list[Tensor]:
@@ -111,7 +115,9 @@ def nodes_of(tensors: Sequence[Tensor]) -> list[Node]:
     return [x._node for x in tensors if x._node is not None and x.requires_grad]
 
 
-def swept(leaves: Sequence[Tensor], output: Tensor, weights: Array) -> dict[Node, Array]:
+def gradients_by_node(
+    leaves: Sequence[Tensor], output: Tensor, weights: Array
+) -> dict[Node, Array]:
     """The gradient at every node from `leaves` to `output`."""
     path = between(nodes_of(leaves), nodes_of([output]))
     seeds = {node: weights.copy() for node in nodes_of([output])}
@@ -130,15 +136,15 @@ class Recorded:
         self._names, self._given, self._structure = named_leaves(function, args)
         self.generators = generators_of(function, args)
         self.cuts: list[Cut] = []  # of the latest call
-        self._strangers: list[tuple[str, Tensor]] = []
+        self._captured: list[tuple[str | None, Tensor]] = []
         if any(map(needs_grad, self._given)):
             self._choose(needs_grad)
         elif not self._takes_python_floats():
-            self._choose(lambda x: _kind(x) == "f" and type(x) is not float)
+            self._choose(lambda x: number_kind(x) == "f" and type(x) is not float)
         if not self.variables:  # then the numbers are the point itself, not settings or labels
-            self._choose(lambda x: _kind(x) == "f")
+            self._choose(lambda x: number_kind(x) == "f")
         if not self.variables:
-            self._choose(lambda x: _kind(x) in ("i", "u"))
+            self._choose(lambda x: number_kind(x) in ("i", "u"))
 
     def _takes_python_floats(self) -> bool:
         """Try them as variables. A setting, such as a dropout rate, takes no gradient."""
@@ -146,10 +152,10 @@ class Recorded:
             return False
         try:
             with using(differentiating=True):  # so that float() refuses
-                self._choose(lambda x: _kind(x) == "f")
+                self._choose(lambda x: number_kind(x) == "f")
             leaves = leaves_at(self.values)
             output = self(leaves)
-            reached = swept(leaves, output, np.ones(output.shape))
+            reached = gradients_by_node(leaves, output, np.ones(output.shape))
         except Exception:
             return False
         missed = {x for x, y in zip(self.variables, leaves, strict=True) if y._node not in reached}
@@ -157,7 +163,7 @@ class Recorded:
         return not any(type(given) is float and leaf in missed for given, leaf in pairs)
 
     def _choose(self, wanted: Callable[[Any], bool]) -> None:
-        """Make variables of the `wanted` arguments, then of all else that a call turns up."""
+        """Make variables of the `wanted` arguments, and of the other Tensors that a call uses."""
         self._leaves = list(self._given)
         found: dict[Tensor, str] = {}
         for position, (name, leaf) in enumerate(zip(self._names, self._given, strict=True)):
@@ -173,13 +179,16 @@ class Recorded:
         try:
             self(leaves_at(self.values))
         except Exception:
-            if found or not any(map(_kind, self._given)):
+            if found or not any(map(number_kind, self._given)):
                 raise
             return  # it may yet work once its numbers are Tensors
-        self._take(found | {tensor: name for name, tensor in self._strangers})
+        holders = reachable([self._function, self._given]) if self._captured else []
+        for known, tensor in self._captured:
+            found[tensor] = known or name_of(tensor, holders) or f"a Tensor of shape {tensor.shape}"
+        self._take(found)
 
     def _take(self, found: dict[Tensor, str]) -> None:
-        self.variables, self.names = list(found), list(found.values())
+        self.variables, self.names = list(found), distinct(found.values())
         self.values = [tensor._array.astype(float) for tensor in found]
 
     def __call__(
@@ -194,22 +203,15 @@ class Recorded:
                 tensor._node.owner = getattr(variable._node, "owner", None)
                 variable._array, variable._node = tensor._array, tensor._node
                 variable._grad = variable._view_of = variable._views = None
-            watcher = _Watcher(tensors)
-            with within, observing(watcher), using(records=True), np.errstate(all="ignore"):
+            observer = _Float64Observer(tensors)
+            with within, observing(observer), using(records=True), np.errstate(all="ignore"):
                 returned = self._function(*self._structure.build(self._leaves))
-                results = [as_tensor(y) for y in trees.flatten(returned)[0] if _kind(y)]
+                results = [as_tensor(y) for y in trees.flatten(returned)[0] if number_kind(y)]
                 if not results:
                     raise TypeError(f"gradcheck needs f to return numbers, not {returned!r}.")
                 floats = [y for y in results if y.dtype.kind == "f"] or results
                 result = floats[0] if len(floats) == 1 else concatenate(floats, axis=None)
                 if result.requires_grad:
-                    watcher.meet(result)
-            self.cuts, self._strangers = watcher.cuts, list(watcher.strangers.values())
+                    observer.note_captured(result)
+            self.cuts, self._captured = observer.cuts, list(observer.captured.values())
             return wrap(result._array, result._node)
-
-
-def _kind(value: Any) -> str:
-    """NumPy's letter for the kind of number in `value`; empty if it holds none."""
-    if not is_numeric(value):
-        return ""
-    return str((value if hasattr(value, "dtype") else np.asarray(value)).dtype.kind)

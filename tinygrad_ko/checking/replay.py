@@ -1,51 +1,77 @@
-"""What must be known of a user's function to call it many times: its generators and its names."""
+"""Looking into a user's function to call it many times: its variables, generators and names."""
 
 from __future__ import annotations
 
 import gc
 import inspect
 import random
-from collections.abc import Sequence
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygrad_ko import trees
-from tinygrad_ko.core.origin import ENGINE_FOLDER
-from tinygrad_ko.core.tensor import Tensor
+from tinygrad_ko.core.op import Op, registry
+from tinygrad_ko.core.tensor import Tensor, is_numeric
 
-#: The search for random generators looks at this many objects, the nearest first.
+#: A search from a function looks at this many objects, the nearest first.
 _MAX_VISITS = 5_000
+#: A weak proxy would pass for what it points to, or raise if that has gone.
+_NOT_SEARCHED = (ModuleType, Tensor, np.ndarray, str, int, float, CodeType, *weakref.ProxyTypes)
 
 
-def generators_of(*roots: Any) -> list[Any]:
-    """The global random generators, and those in the closures, globals and fields of `roots`."""
-    found: list[Any] = [np.random, random]
-    queue, seen = list(roots), set(map(id, roots))
-    for item in queue:
-        numpy = isinstance(item, np.random.BitGenerator | np.random.RandomState)
-        if numpy or type(item) is random.Random:
-            found.append(item)
-        elif len(queue) < _MAX_VISITS:
-            for other in _referents(item)[:_MAX_VISITS]:
-                if id(other) not in seen and not isinstance(other, _OPAQUE):
-                    seen.add(id(other))
-                    queue.append(other)
-    return found
+class Slot(NamedTuple):
+    """A place that holds a value: an attribute, an item, a global or a variable of a closure."""
+
+    name: str
+    value: Any
+    assign: Callable[[Any], Any]
 
 
-_OPAQUE = (ModuleType, Tensor, np.ndarray, str, int, float, CodeType)
+def slots_of(holder: Any) -> list[Slot]:
+    """The items of a list or dict, the variables that a function reads, or else the attributes."""
+    if isinstance(holder, dict | list):
+        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+        return [Slot(f"[{key!r}]", x, partial(holder.__setitem__, key)) for key, x in items]
+    if isinstance(holder, FunctionType):
+        return _variables_of(holder)
+    if isinstance(holder, type):
+        return [Slot(key, x, partial(setattr, holder, key)) for key, x in vars(holder).items()]
+    attributes = attributes_of(holder)
+    slots = [Slot(key, x, partial(attributes.__setitem__, key)) for key, x in attributes.items()]
+    for kind in type(holder).__mro__:
+        for key, member in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if isinstance(member, MemberDescriptorType) and hasattr(holder, key):
+                slots.append(Slot(key, getattr(holder, key), partial(member.__set__, holder)))
+    return slots
 
 
-def _referents(item: Any) -> list[Any]:
-    if isinstance(item, type):
-        return [x for x in vars(item).values() if isinstance(x, FunctionType)]
-    if not isinstance(item, FunctionType):
-        return gc.get_referents(item)
-    own = not item.__code__.co_filename.startswith(ENGINE_FOLDER)
-    named = map(item.__globals__.get, _names_in(item.__code__) if own else ())
-    return [item.__closure__, item.__defaults__, item.__kwdefaults__, *named]
+def attributes_of(holder: Any) -> dict[str, Any]:
+    """The `__dict__` of an instance, found without running its `__getattr__`."""
+    try:
+        attributes = object.__getattribute__(holder, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if type(attributes) is dict else {}
+
+
+def _variables_of(function: FunctionType) -> list[Slot]:
+    slots = []
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        for value in gc.get_referents(cell):  # none while the variable is unset
+            slots.append(Slot(name, value, partial(setattr, cell, "cell_contents")))
+    names = dict.fromkeys(_names_in(function.__code__))
+
+    def named_in(space: dict[str, Any]) -> list[Slot]:
+        return [Slot(x, space[x], partial(space.__setitem__, x)) for x in names if x in space]
+
+    slots += named_in(function.__globals__)
+    modules = [slot.value for slot in slots if issubclass(type(slot.value), ModuleType)]
+    return slots + [slot for module in modules for slot in named_in(vars(module))]
 
 
 def _names_in(code: CodeType) -> list[str]:
@@ -53,13 +79,64 @@ def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
+def reachable(roots: Iterable[Any]) -> list[Any]:
+    """The objects that a call of `roots` can reach, the nearest first.
+
+    A method counts once some code that was found mentions its name. Built-in ops are not entered.
+    """
+    found = list(roots)
+    seen = {id(Tensor), id(Op), *map(id, found)}
+    mentioned = {"__call__", "forward", "backward"}
+    methods: dict[str, list[Any]] = {}  # those that nothing has mentioned yet
+    for item in found:
+        if len(found) >= _MAX_VISITS:
+            break
+        kind = type(item)
+        if kind is FunctionType:
+            names = _names_in(item.__code__)
+            mentioned.update(names)
+            others = [item.__defaults__, item.__kwdefaults__]
+            others += [slot.value for slot in _variables_of(item)]
+            others += [method for name in names for method in methods.pop(name, ())]
+        elif issubclass(kind, type):
+            others = list(item.__bases__)
+            for name, value in vars(item).items():
+                (others if name in mentioned else methods.setdefault(name, [])).append(value)
+        else:
+            others = [] if kind is Op and item in registry else gc.get_referents(item)
+        for other in others[:_MAX_VISITS]:
+            if id(other) not in seen and not issubclass(type(other), _NOT_SEARCHED):
+                seen.add(id(other))
+                found.append(other)
+    return found
+
+
+def generators_of(*roots: Any) -> list[Any]:
+    """The global random generators, and those in the closures, globals and fields of `roots`."""
+    kinds = (np.random.BitGenerator, np.random.RandomState)
+    own = [x for x in reachable(roots) if isinstance(x, kinds) or type(x) is random.Random]
+    return [np.random, random, *own]
+
+
+def name_of(value: Any, holders: Iterable[Any]) -> str | None:
+    """The name of the first variable or attribute of `holders` that holds `value`."""
+    slots = (slot for holder in holders for slot in slots_of(holder))
+    return next((slot.name for slot in slots if slot.value is value), None)
+
+
+def positional_parameters(function: Any) -> list[inspect.Parameter]:
+    """The parameters that `function` takes by position, with `*args` last if it has that."""
+    try:
+        declared = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+    return [p for p in declared if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+
+
 def argument_names(function: Any, count: int) -> list[str]:
     """What `function` calls its first `count` positional arguments."""
-    try:
-        declared = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    except (TypeError, ValueError):
-        declared = inspect.Signature().parameters.values()
-    names = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    declared = positional_parameters(getattr(function, "forward", function))
+    names = [p.name for p in declared if p.kind != p.VAR_POSITIONAL]
     spare = ["x"] if count == 1 else [f"x{index}" for index in range(len(names), count)]
     return (names + spare)[:count]
 
@@ -71,3 +148,20 @@ def named_leaves(
     leaves, structure = trees.flatten(tuple(args))
     branches = zip(argument_names(function, len(args)), structure.children, strict=True)
     return [path for name, tree in branches for path in tree.paths(name)], leaves, structure
+
+
+def number_kind(value: Any) -> str:
+    """NumPy's letter for the kind of number in `value`, or an empty string if it holds none."""
+    if not is_numeric(value):
+        return ""
+    return str((value if hasattr(value, "dtype") else np.asarray(value)).dtype.kind)
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """`names`, with a number added to each repetition."""
+    counts: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        counts[name] += 1
+        numbered.append(name if counts[name] == 1 else f"{name} ({counts[name]})")
+    return numbered

@@ -8,24 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_ko.autodiff.custom import GradientShapeError
 from tinygrad_ko.autodiff.forward import sweep_forward
 from tinygrad_ko.autodiff.reverse import gradients
 from tinygrad_ko.checking.comparison import (
     Claim,
     Finding,
     Point,
-    Subject,
-    examine,
+    Problem,
     locate,
     norm,
     random_weights,
     typical_size,
 )
-from tinygrad_ko.checking.recorded import leaves_at, nodes_of, swept
+from tinygrad_ko.checking.epsilons import examine_allowing_epsilons
+from tinygrad_ko.checking.precision import precision_note, with_measured_precision
+from tinygrad_ko.checking.recorded import gradients_by_node, leaves_at, nodes_of
 from tinygrad_ko.checking.report import GradcheckReport, failure, listed, position
 from tinygrad_ko.checking.slopes import EPSILON
 from tinygrad_ko.core.modes import using
 from tinygrad_ko.core.node import Node, between
+from tinygrad_ko.core.op import Op, registry
 from tinygrad_ko.core.tensor import Tensor, wrap
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.core.undo import dry_run
@@ -35,22 +38,22 @@ from tinygrad_ko.ops.shapes import concatenate
 Run = Callable[[Sequence[Tensor]], Tensor]
 
 
-def subject_of(run: Run, inputs: list[Array], rtol: float) -> Subject:
+def problem_of(run: Run, inputs: list[Array], rtol: float) -> Problem:
     """`run`, with the gradients that reverse mode gives for it."""
 
     def backward(arrays: list[Array], weights: Array) -> Claim:
         leaves = leaves_at(arrays)
-        found = swept(leaves, run(leaves), weights)
+        found = gradients_by_node(leaves, run(leaves), weights)
         # Each intermediate result is rounded, and its gradient says how much that matters.
         rounding = [norm(grad * node.value) for node, grad in found.items() if node.op]
         pairs = zip(nodes_of(leaves), arrays, strict=True)
         grads = [np.array(found[leaf]) if leaf in found else np.zeros(x.shape) for leaf, x in pairs]
         return Claim(grads, EPSILON * norm(np.array(rounding)))
 
-    return Subject(inputs, lambda arrays: run(leaves_at(arrays))._array, backward, rtol)
+    return Problem(inputs, lambda arrays: run(leaves_at(arrays))._array, backward, rtol)
 
 
-def backward_pass_of(run: Run, inputs: list[Array], rtol: float) -> Subject:
+def backward_pass_of(run: Run, inputs: list[Array], rtol: float) -> Problem:
     """The gradients of `run`, as a function of its inputs and then of its incoming gradient."""
 
     def backward_pass(tensors: Sequence[Tensor]) -> Tensor:
@@ -63,12 +66,17 @@ def backward_pass_of(run: Run, inputs: list[Array], rtol: float) -> Subject:
 
     output = run(leaves_at(inputs))._array
     weights = np.where(np.isfinite(output), random_weights(output.shape), 0)
-    return subject_of(backward_pass, [*inputs, weights], rtol)
+    return problem_of(backward_pass, [*inputs, weights], rtol)
 
 
 def repeats(run: Run, inputs: list[Array], output: Array) -> bool:
     """Whether `run` gives `output` again."""
     return np.array_equal(run(leaves_at(inputs))._array, output, equal_nan=True)
+
+
+def runs_again(op: Op) -> bool:
+    """Whether `op`, like a checkpoint, repeats the user's own ops in its backward pass."""
+    return op.body is not None and op not in registry
 
 
 class OneOp:
@@ -79,6 +87,7 @@ class OneOp:
         self.node, self.op = node, node.op
         self.positions = [i for i, x in enumerate(node.inputs) if x in path and self.op.has_rule(i)]
         self.inputs = [np.array(node.args[i], dtype=float, order="C") for i in self.positions]
+        self.parents = [x for i in self.positions if (x := node.inputs[i]) is not None]
         self.names = [f"input {i}" if len(node.args) > 1 else "its input" for i in self.positions]
         self._generators: list[Any] = []
         self.repeats = repeats(self, self.inputs, node.value)
@@ -100,27 +109,30 @@ class OneOp:
 
 @dataclass
 class RuleCheck:
-    """Goes through a graph, and remembers what it could not settle."""
+    """Checks each op of a graph, and remembers those that could not be decided."""
 
     rtol: float
     order: int
     forward: bool
     generators: list[Any]
     count: int = 0
-    unsettled: list[tuple[Node, str]] = field(default_factory=list)  # with the reasons
+    undecided: list[tuple[Node, str]] = field(default_factory=list)  # with the reasons
     moved: list[Node] = field(default_factory=list)  # passed only near their own inputs
+    wrong: list[Node] = field(default_factory=list)  # those that get a wrong gradient from an op
+    notes: dict[str, str] = field(default_factory=dict)  # lines for the report, by their label
+    with_epsilon: list[Op] = field(default_factory=list)  # passed but for a stabilising epsilon
 
     def first_failure(self, leaves: Sequence[Tensor], output: Tensor) -> GradcheckReport | None:
         """The report of the earliest wrong op from `leaves` to `output`, if there is one."""
         path = between(nodes_of(leaves), nodes_of([output]))
         on_path, reports = set(path), dict[str, GradcheckReport]()
         for node in path:
-            if node.op is None or node.op.name in reports:
+            if node.op is None:
                 continue
             self.count += 1
             one = OneOp(node, on_path, self.generators)
             report = self._check(one)
-            if report is not None:
+            if report is not None and node.op.name not in reports:
                 inner = self._inner_failure(one)
                 reports[node.op.name] = report.blaming(node, output) if inner is None else inner
         if not reports:
@@ -130,22 +142,25 @@ class RuleCheck:
 
     def _inner_failure(self, one: OneOp) -> GradcheckReport | None:
         """Look inside a checkpoint, which is only as right as the ops that it runs again."""
-        if one.op.name != "checkpoint" or one.op.body is None:
+        if not runs_again(one.op) or one.op.body is None:
             return None
         leaves = leaves_at(one.inputs)
-        return self.first_failure(leaves, one.node.pick(one.op.body(*one.operands(leaves))))
+        return self.first_failure(
+            leaves, one.node.pick(one.op.body(*one.operands(leaves), **one.node.params))
+        )
 
     def _check(self, one: OneOp) -> GradcheckReport | None:
         if not one.repeats:
-            self.unsettled.append((one.node, "it gives another result at each call"))
+            self.undecided.append((one.node, "It gives another result at each call."))
             return None
         what = "gradient"
         try:
-            subject = subject_of(one, one.inputs, self.rtol)
-            report = self._judge(subject, one, what, one.names)
+            problem = problem_of(one, one.inputs, self.rtol)
+            report = self._judge(problem, one, what, one.names)
             if report is None and self.forward:
                 what = "forward-mode derivative"
-                report = _forward_failure(Point(subject, one.inputs), one)
+                report = _forward_failure(Point(problem, one.inputs), one)
+                self.wrong += one.parents if report is not None else []
             if report is None and self.order == 2:
                 what, names = "second derivative", [*one.names, "its incoming gradient"]
                 report = self._judge(backward_pass_of(one, one.inputs, self.rtol), one, what, names)
@@ -154,19 +169,30 @@ class RuleCheck:
             report = GradcheckReport(
                 "fail", summary, (("error", f"{type(error).__name__}: {error}"),)
             )
-            shapes = [x.shape for x in one.inputs if x.shape != x.shape[::-1]]
-            if any(f"gradient of shape {shape[::-1]}" in str(error) for shape in shapes):
+            self.wrong += one.parents
+            if isinstance(error, GradientShapeError) and error.shape == error.expected[::-1]:
                 report = replace(report, pattern="transposed").adding("pattern", "transposed")
         return report
 
     def _judge(
-        self, subject: Subject, one: OneOp, what: str, names: list[str]
+        self, problem: Problem, one: OneOp, what: str, names: list[str]
     ) -> GradcheckReport | None:
-        for finding in examine(replace(subject, rescalable=True)):
-            if finding.status == "fail":
-                return wrong_rule(finding, one, what, names[finding.input])
+        problem, op = replace(problem, can_rescale=True), one.op
+        if op.body is None and op not in registry:  # the user's own NumPy code may round anywhere
+            problem = with_measured_precision(problem)
+            if note := precision_note(problem):
+                self.notes["precision"] = f"{op.name}: {note}"
+        findings = examine_allowing_epsilons(problem, [op.kernel, op.rules, op.joint_rule])
+        if failures := [finding for finding in findings if finding.status == "fail"]:
+            for finding in failures:
+                self.wrong += one.parents[finding.input : finding.input + 1] or one.parents
+            return wrong_rule(failures[0], one, what, names[failures[0].input])
+        for finding in findings:
             if finding.status == "inconclusive":
-                self.unsettled.append((one.node, finding.reason))
+                self.undecided.append((one.node, finding.reason.cause))
+            elif finding.note:
+                self.notes["epsilon"] = f"{op.name}: {finding.note}"
+                self.with_epsilon.append(op)
             elif finding.moved:
                 self.moved.append(one.node)
         return None
@@ -192,7 +218,7 @@ def _forward_failure(point: Point, one: OneOp) -> GradcheckReport | None:
             return pushed(part) - float(point.claimed(index, part).sum())
 
         direction = point.direction(index, np.flatnonzero(np.isfinite(gradient)))
-        allowed = point.subject.rtol * norm(gradient) + 100 * point.rounding / typical_size(x)
+        allowed = point.problem.rtol * norm(gradient) + 100 * point.rounding / typical_size(x)
         if abs(miss(direction)) > allowed:
             element = locate(direction, miss)
             value, place = pushed(point.unit(index, element)), position(element, x.shape)

@@ -1,8 +1,8 @@
 """The slope of a function along one line, with an error bar that the measurement itself supplies.
 
 No single step suits every function: `log` at 1e-7 needs a tiny one, a value near 1e8 a large one.
-So central differences are taken on a ladder of steps. Neighbouring rungs give Richardson's
-extrapolation, and how far two extrapolations differ gives the error.
+So central differences are taken at a geometric series of steps. Neighbouring steps give an estimate
+by Richardson extrapolation, and the difference between two such estimates gives the error.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Slope(NamedTuple):
 UNKNOWN = Slope(math.nan, math.inf, math.nan)
 
 
-class _Rung(NamedTuple):
+class _Estimate(NamedTuple):
     slope: Slope
     level: int  # 0 is the usual step; negative levels are finer
     margin: float  # what a discrepancy must exceed to count as proof
@@ -49,7 +49,7 @@ class Line:
     finest: float
     coarsest: float
     rounding: float  # a lower bound on the error in one value of `rise`
-    unseen: float  # a change that intermediate results may have swallowed whole
+    absorbed: float  # a change that intermediate results may have rounded away entirely
 
     def extrapolated(self, step: float) -> float:
         """The slope at a step that is known to suit, without an error bar."""
@@ -59,7 +59,7 @@ class Line:
     def measure(self, claimed: float, size: float, goal: float) -> Slope:
         """The slope, to within `goal * size` where `claimed` is right and rounding allows.
 
-        Agreement ends the search early; a disagreement must survive the whole ladder.
+        Agreement ends the search early; a disagreement must hold at every step size.
         """
         lowest = min(0, max(-150, int(math.log(self.finest / self.step, RATIO))))
         highest = max(3, math.ceil(math.log(self.coarsest / self.step, RATIO)))
@@ -69,15 +69,15 @@ class Line:
             for level in set(range(low, high + 1)) - set(rises):
                 step = self.step * RATIO**level
                 rises[level] = self.rise(step), self.rise(-step)
-            rungs = self._rungs(rises, low, high)
-            best, level, _ = _choose(rungs, claimed)
+            estimates = self._estimates(rises, low, high)
+            best, level, _ = _choose(estimates, claimed)
             agrees = abs(best.value - claimed) <= best.error
-            level_ground = best.flat and claimed == 0 and best.step >= _FINE
-            if agrees and best.error <= (goal if level_ground else goal * size):
+            is_flat = best.flat and claimed == 0 and best.step >= _FINE
+            if agrees and best.error <= (goal if is_flat else goal * size):
                 return best
             # Below a step that changes nothing, or that rounding swamps, there is no more to see.
             visible = max(best.error, size, abs(best.value)) * self.step * RATIO**low
-            finer = low > lowest and not rungs[0].slope.flat and visible >= self.rounding
+            finer = low > lowest and not estimates[0].slope.flat and visible >= self.rounding
             coarser = high < highest
             if agrees and best.error <= TIGHT * size:
                 finer, coarser = finer and level == low, coarser and level == high - 2
@@ -86,8 +86,10 @@ class Line:
             stride = 2 + (high - low) // 8
             low, high = low - stride * finer, min(high + stride * coarser, highest)
 
-    def _rungs(self, rises: dict[int, tuple[float, float]], low: int, high: int) -> list[_Rung]:
-        rungs, noise = [], self.rounding
+    def _estimates(
+        self, rises: dict[int, tuple[float, float]], low: int, high: int
+    ) -> list[_Estimate]:
+        estimates, noise = [], self.rounding
         for level in range(low, high - 1):
             steps = [self.step * RATIO ** (level + i) for i in range(3)]
             pairs = [rises[level + i] for i in range(3)]
@@ -98,17 +100,17 @@ class Line:
             kink, rough_kink = _to_zero(bend[:2], order=1), _to_zero(bend[1:], order=1)
             residual = (abs(value - rough) + abs(kink)) * steps[0]
             if not math.isfinite(residual):
-                rungs.append(_Rung(UNKNOWN, level, math.inf))
+                estimates.append(_Estimate(UNKNOWN, level, math.inf))
                 continue
             noise = max(noise, residual)  # noise that shows at a fine step is there at all others
             error, flat = 4 * noise / steps[0], not any(map(any, pairs))
-            margin = 4 * error + (self.unseen / steps[0] if flat else 0)
+            margin = 4 * error + (self.absorbed / steps[0] if flat else 0)
             if abs(kink) > 8 * abs(kink - rough_kink):
                 margin += 1000 * abs(kink)  # several kinks at once may nearly cancel
-            if not flat and error > 0.1 * abs(value) and (level > 3 or noise > self.unseen):
-                margin = math.inf  # seen from afar, any bounded function looks level
-            rungs.append(_Rung(Slope(value, error, steps[0], flat), level, margin))
-        return rungs
+            if not flat and error > 0.1 * abs(value) and (level > 3 or noise > self.absorbed):
+                margin = math.inf  # at a large step, any bounded function looks flat
+            estimates.append(_Estimate(Slope(value, error, steps[0], flat), level, margin))
+        return estimates
 
 
 def _to_zero(neighbours: list[float], order: int) -> float:
@@ -117,25 +119,37 @@ def _to_zero(neighbours: list[float], order: int) -> float:
     return fine + (fine - coarse) / (RATIO**order - 1)
 
 
-def _choose(rungs: list[_Rung], claimed: float) -> _Rung:
-    """The rung to believe: the sharpest that refutes `claimed` and is not overruled, if any."""
-    rungs = sorted(rungs, key=lambda rung: rung.slope.error)
+def _choose(estimates: list[_Estimate], claimed: float) -> _Estimate:
+    """The estimate to believe: the sharpest that refutes `claimed` and is not overruled, if any."""
+    estimates = sorted(estimates, key=lambda estimate: estimate.slope.error)
     if not math.isfinite(claimed):
-        sound = [r for r in rungs if r.margin < 0.1 * abs(r.slope.value) or r.slope.flat]
-        return sound[0]._replace(slope=sound[0].slope._replace(refutes=True)) if sound else rungs[0]
-    backing = [rung for rung in rungs if abs(rung.slope.value - claimed) <= rung.slope.error]
-    against = [rung for rung in rungs if abs(rung.slope.value - claimed) > rung.margin]
-    for rung in against:
-        rivals = [other.slope for other in backing if _overrules(other, rung, claimed)]
+        sound = [r for r in estimates if r.margin < 0.1 * abs(r.slope.value) or r.slope.flat]
+        return (
+            sound[0]._replace(slope=sound[0].slope._replace(refutes=True))
+            if sound
+            else estimates[0]
+        )
+    backing = [
+        estimate
+        for estimate in estimates
+        if abs(estimate.slope.value - claimed) <= estimate.slope.error
+    ]
+    against = [
+        estimate for estimate in estimates if abs(estimate.slope.value - claimed) > estimate.margin
+    ]
+    for estimate in against:
+        rivals = [other.slope for other in backing if _overrules(other, estimate, claimed)]
         if not rivals:
-            return rung._replace(slope=rung.slope._replace(refutes=True))
+            return estimate._replace(slope=estimate.slope._replace(refutes=True))
         if claimed == 0 and all(rival.step < _FINE for rival in rivals):
-            return rung  # a tiny plateau or a stair of rounding: there is no telling which
-    return (backing or [rung for rung in rungs if rung not in against] or rungs)[0]
+            return estimate  # a tiny plateau or a stair of rounding: there is no telling which
+    return (
+        backing or [estimate for estimate in estimates if estimate not in against] or estimates
+    )[0]
 
 
-def _overrules(backing: _Rung, against: _Rung, claimed: float) -> bool:
-    """Whether two rungs see different slopes, and the one that backs the claim deserves belief."""
+def _overrules(backing: _Estimate, against: _Estimate, claimed: float) -> bool:
+    """Whether two estimates see different slopes, and the one that agrees is more credible."""
     ours, theirs = backing.slope, against.slope
     if abs(ours.value - theirs.value) <= ours.error + theirs.error:
         return False

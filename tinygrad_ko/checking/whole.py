@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +11,33 @@ import numpy as np
 
 from tinygrad_ko.autodiff.reverse import pull
 from tinygrad_ko.checking.anomaly import AnomalyError, detect_anomaly
-from tinygrad_ko.checking.comparison import Claim, Finding, Point, examine, shaken
-from tinygrad_ko.checking.recorded import Cut, Recorded, leaves_at, nodes_of, swept
-from tinygrad_ko.checking.report import GradcheckReport, failure, listed, undecided, whereabouts
+from tinygrad_ko.checking.comparison import (
+    KINK,
+    NOT_FINITE,
+    Claim,
+    Finding,
+    Point,
+    Status,
+    examine,
+    perturbed,
+)
+from tinygrad_ko.checking.epsilons import examine_allowing_epsilons
+from tinygrad_ko.checking.recorded import Cut, Recorded, gradients_by_node, leaves_at, nodes_of
+from tinygrad_ko.checking.report import (
+    REPEAT_ADVICE,
+    GradcheckReport,
+    failure,
+    listed,
+    nearby_note,
+    undecided,
+    whereabouts,
+)
 from tinygrad_ko.checking.rules import (
     OneOp,
     RuleCheck,
     backward_pass_of,
+    problem_of,
     repeats,
-    subject_of,
     wrong_rule,
 )
 from tinygrad_ko.core.node import Node, ancestors, between
@@ -40,68 +59,104 @@ class WholeCheck:
         self.rules = RuleCheck(rtol, order, forward, self.function.generators)
 
     def report(self) -> GradcheckReport:
-        """The verdict."""
+        """Run the check."""
         if not any(x.size for x in self.values) or not self.output.size:
             reason = "its result is empty" if self.values else "it has no float argument"
             return GradcheckReport("inconclusive", f"there is nothing to check in f: {reason}.")
         report = self.rules.first_failure(self.leaves, self.output)
         if report is not None:
-            assert report.node is not None
-            upstream = set(ancestors([report.node]))
-            names = (leaf.name or "" for leaf in nodes_of(self.leaves) if leaf in upstream)
-            return report.adding("affects", listed(names))
+            return self._with_affected(report)
         if not self.repeats:
             summary = "f gives another result at each call, though each op is right on its own."
-            advice = "seed its random generator, and keep counters out of it"
-            return GradcheckReport("inconclusive", summary, (("advice", advice),))
-        subject = subject_of(self.function, self.values, self.rules.rtol)
-        weights = np.ones(self.output.shape) if self.output.size == 1 else None
-        findings = examine(replace(subject, weights=weights, thorough=False))
-        for finding in findings:
-            if finding.status == "fail":
-                return self._explain(finding)
-        if self.rules.order == 2:
-            subject = backward_pass_of(self.function, self.values, self.rules.rtol)
-            for finding in examine(replace(subject, thorough=False)):
-                if finding.status == "fail" and not self.rules.moved:
-                    name = [*self.names, "the incoming gradient"][finding.input]
-                    return failure(finding, "the second derivative of f is wrong.", name)
-        return self._short_of_failure(findings)
+            report = GradcheckReport("inconclusive", summary, (("advice", REPEAT_ADVICE),))
+            return replace(report, inputs=dict.fromkeys(self.names, "inconclusive"))
+        findings = self._examine()
+        failures = [finding for finding in findings if finding.status == "fail"]
+        report = self._explain(failures[0]) if failures else None
+        if report is None and self.rules.order == 2:
+            report = self._second_order_failure()
+        if report is None:
+            report = self._pass_or_inconclusive(findings)
+        for label, note in self.rules.notes.items():
+            report = report.adding(label, note)
+        return replace(report, inputs=self._statuses(report, findings) | report.inputs)
 
-    def _short_of_failure(self, findings: list[Finding]) -> GradcheckReport:
+    def _examine(self, indices: list[int] | None = None) -> list[Finding]:
+        problem = problem_of(self.function, self.values, self.rules.rtol)
+        weights = np.ones(self.output.shape) if self.output.size == 1 else None
+        problem = replace(problem, weights=weights, thorough=False)
+        return examine_allowing_epsilons(problem, self.rules.with_epsilon, indices)
+
+    def _statuses(self, report: GradcheckReport, findings: list[Finding]) -> dict[str, Status]:
+        """A status for each variable that agrees with the verdict on the whole."""
+        statuses = {self.names[x.input]: x.status for x in findings}
+        if report:
+            return dict.fromkeys(self._used(), "pass")
+        if report.status == "inconclusive":
+            if all(status == "pass" for status in statuses.values()):
+                return dict.fromkeys(statuses, "inconclusive")
+            return {name: "inconclusive" if x == "fail" else x for name, x in statuses.items()}
+        return statuses if self.path else dict.fromkeys(statuses, "fail")
+
+    def _used(self) -> list[str]:
+        on_path = set(self.path)
+        return [name for name, x in zip(self.names, self.leaves, strict=True) if x._node in on_path]
+
+    def _with_affected(self, report: GradcheckReport) -> GradcheckReport:
+        """Fail the variables that lie behind a wrong rule, and check the others."""
+        behind = set(ancestors(self.rules.wrong))
+        others = [i for i, leaf in enumerate(nodes_of(self.leaves)) if leaf not in behind]
+        affected = [name for i, name in enumerate(self.names) if i not in others]
+        inputs: dict[str, Status] = dict.fromkeys(self.names, "inconclusive")
+        inputs |= dict.fromkeys(affected, "fail")
+        if others and self.repeats:
+            with suppress(Exception):  # the wrong rule may raise
+                inputs |= {self.names[x.input]: x.status for x in self._examine(others)}
+        return replace(report, inputs=inputs).adding("affects", listed(affected))
+
+    def _second_order_failure(self) -> GradcheckReport | None:
+        problem = backward_pass_of(self.function, self.values, self.rules.rtol)
+        for finding in examine(replace(problem, thorough=False)):
+            if finding.status == "fail" and not self.rules.moved:
+                name = [*self.names, "the incoming gradient"][finding.input]
+                report = failure(finding, "the second derivative of f is wrong.", name)
+                wrong = [name] if name in self.names else self.names
+                return replace(report, inputs=dict.fromkeys(wrong, "fail"))
+        return None
+
+    def _pass_or_inconclusive(self, findings: list[Finding]) -> GradcheckReport:
         values = self.output._array
         anomaly = None if np.isfinite(values).all() else self._anomaly()
         if anomaly is not None or not np.isfinite(values).any():
-            summary = "the result of f is not finite: the point lies outside its domain."
-            return _with_anomaly(GradcheckReport("inconclusive", summary), anomaly)
+            report = GradcheckReport("inconclusive", "the result of f is not finite.")
+            return _with_anomaly(report, anomaly).adding("advice", NOT_FINITE.advice)
         if not self.path:
             if self.cuts and values.dtype.kind == "f":
                 summary = f"no gradient reaches {listed(self.names)}: the graph is cut."
                 return self._with_cuts(GradcheckReport("fail", summary), self.cuts)
             summary = f"the result of f has no gradient with respect to {listed(self.names)}."
-            return GradcheckReport("inconclusive", summary)
+            advice = "Return a float result that is computed from them with Tensor operations."
+            return GradcheckReport("inconclusive", summary).adding("advice", advice)
         doubt = undecided(findings, self.names)
         finite = all(np.isfinite(gradient).all() for gradient in findings[0].point.gradients)
         if doubt is not None and not finite:
             return _with_anomaly(doubt, self._anomaly(findings[0].point))
-        # Where the whole cannot be measured, right ops in an uncut graph still prove it right.
+        # If every op is right and the graph is not cut, the chain rule makes the whole right.
         doubted = [x for x in findings if x.status == "inconclusive"]
         cuts = [cut for finding in doubted for cut in self._cuts_after(finding.input)]
-        if doubt is not None and (cuts or self.rules.unsettled):
-            for node, reason in self.rules.unsettled[:1]:
+        if doubt is not None and (cuts or self.rules.undecided):
+            for node, reason in self.rules.undecided[:1]:
                 doubt = doubt.adding("op", f"{_name(node)}: {reason}")
                 doubt = replace(doubt, details=doubt.details + whereabouts(node))
             return doubt.adding("cut", listed(f"{cut.how} at {cut.source}" for cut in cuts[:1]))
-        on_path = set(self.path)
-        used = [name for name, x in zip(self.names, self.leaves, strict=True) if x._node in on_path]
+        used = self._used()
         ops = "1 op" if self.rules.count == 1 else f"{self.rules.count:,} ops"
         summary = f"checked {ops} and the gradient of {listed(used)}."
-        moved = listed(map(_name, self.rules.moved))
         return (
             GradcheckReport("pass", summary)
             .adding("unused", listed(name for name in self.names if name not in used))
-            .adding("nearby", moved and f"{moved}: at a kink or saturated, so checked close by")
-            .adding("unmeasured", listed(_name(node) for node, _ in self.rules.unsettled))
+            .adding("nearby", nearby_note(map(_name, self.rules.moved)))
+            .adding("unmeasured", listed(_name(node) for node, _ in self.rules.undecided))
         )
 
     def _anomaly(self, point: Point | None = None) -> AnomalyError | None:
@@ -113,7 +168,7 @@ class WholeCheck:
             else:
                 output = self.function(leaves)
                 with detect_anomaly():
-                    swept(leaves, output, point.weights)
+                    gradients_by_node(leaves, output, point.weights)
         except AnomalyError as error:
             return error
         return None
@@ -139,14 +194,19 @@ class WholeCheck:
             if anomaly is not None:
                 report = report.adding("cause", anomaly.headline)
                 return report.blaming(anomaly.node, anomaly.output)
-        nearby = point.moved(point.with_input(index, shaken(point.inputs[index], 1e-3, point.rng)))
+        nearby = point.moved(
+            point.with_input(index, perturbed(point.inputs[index], 1e-3, point.rng))
+        )
         there = "fail" if nearby is None else nearby.check(index).status
         if there != "fail" and self.rules.moved:
             kinks = listed(map(_name, self.rules.moved))
             summary = f"{name} puts {kinks} on a kink, where the chain rule need not hold."
-            return replace(report, status="inconclusive", summary=summary, pattern=None)
+            report = replace(report, status="inconclusive", summary=summary, pattern=None)
+            return report.adding("advice", KINK.advice)
         if there == "pass":
-            return report.adding("cause", "a branch that is taken only at exactly this point")
+            return report.adding(
+                "cause", "f has a branch that is taken only at exactly this point."
+            )
         if cuts := self._cuts_after(index):
             summary = f"the gradient of {name} is wrong, because the graph is cut."
             return self._with_cuts(replace(report, summary=summary), cuts)
@@ -154,9 +214,9 @@ class WholeCheck:
         if in_context is not None:
             return in_context
         hooked = [node for node in self.path if node.hooks]
-        cause = "a value that depends on it reaches the result outside the graph"
+        cause = "A value that depends on it reaches the result outside the graph."
         if hooked:
-            cause = f"a hook on the result of {_name(hooked[0])} may change the gradient"
+            cause = f"A hook on the result of {_name(hooked[0])} may change the gradient."
         node = hooked[0] if hooked else self.leaves[index]._node
         output = self.output if node in self.path else self.leaves[index]
         return replace(report, node=node, output=output).adding("cause", cause)
@@ -165,7 +225,7 @@ class WholeCheck:
         """Check what each rule gave in the real backward pass, with the gradient that it got."""
         leaves = leaves_at(point.inputs)
         output = self.function(leaves)
-        incoming = swept(leaves, output, point.weights)
+        incoming = gradients_by_node(leaves, output, point.weights)
         path = set(incoming)
         results = {  # all of them first, before any op runs again and changes what it has kept
             node: pull(node, grad, [x in path for x in node.inputs], False)
@@ -177,15 +237,15 @@ class WholeCheck:
             given = [grads[i] for i in one.positions]
             pairs = zip(given, one.inputs, strict=True)
             claim = Claim([np.zeros(x.shape) if g is None else np.array(g) for g, x in pairs])
-            subject = replace(
-                subject_of(one, one.inputs, self.rules.rtol),
+            problem = replace(
+                problem_of(one, one.inputs, self.rules.rtol),
                 backward=lambda *_, claim=claim: claim,
                 weights=np.asarray(incoming[node]),
-                movable=False,
+                can_move=False,
             )
-            for finding in examine(subject):
+            for finding in examine(problem):
                 if finding.status == "fail":
-                    cause = "its rule keeps state between calls, or is not linear in the gradient"
+                    cause = "Its rule keeps state between calls, or is not linear in the gradient."
                     report = wrong_rule(finding, one, "gradient", one.names[finding.input])
                     return report.blaming(node, output).adding("cause", cause)
         return None
