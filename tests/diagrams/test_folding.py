@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import tinygrad_ko as tk
 from tests.diagrams.reading import count_boxes, lines, needs_graphviz, node_places, wires
-from tinygrad_ko.diagrams.capture import capture
+from tinygrad_ko.diagrams.capture import Capture
 from tinygrad_ko.diagrams.folding import fold
-from tinygrad_ko.diagrams.steps import Frame, Kind, Step
+from tinygrad_ko.diagrams.steps import LEAF, Frame, Kind, Step
 
 OPS = [lambda a, b: tk.sin(a), lambda a, b: tk.tanh(a), lambda a, b: a + b, lambda a, b: a - b]
 
@@ -50,7 +50,7 @@ def rounds(items, times=1):
         if isinstance(item, Step):
             yield item, times
         else:
-            yield from rounds(item.items, times * item.times)
+            yield from rounds(item.items, times * len(item.rounds))
 
 
 def feeders(step):
@@ -62,13 +62,15 @@ def feeders(step):
 @settings(max_examples=150)
 @given(bodies)
 def test_folding_loses_no_op_and_no_wire_and_invents_none(program):
-    trace = capture(run(program[:300]), (), sys._getframe(), False, None)
-    edges = [(source, step) for step in trace.ops for source in step.inputs]
-    root = Frame(list(trace.ops))
+    trace = Capture(run(program[:300]), (), sys._getframe()).forward(with_gradients=False)
+    ops = range(len(trace.ops))
+    steps = [step for step in trace.steps(ops).values() if step.index != LEAF]
+    edges = [(source, step) for step in steps for source in step.inputs]
+    root = Frame(list(steps), ops)
     fold(root)
     kept = [(step, times) for step, times in rounds(root.items) if step.kind is Kind.OP]
     assert sum(times for _, times in kept) == len(trace.ops)
-    assert all(step.shown.node.op is step.node.op for step in trace.ops)
+    assert all(step.shown.record.equation.op is step.record.equation.op for step in steps)
     drawn = {(source, step) for step, _ in kept for source in feeders(step)}
     assert drawn == {(source.shown, step.shown) for source, step in edges}
 

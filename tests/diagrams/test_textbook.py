@@ -4,6 +4,7 @@ import pytest
 import nn
 import tinygrad_ko as tk
 from tests.diagrams.reading import lines, wires
+from tinygrad_ko.diagrams.statistics import Statistics
 from tinygrad_ko.diagrams.wording import contents, number
 
 EXPRESSION = {
@@ -128,7 +129,7 @@ def test_numbers(value, text):
      ([True, False] * 3, "50% true"), ([2, 7] * 3, "2 to 7")],
 )  # fmt: skip
 def test_summaries(values, text):
-    array = np.array(values)
+    array = Statistics(np.array(values))
     assert contents(array, array) == [text]
 
 

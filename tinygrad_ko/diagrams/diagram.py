@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import os
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,20 @@ from typing import Any
 import graphviz
 
 from tinygrad_ko.diagrams import rendering
+from tinygrad_ko.diagrams.deadline import RenderError, time_limit
 
 _PNG_DPI = 144
+_FORMATS = ("html", "svg", "png", "pdf", "dot", "gv", "mmd")
+
+
+def format_of(path: str | os.PathLike[str]) -> str:
+    """The format that the suffix of `path` names."""
+    format = Path(path).suffix[1:].lower()
+    if format not in _FORMATS:
+        raise ValueError(
+            f"Cannot write {Path(path).name!r}: end it in .html, .svg, .png, .pdf, .dot or .mmd."
+        )
+    return format
 
 
 class Diagram(graphviz.Digraph):  # type: ignore[misc]
@@ -18,6 +31,8 @@ class Diagram(graphviz.Digraph):  # type: ignore[misc]
 
     #: The same picture as a Mermaid flowchart.
     mermaid = ""
+    #: The page to explore, if `draw` was asked for an .html file.
+    html = ""
     timeout = 20.0
 
     def pipe(
@@ -34,7 +49,8 @@ class Diagram(graphviz.Digraph):  # type: ignore[misc]
         format, source = format or self.format, self.source
         if format == "png" and "dpi" not in self.graph_attr:
             source = source.replace("{\n", f"{{\n\tdpi={_PNG_DPI}\n", 1)
-        data = rendering.render(source, format, engine or self.engine, self.timeout)
+        with time_limit(self.timeout):
+            data = rendering.render(source, format, engine or self.engine)
         return data if encoding is None else data.decode(encoding)
 
     def _render(
@@ -48,19 +64,23 @@ class Diagram(graphviz.Digraph):  # type: ignore[misc]
         return os.fspath(path)
 
     def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> Any:
+        if self.html:
+            look = (
+                'title="diagram" sandbox="allow-scripts" style="width:100%;height:640px;border:0"'
+            )
+            return {"text/html": f'<iframe {look} srcdoc="{html.escape(self.html)}"></iframe>'}
         try:
             return super()._repr_mimebundle_(*args, **kwargs)
-        except rendering.RenderError as error:
+        except RenderError as error:
             return {"text/plain": str(error)}
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Write the file, in the format that its suffix names."""
-        path = Path(path)
-        format = path.suffix[1:].lower()
-        texts = {"dot": self.source, "gv": self.source, "mmd": self.mermaid}
-        if format not in (*texts, "svg", "png", "pdf"):
+        path, format = Path(path), format_of(path)
+        texts = {"dot": self.source, "gv": self.source, "mmd": self.mermaid, "html": self.html}
+        if format == "html" and not self.html:
             raise ValueError(
-                f"Cannot write {path.name!r}: end it in .svg, .png, .pdf, .dot or .mmd."
+                f"A page holds more than this picture. Ask draw for it, with to={path.name!r}."
             )
         data = texts[format].encode() if format in texts else self.pipe(format)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,14 +7,16 @@ import string
 from collections import Counter
 from collections.abc import Iterator
 from functools import reduce
+from typing import Literal
 
 from tinygrad_ko.diagrams import looks
+from tinygrad_ko.diagrams.deadline import seconds_left
 from tinygrad_ko.diagrams.palette import MUTED, REPEAT
-from tinygrad_ko.diagrams.picture import Box, Group, Picture, common
-from tinygrad_ko.diagrams.rows import break_into_rows
+from tinygrad_ko.diagrams.picture import Box, Group, Groups, Picture, common
+from tinygrad_ko.diagrams.rows import break_into_rows, turn_of_u
 from tinygrad_ko.diagrams.steps import Kind
 
-Groups = tuple[Group, ...]
+Direction = Literal["LR", "TB"]
 Placed = tuple[Groups, str]  # a statement, and the outlines that it belongs in
 
 _STRAIGHT = 400  # an edge's weight; it must beat the 128 with which Graphviz squeezes a cluster
@@ -23,75 +25,153 @@ _LOOP = f'color="{REPEAT}" style=dashed penwidth=1.4'
 _FONT = f'fontname="DejaVu Sans,Helvetica,Arial,sans-serif" fontsize={looks.TEXT}'
 
 
-def statements(picture: Picture) -> list[str]:
-    """The lines between the braces of a digraph."""
-    # Rows are laid out one by one and then stacked. `pack` does that before `rankdir` turns the
-    # page, so its "top" is the left, and the last row comes first.
+def statements(picture: Picture, direction: Direction | None, wrap: bool) -> list[str]:
+    """The lines between the braces of a digraph. By default, the graph's form decides its own."""
     lines = [
-        'graph [rankdir=LR ranksep=0.17 nodesep=0.2 pad=0.12 pack=18 packmode="array_cit1"]',
-        f"graph [{_FONT}]",
+        f"graph [{_FONT} pad=0.12]",
         f'node [{_FONT} margin="0.1,0.05" width=0.4 height=0.4]',
         f'edge [{_FONT} color="{MUTED}" fontcolor="{MUTED}" arrowsize=0.65 tooltip=" "]',
     ]
-    for row in reversed(_Writer(picture.boxes).rows()):
-        lines += row
-    if legend := looks.legend(picture):
-        lines.append(f"legend {legend}")
-    if picture.notes:
-        lines.append(f"graph {looks.heading(picture)}")
+    rows = [[box for box in picture.boxes if not box.is_leaf]]
+    if wrap and direction != "TB":
+        rows = break_into_rows(picture.boxes)
+    turn = turn_of_u(rows) if direction is None else None
+    is_upright = direction == "TB" or turn is not None
+    lines += _Upright(picture, turn).lines() if is_upright else _Rows(picture, rows).lines()
+    if heading := looks.heading(picture, with_legend=is_upright):
+        lines.append(f"graph {heading}")
     return [f"\t{line}\n" for line in lines]
 
 
-class _Writer:
-    """A wire that crosses rows ends in a tag, and starts again at a tag with the same name."""
+def _id(box: Box) -> str:
+    return f"n{box.number}"
 
-    def __init__(self, boxes: list[Box]) -> None:
-        self._numbers = {box: number for number, box in enumerate(boxes)}
-        # What is declared first is drawn on top: the main line, with the weights below it.
-        self._order = sorted(boxes, key=lambda box: box.is_leaf and box is not boxes[0])
-        self._row_of = {box: n for n, row in enumerate(break_into_rows(boxes)) for box in row}
-        self._users: dict[Box, list[Box]] = {box: [] for box in boxes}
-        for box in boxes:
-            for source in dict.fromkeys(box.inputs + box.loops):
-                self._users[source].append(box)
-                self._row_of.setdefault(source, self._row_of[box])
-        names = Counter(box.name for box in boxes)
-        words = (itertools.product(string.ascii_uppercase, repeat=n) for n in itertools.count(1))
-        letters = (
-            tag for tag in map("".join, itertools.chain.from_iterable(words)) if tag not in names
-        )
-        self._tags = {
-            box: box.name if box.name and names[box.name] == 1 else next(letters)
-            for box, users in self._users.items()
-            if any(self._row_of[user] != self._row_of[box] for user in users)
-        }
+
+class _Writer:
+    """Collects nodes and edges, and puts them into the outlines of their groups."""
+
+    def __init__(self, picture: Picture) -> None:
+        self._picture, self._users = picture, picture.users()
+        self._group_numbers = {group: n for n, group in enumerate(picture.groups())}
         self._outlines: Counter[Group] = Counter()
         self._nodes: list[Placed] = []
         self._edges: list[Placed] = []
 
-    def rows(self) -> list[list[str]]:
-        rows = []
-        for row in range(max(self._row_of.values()) + 1):
-            self._nodes, self._edges = [], []
-            for box in self._order:
-                users = [user for user in self._users[box] if self._row_of[user] == row]
-                if self._row_of[box] == row:
-                    self._add_box(box, users)
-                elif users:
-                    twin = f"{self._id(box)}_in{row}"
-                    groups = reduce(common, (user.groups for user in users))
-                    self._nodes.append((groups, f"{twin} {looks.tag(self._tags[box], box)}"))
-                    self._fan_out(twin, groups, box, users)
-            start = f'subgraph cluster_row{row} {{ graph [peripheries=0 margin=0 tooltip=" "]'
-            rows.append([start, *self._nested(self._nodes[::-1] + self._edges[::-1], 0), "}"])
-        return rows
+    def _nested(self, lines: list[Placed], depth: int = 0) -> Iterator[str]:
+        inner: dict[Group, list[Placed]] = {}
+        for groups, line in lines:
+            if len(groups) > depth:
+                inner.setdefault(groups[depth], []).append((groups, line))
+        for group, members in inner.items():
+            look = looks.outline(group, depth, group in self._outlines, self._group_numbers[group])
+            yield f"subgraph cluster_{self._outlines.total()} {{"
+            yield f"graph {look}"
+            self._outlines[group] += 1
+            yield from self._nested(members, depth + 1)
+            yield "}"
+        yield from (line for groups, line in lines if len(groups) == depth)
 
-    def _id(self, box: Box) -> str:
-        return f"n{self._numbers[box]}"
+
+class _Upright(_Writer):
+    """From top to bottom; after the box `turn`, if there is one, back up on the right."""
+
+    def __init__(self, picture: Picture, turn: Box | None) -> None:
+        super().__init__(picture)
+        self._turn = len(picture.boxes) if turn is None else turn.number
+
+    def lines(self) -> list[str]:
+        for box in self._picture.boxes:
+            results = [x for x in self._users[box] if x.kind is Kind.RESULT] or [box]
+            if self._node_of(box) is box:
+                look = looks.card(box, results[0] if len(results) == 1 else None)
+                self._nodes.append((box.groups, f"{_id(box)} {look}"))
+                for source in box.inputs:
+                    self._connect(source, box)
+            for source in box.loops:
+                edge = f"{_id(self._node_of(source))} -> {_id(box)} [{_LOOP} constraint=false]"
+                self._edges.append((common(source.groups, box.groups), edge))
+        start = "graph [rankdir=TB ranksep=0.2 nodesep=0.45]"
+        return [start, *self._nested(self._nodes + self._edges)]
+
+    def _node_of(self, box: Box) -> Box:
+        """The only result of a box has its texts in that box."""
+        is_only = box.kind is Kind.RESULT and len(self._users[box.maker]) == 1
+        return box.maker if is_only else box
+
+    def _connect(self, source: Box, user: Box) -> None:
+        groups, tail, head = common(source.groups, user.groups), self._node_of(source), _id(user)
+        look = f"weight={8 if source is _main_input(user) else 1}"
+        if letter := user.operand(source):
+            look += f" label={looks.letter(letter)}"
+        if not tail.is_leaf and tail.number < self._turn < user.number:  # across the U
+            self._edges.append((groups, f"{_id(tail)} -> {head} [minlen=0 weight=2]"))
+            return
+        hops = [_id(tail), head]
+        if source in user.shares:
+            hops.insert(1, name := f"{_id(source)}_for_{head}")
+            look_of_share = looks.share(user.shares[source], source, user, upright=True)
+            self._nodes.append((groups, f"{name} {look_of_share}"))
+        for first, second in itertools.pairwise(hops):
+            ends = "both" if second == head and user.kind is not Kind.RESULT else "none"
+            if user.number > self._turn:
+                edge = f"{second} -> {first} [{look} dir={ends} arrowhead=none]"
+            else:
+                edge = f"{first} -> {second} [{look} dir={ends} arrowtail=none]"
+            self._edges.append((groups, edge))
+
+
+def _main_input(user: Box) -> Box:
+    """The wire from the latest op is kept straight, which gives the picture a main line."""
+    return max(user.inputs, key=lambda x: (not x.is_leaf, x.kind is Kind.INPUT, x.number))
+
+
+class _Rows(_Writer):
+    """From left to right. A wire that crosses rows ends in a tag, and starts again at its like."""
+
+    def __init__(self, picture: Picture, rows: list[list[Box]]) -> None:
+        super().__init__(picture)
+        boxes = picture.boxes
+        self._row_of = {box: n for n, row in enumerate(rows) for box in row}
+        for box, users in self._users.items():
+            self._row_of.setdefault(box, self._row_of[users[0]] if box.is_leaf else 0)
+        words = {box: box.name or _module_name(box.maker) * (box.maker is not box) for box in boxes}
+        counts = Counter(words.values())
+        codes = (itertools.product(string.ascii_uppercase, repeat=n) for n in itertools.count(1))
+        letters = (x for x in map("".join, itertools.chain.from_iterable(codes)) if x not in counts)
+        self._tags = {
+            box: words[box] if words[box] and counts[words[box]] == 1 else next(letters)
+            for box, users in self._users.items()
+            if any(self._row_of[user] != self._row_of[box] for user in users)
+        }
+
+    def lines(self) -> list[str]:
+        # Rows are laid out one by one and then stacked. `pack` does that before `rankdir` turns the
+        # page, so its "top" is the left, and the last row comes first.
+        lines = ['graph [rankdir=LR ranksep=0.17 nodesep=0.2 pack=18 packmode="array_cit1"]']
+        rows = [self._row(number) for number in range(max(self._row_of.values()) + 1)]
+        lines += itertools.chain.from_iterable(reversed(rows))
+        legend = looks.legend(self._picture)
+        return [*lines, f"legend {legend}"] if legend else lines
+
+    def _row(self, row: int) -> list[str]:
+        seconds_left()
+        self._nodes, self._edges = [], []
+        # What is declared first is drawn on top: the main line, with the weights below it.
+        for box in sorted(self._picture.boxes, key=lambda box: box.is_leaf and box.number > 0):
+            users = [user for user in self._users[box] if self._row_of[user] == row]
+            if self._row_of[box] == row:
+                self._add_box(box, users)
+            elif users:
+                tag = f"{_id(box)}_in{row}"
+                groups = reduce(common, (user.groups for user in users))
+                self._nodes.append((groups, f"{tag} {looks.tag(self._tags[box], box)}"))
+                self._fan_out(tag, groups, box, users)
+        start = f'subgraph cluster_row{row} {{ graph [peripheries=0 margin=0 tooltip=" "]'
+        return [start, *self._nested(self._nodes[::-1] + self._edges[::-1]), "}"]
 
     def _add_box(self, box: Box, users: list[Box]) -> None:
-        name = tail = self._id(box)
-        maker = self._id(box.inputs[0]) if box.kind is Kind.RESULT else name
+        name = tail = _id(box)
+        maker = _id(box.maker)
         groups = _place_of_wire(box, [x for x in users if box in x.inputs], box in self._tags)
         if box.is_leaf and (len(groups) <= len(box.groups) or not box.texts):
             self._nodes.append((groups := box.groups, f"{name} {looks.leaf(box, wired=True)}"))
@@ -120,9 +200,9 @@ class _Writer:
 
     def _add_loop(self, maker: str, box: Box, join: Box) -> None:
         """Written from left to right and through its label, a loop gets a lane of its own."""
-        label, groups = f"{self._id(box)}_to_{self._id(join)}", common(box.groups, join.groups)
+        label, groups = f"{_id(box)}_to_{_id(join)}", common(box.groups, join.groups)
         self._nodes.append((groups, f"{label} {looks.loop()}"))
-        self._edges.append((groups, f"{self._id(join)} -> {label} [{_LOOP} dir=back]"))
+        self._edges.append((groups, f"{_id(join)} -> {label} [{_LOOP} dir=back]"))
         self._edges.append((groups, f"{label} -> {maker} [{_LOOP} dir=none]"))
 
     def _fan_out(self, tail: str, groups: Groups, source: Box, users: list[Box]) -> None:
@@ -137,13 +217,19 @@ class _Writer:
         for user in users:
             shared = common(groups, user.groups)
             look = self._look(source, user, len(shared)) if source in user.inputs else _LOOP
-            self._edges.append((shared, f"{tail} -> {self._id(user)} [{look}]"))
+            start = tail
+            if source in user.shares:
+                branch = f"{_id(source)}_for_{_id(user)}"
+                text = looks.share(user.shares[source], source, user, upright=False)
+                self._nodes.append((shared, f"{branch} {text}"))
+                weight = 2 * _STRAIGHT if source is _main_input(user) else _STRAIGHT // 2
+                edge = f"{tail} -> {branch}:wire:w [arrowhead=none weight={weight}]"
+                self._edges.append((shared, edge))
+                start = f"{branch}:wire:e"
+            self._edges.append((shared, f"{start} -> {_id(user)} [{look}]"))
 
     def _look(self, source: Box, user: Box, depth: int) -> str:
-        # The wire from the latest op is kept straight, which gives the picture a main line.
-        main = max(
-            user.inputs, key=lambda x: (not x.is_leaf, x.kind is Kind.INPUT, self._numbers[x])
-        )
+        main = _main_input(user)
         look = f"weight={_STRAIGHT if source is main else 1}"
         beside = [
             x
@@ -160,18 +246,9 @@ class _Writer:
             look += f" headlabel={looks.letter(letter)} labeldistance=1.7 labelangle=0"
         return look
 
-    def _nested(self, lines: list[Placed], depth: int) -> Iterator[str]:
-        inner: dict[Group, list[Placed]] = {}
-        for groups, line in lines:
-            if len(groups) > depth:
-                inner.setdefault(groups[depth], []).append((groups, line))
-        for group, members in inner.items():
-            yield f"subgraph cluster_{self._outlines.total()} {{"
-            yield f"graph {looks.outline(group, depth, continued=group in self._outlines)}"
-            self._outlines[group] += 1
-            yield from self._nested(members, depth + 1)
-            yield "}"
-        yield from (line for groups, line in lines if len(groups) == depth)
+
+def _module_name(box: Box) -> str:
+    return box.title if box.kind is Kind.MODULE and box.title.isidentifier() else ""
 
 
 def _place_of_wire(box: Box, users: list[Box], tagged: bool) -> Groups:

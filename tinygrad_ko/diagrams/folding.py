@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 
 import numpy as np
 
-from tinygrad_ko.diagrams.steps import LEAF, Frame, Kind, Step, frames_in, steps_in
+from tinygrad_ko.diagrams.deadline import seconds_left
+from tinygrad_ko.diagrams.steps import LEAF, Frame, Kind, Step, frames_in, ops_of, steps_in
 
 #: The longest body that is looked for, in ops and module calls. A folded repeat counts as one.
 MAX_PERIOD = 256
@@ -14,29 +15,36 @@ MAX_PERIOD = 256
 Items = Sequence[Step | Frame]
 
 
-def fold(frame: Frame) -> None:
-    """Replace each repeat in `frame`, at any depth, by one frame that stands for all its rounds."""
-    while _fold_once(frame):
+def fold(frame: Frame, apart: Container[Frame] = ()) -> None:
+    """Replace each repeat in `frame`, at any depth, by one frame that stands for all its rounds.
+
+    A blamed op, and each of the frames `apart`, is like no other.
+    """
+    while _fold_once(frame, apart):
         pass
     for item in frame.items:
-        if isinstance(item, Frame):
-            fold(item)
+        if isinstance(item, Frame) and not item.is_op:
+            fold(item, apart)
 
 
-def _signature(item: Step | Frame) -> Hashable:
+def _signature(item: Step | Frame, apart: Container[Frame]) -> Hashable:
     if isinstance(item, Frame):
-        module: object = item.function or (item.scope and type(item.scope.module))
-        return module, item.times, tuple(map(_signature, item.items))
-    if item.blamed:
-        return item
-    op = item.node and item.node.op
-    return op, item.backward, item.value.shape, *[s.value.shape for s in item.inputs]
+        parts = tuple([_signature(x, apart) for x in item.items])
+        return (
+            item if item in apart else (item.function, type(item.module), len(item.rounds), parts)
+        )
+    record = item.record
+    if item.blamed or record is None:
+        return item if item.blamed else item.kind
+    shapes = [x.value.shape for x in record.inputs]
+    return record.equation and record.equation.op, item.backward, record.value.shape, *shapes
 
 
-def _periodic_stretches(items: Items) -> list[tuple[int, int, int]]:
+def _periodic_stretches(items: Items, apart: Container[Frame]) -> list[tuple[int, int, int]]:
     """Each (start, stop, period) in which signatures repeat; those that would save most first."""
     numbers: dict[Hashable, int] = {}
-    tokens = np.array([numbers.setdefault(_signature(x), len(numbers)) for x in items], np.int32)
+    signatures = (_signature(item, apart) for item in items)
+    tokens = np.array([numbers.setdefault(x, len(numbers)) for x in signatures], np.int32)
     stretches = []
     for period in range(1, min(len(items) // 2, MAX_PERIOD) + 1):
         same = tokens[period:] == tokens[:-period]
@@ -47,11 +55,12 @@ def _periodic_stretches(items: Items) -> list[tuple[int, int, int]]:
     return sorted(stretches, key=lambda s: -((s[1] - s[0]) // s[2] - 1) * s[2])
 
 
-def _fold_once(frame: Frame) -> bool:
+def _fold_once(frame: Frame, apart: Container[Frame]) -> bool:
     items = frame.items
     taken = bytearray(len(items))
     folds: dict[int, tuple[int, Frame]] = {}
-    for start, stop, period in _periodic_stretches(items):
+    for start, stop, period in _periodic_stretches(items, apart):
+        seconds_left()
         start = taken.find(0, start, stop)
         if start < 0:
             continue
@@ -115,7 +124,9 @@ def _worth_folding(rounds: list[list[Step]]) -> bool:
 
 def _merged(items: Items, rounds: list[list[Step]]) -> Frame:
     period = len(items) // len(rounds)
-    repeat = Frame(list(items[:period]), times=len(rounds))
+    repeat = Frame(list(items[:period]), ops_of(items))
+    starts = [item.ops.start for item in items[::period]]
+    repeat.rounds = list(map(range, starts, [*starts[1:], repeat.ops.stop]))
     kept = list(frames_in(repeat.items))
     for position, later in enumerate(frames_in(items[period:])):
         kept[position % len(kept)].names += later.names
@@ -141,8 +152,7 @@ def _rewire(column: tuple[Step, ...], first: int, joins: dict[tuple[Step, ...], 
             source.absorb([x for x in others if x.kind is source.kind])
         outer = [x for x in others if x.index < first and x.merged is None]
         if loops := [x for x in others if x.index >= first]:
-            join = Step(Kind.JOIN, source.value, None, first, [source, *outer], loops=loops)
-            join.backward = step.backward
+            join = Step(Kind.JOIN, None, first, [source, *outer], step.backward, loops=loops)
             inputs[slot] = joins.setdefault((source, *outer, *loops), join)
         else:
             inputs += outer

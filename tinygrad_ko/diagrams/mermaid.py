@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tinygrad_ko.diagrams import palette
-from tinygrad_ko.diagrams.picture import Box, Group, Picture
+from tinygrad_ko.diagrams.picture import Blank, Box, Group, Picture
 from tinygrad_ko.diagrams.steps import Kind
+from tinygrad_ko.diagrams.wording import MAX_NOTE, printable
 
 _BRACKETS = {
     Kind.JOIN: ("((", "))"),
@@ -17,7 +18,7 @@ _BRACKETS = {
 }
 
 
-def flowchart(picture: Picture) -> str:
+def flowchart(picture: Picture, direction: str) -> str:
     """Mermaid has one label on an edge, so a gradient follows its value, marked with ∇."""
     drawn = [box for box in picture.boxes if box.kind is not Kind.RESULT]
     ids = {box: f"n{number}" for number, box in enumerate(drawn)}
@@ -25,17 +26,31 @@ def flowchart(picture: Picture) -> str:
     for box in drawn:
         for arrow, sources in (("-->", box.inputs), ("-.->", box.loops)):
             for source in sources:
-                texts = source.above + [f"∇ {line}" for line in source.below]
+                texts = source.above + _gradient(source, box)
                 if arrow == "-->" and box.operand(source):
                     texts.append(f"as {box.operand(source)}")
-                maker = source.inputs[0] if source.kind is Kind.RESULT else source
                 label = f"|{_quoted(texts)}|" if texts else ""
-                lines.append(f"{ids[maker]} {arrow}{label} {ids[box]}")
+                lines.append(f"{ids[source.maker]} {arrow}{label} {ids[box]}")
         ink = palette.ink_on(box.fill)
         lines.append(f"style {ids[box]} fill:{box.fill},color:{ink},stroke:{palette.INK}")
-    if picture.notes:
-        lines += [f"notes[{_quoted(picture.notes)}]", "style notes fill:none,stroke:none"]
-    return "flowchart LR\n" + "".join(f"    {line}\n" for line in lines)
+    notes = [printable(note, MAX_NOTE) for note in picture.notes]
+    if (caption := picture.caption) is not None:
+        rows = [f"{first}: {' '.join(rest)}" for first, *rest in caption.rows[1:]]
+        notes += [caption.heading, *rows, *caption.remarks]
+    if notes:
+        lines += [f"notes[{_quoted(notes)}]", "style notes fill:none,stroke:none"]
+    return f"flowchart {direction}\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _gradient(source: Box, user: Box) -> list[str]:
+    """The gradient on a wire; on a branch, its share first."""
+    total, share = (
+        [line for line in lines if type(line) is not Blank]
+        for lines in (source.below, user.shares.get(source, []))
+    )
+    if share and total:
+        return [f"∇ {part} of {whole}" for part, whole in zip(share, total, strict=False)]
+    return [f"∇ {line}" for line in share or total]
 
 
 def _quoted(texts: Iterable[str]) -> str:

@@ -23,6 +23,7 @@ FILLS = {
     Kind.RESULT: WHITE,
     Kind.OUTPUT: INK,
 }
+CURRENT = "#ffe08a"  # the box of the present step
 BACKWARD_FILL = "#fdeedc"
 #: Paul Tol's light scheme, which is made for labelled cells and for colour-blind readers.
 KERNELS = ("#77aadd", "#eedd88", "#44bb99", "#ee8866", "#99ddff", "#bbcc33", "#ffaabb")
@@ -31,7 +32,7 @@ _MIN_DECADES = 4  # so that gradients of a similar size get a similar colour
 
 
 class Heat:
-    """A logarithmic scale from pale, for the smallest of some gradients, to dark."""
+    """A logarithmic scale from pale, for the smallest of some sizes, to dark."""
 
     def __init__(self, sizes: Iterable[float]) -> None:
         exponents = [math.log10(size) for size in sizes if 0 < size < math.inf] or [0.0]

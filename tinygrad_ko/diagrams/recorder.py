@@ -1,131 +1,146 @@
-"""Turning ops into steps, from a recorded graph or while a function runs."""
+"""The tracer for diagrams: it also keeps each variable's value, node, name and gradient."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.core.node import Node, Released, ancestors
-from tinygrad_ko.core.observer import Observer
+from tinygrad_ko.core.node import Node, Released, ResultNode, ancestors
 from tinygrad_ko.core.op import Op
-from tinygrad_ko.core.origin import Scope, current_scope, user_frame
-from tinygrad_ko.core.tensor import Tensor
-from tinygrad_ko.core.types import Value
-from tinygrad_ko.diagrams.steps import LEAF, Kind, Step
+from tinygrad_ko.core.origin import Origin, Scope, call_in_scope, current_scope, user_frame
+from tinygrad_ko.core.tensor import Tensor, wrap
+from tinygrad_ko.core.types import Params, Value
+from tinygrad_ko.diagrams.steps import Call
 from tinygrad_ko.ops.random import _state as random_state
+from tinygrad_ko.program.ir import Equation, Var
+from tinygrad_ko.program.trace import Tracer
 
-_PLUMBING = (".op", ".dispatch", ".modes", ".origin", ".recorder")
 
-
-class Recorder(Observer):
-    """Collects steps. It keeps their arrays alive, so that an array's identity names a value."""
+class Recorder(Tracer):
+    """Its Program comes from a running function, or from the graph behind Tensors."""
 
     def __init__(self) -> None:
-        self.ops: list[Step] = []
-        self.by_node: dict[Node, Step] = {}
-        self.by_array: dict[int, Step] = {}
-        self.effects: list[tuple[Tensor, bool, Step]] = []  # target, whether its `.grad`, value
+        super().__init__()
+        self.values: dict[Var, Any] = {}  # an array, or `Released`
+        self.nodes: dict[Var, Node] = {}
+        self.grads: dict[Var, Any] = {}
+        self.names: dict[Var, str] = {}
+        self.data: set[Var] = set()  # inputs that are neither parameters nor constants
+        self.random_states: set[Var] = set()
+        self.blamed: Node | None = None
+        self.effects: list[tuple[Tensor, bool, Var]] = []  # target, whether its `.grad`, value
         self.frames: dict[FrameType, None] = {}  # the user's, for the names of their variables
-        self.backward = False
-        self._call: tuple[FrameType | None, Scope | None] = None, None
+        self._calls: dict[FrameType, Call] = {}
+        self._caller: FrameType | None = None
 
-    def find(self, value: Any) -> Step | None:
-        """The step that holds a Tensor's or an array's present value."""
-        if not isinstance(value, Tensor):
-            return self.by_array.get(id(value))
-        step = None if value._node is None else self.by_node.get(value._node)
-        return step or self.by_array.get(id(value._array))
+    def call(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Call the function that is being drawn. It stays open even if it is a library's."""
+        self._caller = sys._getframe()
+        return function(*args)
 
-    def step_for(self, value: Any) -> Step:
-        """Like `find`, but a value from outside becomes a new leaf."""
-        if value is random_state:  # anew for each draw, or a wire would join all dropout layers
-            return Step(Kind.CONSTANT, value._array)
-        step = self.find(value)
-        if step is None:
-            tensor = isinstance(value, Tensor)
-            step = self._leaf(value._array, value._node) if tensor else self._leaf(value, None)
-        return step
+    def name_of(self, var: Var | None) -> str | None:
+        """What the user calls a variable."""
+        node = None if var is None else self.nodes.get(var)
+        return None if var is None else self.names.get(var) or (node.name if node else None)
 
-    def _leaf(self, array: Any, node: Node | None) -> Step:
-        kind = Kind.PARAMETER if node is not None and node.requires_grad else Kind.CONSTANT
-        if node is not None and node.op is not None:
-            kind = Kind.INPUT  # computed before the function was called
-        return self._register(
-            Step(kind, array, node, name=None if node is None else node.name), node
-        )
+    def bind(self, tensor: Tensor, var: Var) -> Var:
+        self.values[var] = tensor._array
+        if tensor._node is not None:
+            self.nodes[var] = tensor._node
+        return super().bind(tensor, var)
 
-    def _register(self, step: Step, node: Node | None) -> Step:
-        self.by_array[id(step.value)] = step
-        if node is not None:
-            self.by_node[node] = step
-        if step.index != LEAF:
-            self.ops.append(step)
-        return step
+    def find(self, tensor: Tensor) -> Var | None:
+        """A wire follows the graph, also where two Tensors share their numbers."""
+        known = None if tensor._node is None else self._by_node.get(tensor._node)
+        return known or super().find(tensor)
 
-    def read_graph(self, outputs: Iterable[Node]) -> None:
-        """Add the ops that were recorded on the way to `outputs`."""
-        for node in ancestors(outputs):
-            if node.op is None:
-                continue
-            inputs = []
-            for parent, arg in zip(node.inputs, node.args, strict=True):
-                if parent is not None:
-                    inputs.append(self.by_node.get(parent) or self._leaf(arg, parent))
-                elif isinstance(arg, np.ndarray | Released):
-                    inputs.append(self.step_for(arg))
-            self._register(
-                Step(Kind.OP, node.value, node, len(self.ops), inputs, node.name, node.scope), node
-            )
+    def operand(self, value: Value, differentiable: bool) -> Var | float:
+        """An ndarray is an input like a Tensor, so that it is one box, under its own name."""
+        if not isinstance(value, Tensor | np.ndarray):
+            return value  # type: ignore[no-any-return]
+        var = self.var_of(value if isinstance(value, Tensor) else wrap(value))
+        if value is random_state:
+            self.random_states.add(var)
+        return var
 
     def recorded(
-        self, op: Op, operands: Sequence[Value], params: dict[str, Any], results: list[Tensor]
+        self, op: Op, operands: Sequence[Value], params: Params, results: list[Tensor]
     ) -> None:
-        for result in results:
-            self._add(op, operands, params, result)
+        equation = self.equation_for(op, operands, params, results)
+        assert equation.origin is not None
+        user = user_frame(frame := sys._getframe())
+        self.frames[user] = None
+        if (scope := self._innermost_call(frame, user)) is not None:
+            equation = equation._replace(origin=equation.origin._replace(scope=scope))
+        self.append(equation)
 
-    def _add(
-        self, op: Op, operands: Sequence[Value], params: dict[str, Any], result: Tensor
-    ) -> None:
-        inputs = [self.step_for(x) for x in operands if isinstance(x, Tensor | np.ndarray)]
-        node = result._node
-        frame = user_frame(sys._getframe(1))
-        self.frames[frame] = None
-        if node is None:  # nothing to differentiate, but it is drawn all the same
-            args = [x._array if isinstance(x, Tensor) else x for x in operands]
-            node = Node(
-                op, [], args, params, None, current_scope.get(), frame.f_code, frame.f_lasti
-            )
-        step = Step(Kind.OP, result._array, node, len(self.ops), inputs, backward=self.backward)
-        step.scope = self._scope(sys._getframe(1), frame)
-        self._register(step, result._node)
-
-    def _scope(self, frame: FrameType, user: FrameType) -> Scope | None:
-        """One scope for all the ops of a call such as `tk.std(x)`, so that it can be one box."""
-        call = None
-        while frame is not user and frame.f_back and frame.f_code.co_name != "forward":
-            if frame.f_back.f_globals.get("__name__", "").endswith(".diagrams.capture"):
-                break  # the function that is being drawn stays open
-            module, name = frame.f_globals["__name__"], frame.f_code.co_qualname
-            if name[0].isalpha() and "." not in name and not module.endswith(_PLUMBING):
-                call = frame
+    def _innermost_call(self, frame: FrameType, user: FrameType) -> Scope | None:
+        """Each public library function that is running gets a scope, so that it can be one box."""
+        public = []
+        while frame is not user and frame.f_code is not call_in_scope.__code__:
+            if frame.f_back is None or frame.f_back is self._caller:
+                break
+            if frame.f_code.co_qualname in frame.f_globals.get("__all__", ()):
+                public.append(frame)
             frame = frame.f_back
-        if call is not self._call[0]:
-            self._call = call, call and Scope(call.f_code.co_name, current_scope.get())
-        return self._call[1] or current_scope.get()
+        call = None
+        for frame in reversed(public):
+            if frame not in self._calls:
+                self._calls[frame] = Call(frame.f_code.co_name, call or current_scope.get())
+            call = self._calls[frame]
+        return call
+
+    def attached(
+        self, op: Op, operands: Sequence[Value], params: Params, results: list[Tensor]
+    ) -> None:
+        if op.body is None:
+            return self.recorded(op, operands, params, results)
+        for result in results:  # of a checkpoint, whose own ops are what there is to see
+            result._node = self.nodes.get(self.var_of(result))
+        return None
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
-        self.step_for(tensor)  # so that it can be named
-        self.effects.append((tensor, False, self.step_for(value)))
+        self.var_of(tensor)  # so that it can be named
+        self.effects.append((tensor, False, self.var_of(value)))
 
     def write_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
         if grad is not None:
-            self.step_for(tensor).grad = grad._array
-            self.effects.append((tensor, True, self.step_for(grad)))
+            self.grads[self.var_of(tensor)] = grad._array
+            self.effects.append((tensor, True, self.var_of(grad)))
 
     def pulled(self, node: Node, grad: Tensor, input_grads: Sequence[Tensor | None]) -> None:
-        if node in self.by_node:
-            self.by_node[node].grad = grad._array
+        if node in self._by_node:
+            self.grads[self._by_node[node]] = grad._array
+
+    def read_graph(self, outputs: Iterable[Node]) -> None:
+        """Add the ops that were recorded on the way to `outputs`."""
+        latest = None
+        for node in ancestors(outputs):
+            if node.op is None or node.code is None:
+                continue
+            results = (self._var_for(node.value, node),)
+            if type(node) is ResultNode and node.siblings is getattr(latest, "siblings", None):
+                equation = self.equations.pop()
+                self.append(equation._replace(results=equation.results + results))
+                continue
+            operands = tuple(map(self._operand_for, node.args, node.inputs))
+            origin, latest = Origin(node.scope, node.code, node.instruction), node
+            self.append(Equation(node.op, operands, node.params, results, (), origin))
+
+    def _operand_for(self, arg: Any, node: Node | None) -> Var | float:
+        if node is None and not isinstance(arg, Released):
+            return self.operand(arg, False)
+        return self._var_for(arg, node)
+
+    def _var_for(self, value: Any, node: Node | None) -> Var:
+        if node in self._by_node:
+            return self._by_node[node]
+        var = self.new_var(value)
+        self.values[var] = value
+        if node is not None:
+            self.nodes[var], self._by_node[node] = node, var
+        return var

@@ -6,23 +6,40 @@ import functools
 import html
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
-import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
 
+from tinygrad_ko.diagrams.deadline import RenderError, out_of_time, seconds_left
 from tinygrad_ko.diagrams.wording import is_wide
 
 #: In a process of its own, so that a layout can be stopped, and a crash ends only that process.
+#: It also stops itself, in case its parent has been killed.
 _BUNDLED = """
-import sys, pygraphviz
-graph = pygraphviz.AGraph().from_string(sys.stdin.buffer.read())
-sys.stdout.buffer.write(graph.draw(prog=sys.argv[1], format=sys.argv[2]))
+import faulthandler, sys
+engine, format, seconds, unloadable = sys.argv[1:]
+faulthandler.dump_traceback_later(float(seconds), exit=True)
+try:
+    import pygraphviz
+except (ImportError, OSError) as error:
+    print(error, file=sys.stderr)
+    sys.exit(int(unloadable))
+for source in sys.stdin.buffer.read().split(bytes(1)):
+    graph = pygraphviz.AGraph().from_string(source)
+    sys.stdout.buffer.write(graph.draw(prog=engine, format=format))
 """
+_UNLOADABLE = 97  # the exit status
+_LIBRARIES = """pygraphviz is installed, but cannot be loaded: {}
+On Linux it needs the system's libglib and libX11, with libXext, libXrender and libexpat. Run either:
+    apt install libglib2.0-0 libx11-6 libxext6 libxrender1 libexpat1
+    apt install graphviz
+Files that end in .dot or .mmd need neither."""
 _FONT_CONFIG = Path("/etc/fonts/fonts.conf")
 _INSTALL = """Nothing here can turn a diagram into a picture. Install one of these:
     pip install "pygraphviz>=2"    (the `render` extra; it brings its own Graphviz)
@@ -30,37 +47,48 @@ _INSTALL = """Nothing here can turn a diagram into a picture. Install one of the
 Files that end in .dot or .mmd need neither."""
 
 
-class RenderError(RuntimeError):
-    """Graphviz is missing, has failed, or has run out of time."""
-
-
-def render(source: str, format: str, engine: str, timeout: float) -> bytes:
+def render(source: str, format: str, engine: str) -> bytes:
     """The DOT text `source` as a picture."""
+    picture = _run([source], format, engine)
+    _check_fonts(source)
+    return picture
+
+
+def render_svgs(sources: Sequence[str]) -> list[str]:
+    """Many pictures for a browser, from one run of Graphviz."""
+    return re.findall(r"<svg\b.*?</svg>", _run(sources, "svg", "dot").decode(), re.DOTALL)
+
+
+def _run(sources: Sequence[str], format: str, engine: str) -> bytes:
     if program := shutil.which("dot"):
-        command = [program, f"-K{engine}", f"-T{format}"]
+        command, text = [program, f"-K{engine}", f"-T{format}"], "\n".join(sources)
     elif importlib.util.find_spec("pygraphviz"):
-        command = [sys.executable, "-P", "-c", _BUNDLED, engine, format]
+        options = [engine, format, str(seconds_left() + 1), str(_UNLOADABLE)]
+        command, text = [sys.executable, "-P", "-c", _BUNDLED, *options], "\0".join(sources)
     else:
         raise RenderError(_INSTALL)
-    _check_fonts(source)
-    try:
-        with _environment() as env:
-            done = subprocess.run(
-                command, input=source.encode(), capture_output=True, timeout=timeout, env=env
-            )
-    except subprocess.TimeoutExpired:
-        raise RenderError(
-            f"The layout took more than {timeout:g} s. Lower max_nodes or depth, or raise timeout."
-        ) from None
-    if done.returncode or not done.stdout:
-        lines = done.stderr.decode(errors="replace").splitlines()
-        complaints = [
-            line for line in lines if not line.startswith(("Fontconfig", " ", "Traceback"))
-        ]
-        raise RenderError(
-            f"Graphviz could not make {format}: {' '.join(complaints) or 'it crashed'}"
-        )
-    return done.stdout
+    # Files, because a pipe would be waited for as long as any child of the program held it open.
+    with _environment() as env, TemporaryFile() as out, TemporaryFile() as errors:
+        try:
+            status = subprocess.run(
+                command,
+                input=text.encode(),
+                stdout=out,
+                stderr=errors,
+                timeout=seconds_left(),
+                env=env,
+            ).returncode
+        except subprocess.TimeoutExpired:
+            raise out_of_time() from None
+        out.seek(0)
+        errors.seek(0)
+        picture, lines = out.read(), errors.read().decode(errors="replace").splitlines()
+    complaint = " ".join(x for x in lines if not x.startswith(("Fontconfig", " ", "Traceback")))
+    if status == _UNLOADABLE and not program:
+        raise RenderError(_LIBRARIES.format(complaint))
+    if status or not picture:
+        raise RenderError(f"Graphviz could not make {format}: {complaint or 'it crashed'}")
+    return picture
 
 
 @contextmanager
@@ -74,7 +102,7 @@ def _environment() -> Iterator[dict[str, str] | None]:
     folders = (
         f"<dir>{html.escape(matplotlib.get_data_path())}/fonts/ttf</dir><dir>/usr/share/fonts</dir>"
     )
-    with tempfile.TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder:
         config = Path(folder, "fonts.conf")
         config.write_text(
             f"<fontconfig>{folders}<cachedir>{folder}</cachedir></fontconfig>", "utf-8"
@@ -83,7 +111,8 @@ def _environment() -> Iterator[dict[str, str] | None]:
 
 
 def _check_fonts(source: str) -> None:
-    wide = {c for c in set(source) if is_wide(c)}
+    # A tooltip, which may quote a comment in the user's source, is never part of the picture.
+    wide = {c for c in set(re.sub(r'\btooltip="[^"]*"', "", source)) if is_wide(c)}
     if missing := _without_font("".join(sorted(wide))) if wide else "":
         warnings.warn(
             f"No font on this machine has {missing[:8]!r}, so a PNG or PDF shows boxes in their "
@@ -98,6 +127,7 @@ def _without_font(characters: str) -> str:
     from matplotlib import font_manager, ft2font
 
     for path in font_manager.findSystemFonts():
+        seconds_left()
         try:
             font = ft2font.FT2Font(path)
         except (OSError, RuntimeError):  # a file that FreeType cannot read serves nobody

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 
+from tinygrad_ko.diagrams.deadline import seconds_left
 from tinygrad_ko.diagrams.picture import Box, common
 from tinygrad_ko.diagrams.steps import Kind
 from tinygrad_ko.diagrams.wording import width_of
@@ -13,6 +15,7 @@ SLIDE_WIDTH, SLIDE_HEIGHT = 96, 45
 _LINE, _GAP, _GROUP = 1.2, 1.0, 3.2
 _LARGE_ENOUGH = 1.1  # 11 points: beyond that, fewer rows are better than larger text
 _MAX_ROW = 32  # boxes
+_NEVER = 1e6  # the cost of a break before a result or an output
 
 Span = tuple[int, int]
 
@@ -21,10 +24,16 @@ def break_into_rows(boxes: list[Box]) -> list[list[Box]]:
     """Rows of the boxes that are not leaves. A leaf goes with the first row that uses it."""
     chain = [box for box in boxes if not box.is_leaf]
     costs = _break_costs(chain)
+    if len(chain) <= _MAX_ROW and 0 not in costs[1:-1]:
+        width, height = _size(chain)
+        if min(SLIDE_WIDTH / width, SLIDE_HEIGHT / height) >= _LARGE_ENOUGH:
+            return [chain]
     sizes: dict[Span, tuple[float, float]] = {}
     for start in range(len(chain)):
+        seconds_left()
         for stop in range(start + 1, min(start + _MAX_ROW, len(chain)) + 1):
-            sizes[start, stop] = _size(chain[start:stop])
+            if stop - start == 1 or _NEVER not in (costs[start], costs[stop]):
+                sizes[start, stop] = _size(chain[start:stop])
             if costs[stop] == 0:
                 break
 
@@ -38,6 +47,30 @@ def break_into_rows(boxes: list[Box]) -> list[list[Box]]:
     return [chain[start:stop] for start, stop in max(layouts, key=merit)]
 
 
+def turn_of_u(rows: list[list[Box]]) -> Box | None:
+    """If `rows` cut skip connections that lie one inside the other, the box in their middle.
+
+    Such a graph, as a U-Net is, reads best going down on one side and up on the other.
+    """
+    row_of = {box: n for n, row in enumerate(rows) for box in row}
+    chain = [box for box in row_of if box.kind is not Kind.RESULT]
+    place = {box: n for n, box in enumerate(chain)}
+    wires = [(x.maker, box) for box in chain for x in box.inputs if not x.is_leaf]
+    skips = sorted(
+        (place[source], place[user])
+        for source, user in wires
+        if row_of[source] != row_of[user] and place[user] - place[source] > 1
+    )
+    nested = all(a + 1 < c and d + 1 < b for (a, b), (c, d) in itertools.pairwise(skips))
+    if len(skips) < 2 or not nested or any(box.backward for box in chain):
+        return None
+    start, stop = skips[-1]
+    lengths = [(place[user] - place[source], place[source]) for source, user in wires]
+    inner = [(n, first) for n, first in lengths if n > 1 and start <= first <= stop - n]
+    length, first = min(inner)
+    return chain[first + length // 2]
+
+
 def _break_costs(chain: list[Box]) -> list[float]:
     """How much a break before each box would hurt: by the wires and the groups that it cuts."""
     last_use = {x: i for i, box in enumerate(chain) for x in box.inputs}
@@ -45,6 +78,7 @@ def _break_costs(chain: list[Box]) -> list[float]:
     made = first_use | {box: i for i, box in enumerate(chain)}
     costs = [0.0] * (len(chain) + 1)
     for source, last in last_use.items():
+        seconds_left()
         for position in range(made[source] + 1, last + 1):
             costs[position] += 0.5 if source.is_leaf else 1
     for position, (before, box) in enumerate(zip(chain, chain[1:], strict=False), 1):
@@ -53,7 +87,7 @@ def _break_costs(chain: list[Box]) -> list[float]:
             6 if g.repeated else 1 for g in common(before.groups, box.groups)
         )
         if box.kind in (Kind.RESULT, Kind.OUTPUT):
-            costs[position] = 1e6
+            costs[position] = _NEVER
         elif box.backward and not before.backward:
             costs[position] = 0  # the backward pass always starts a row
     return costs
@@ -61,14 +95,17 @@ def _break_costs(chain: list[Box]) -> list[float]:
 
 def _spans(sizes: dict[Span, tuple[float, float]], costs: list[float], width: float) -> list[Span]:
     """The rows that come closest to `width` at the least cost."""
-    best: dict[int, tuple[float, list[Span]]] = {0: (0, [])}
+    seconds_left()
+    best = {0: (0.0, 0)}  # for each end of a row, the cost so far and the start of that row
     for (start, stop), (own_width, _) in sizes.items():
         misfit = (own_width / width - 1) ** 2 * (400 if own_width > width else 8)
-        cost, spans = best[start]
-        cost += misfit + costs[stop] + 1
+        cost = best[start][0] + misfit + costs[stop] + 1
         if stop not in best or cost < best[stop][0]:
-            best[stop] = cost, [*spans, (start, stop)]
-    return best[len(costs) - 1][1]
+            best[stop] = cost, start
+    stops = [len(costs) - 1]
+    while stops[-1]:
+        stops.append(best[stops[-1]][1])
+    return list(itertools.pairwise(reversed(stops)))
 
 
 def _size(row: list[Box]) -> tuple[float, float]:
@@ -107,4 +144,5 @@ def _size(row: list[Box]) -> tuple[float, float]:
     groups = {group for box in row for group in box.groups}
     nesting = max(len(box.groups) for box in row)
     width = sum(boxes.values()) + sum(wires.values()) + len(groups) + 3
+    width += sum(width_of(x[0]) + _GAP for box in row for x in box.shares.values() if x) / 2
     return width, max(heights.values()) + nesting * _GROUP + 1.5

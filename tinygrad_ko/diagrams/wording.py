@@ -9,14 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.core.node import Node, Released
-from tinygrad_ko.core.types import Array
+from tinygrad_ko.diagrams.statistics import Statistics
+from tinygrad_ko.diagrams.steps import Frame, Record
+from tinygrad_ko.program.ir import Var
 
-MAX_NAME = 80
+MAX_NAME, MAX_NOTE = 80, 300
+#: Ops that move numbers about, and compute nothing.
+REARRANGING = frozenset({"reshape", "transpose", "broadcast_to", "index"})
+#: The usual word for an op that the engine knows by a name of its own.
+_USUAL = {
+    "chain": "multiply", "chain_either": "multiply", "contract": "matmul", "embed": "scatter",
+    "identity": "copy",
+}  # fmt: skip
 _SYMBOLS = {
-    "add": "+", "multiply": "×", "chain": "×", "chain_either": "×", "matmul": "@", "contract": "@",
-    "subtract": "−", "divide": "/", "power": "^", "less": "<", "less_equal": "≤", "greater": ">",
-    "greater_equal": "≥", "equal": "=", "not_equal": "≠",
+    "add": "+", "multiply": "×", "matmul": "@", "subtract": "−", "divide": "/", "power": "^",
+    "less": "<", "less_equal": "≤", "greater": ">", "greater_equal": "≥", "equal": "=",
+    "not_equal": "≠",
 }  # fmt: skip
 _ORDERED = "−/^<≤>≥=≠"
 _SHORT = {
@@ -40,6 +48,9 @@ def printable(text: str, limit: int = MAX_NAME) -> str:
 
 def number(value: Any, digits: int = 3) -> str:
     """Such as `−0.25`, `1200` or `3e-7`."""
+    if isinstance(value, complex):
+        real, imaginary = number(value.real, digits), number(abs(value.imag), digits)
+        return f"{real}{'−' if value.imag < 0 else '+'}{imaginary}j"
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else "∞" if value > 0 else "−∞"
     if 10**digits <= abs(value) < 1e5:
@@ -61,13 +72,23 @@ def span(texts: Sequence[str]) -> str:
     return texts[0] if len(set(texts)) == 1 else f"{texts[0]} … {texts[-1]}"
 
 
-def formula(node: Node) -> str:
+def op_name(record: Record) -> str:
+    """The name of the op that computed `record`, in the field's words."""
+    assert record.equation is not None
+    name = record.equation.op.name
+    return _USUAL.get(name, name)
+
+
+def formula(record: Record) -> str:
     """An op with its plain numbers, such as `+`, `× 2`, `1 − x` or `[:, 0]`."""
-    assert node.op is not None
-    name, symbol = node.op.name, _SYMBOLS.get(node.op.name)
-    terms = ["x" if isinstance(x, np.ndarray | Released) else number(float(x)) for x in node.args]
-    if name == "index" and "key" in node.params:
-        return f"[{', '.join(map(_subscript, node.params['key']))}]"
+    assert record.equation is not None
+    if record.earlier:
+        return "rearrange"
+    name, params = op_name(record), record.equation.params
+    symbol = _SYMBOLS.get(name)
+    terms = ["x" if type(x) is Var else number(plain(x)) for x in record.equation.operands]
+    if name == "index" and "key" in params:
+        return f"[{', '.join(map(_subscript, params['key']))}]"
     if symbol is None or len(terms) != 2:
         name = _SHORT.get(name, name)
         return name if set(terms) == {"x"} else f"{name}({', '.join(terms)})"
@@ -77,6 +98,47 @@ def formula(node: Node) -> str:
     if (symbol, right) == ("^", "2"):
         return "x²"
     return f"a {symbol} b" if left == right else f"{left} {symbol} {right}"
+
+
+def plain(element: Any) -> complex:
+    """One element of any dtype as a Python number."""
+    return complex(element) if np.iscomplexobj(element) else float(element)
+
+
+def window(size: Any, stride: Any) -> list[str]:
+    """The line about a convolution or a pooling, such as `3×3, stride 2`."""
+    if not isinstance(size, int | tuple):
+        return []
+    text = "×".join(map(str, size)) if isinstance(size, tuple) and size[1:] else ""
+    text = text or f"size {np.ravel(size)[0]}"
+    strides = [] if stride is None else np.ravel(stride).tolist()
+    strides = strides[:1] if len(set(strides)) == 1 else strides
+    return [text if strides in ([], [1]) else f"{text}, stride {'×'.join(map(str, strides))}"]
+
+
+def op_window(record: Record) -> list[str]:
+    """`window`, for an op that slides one."""
+    assert record.equation is not None
+    params, variables = record.equation.params, record.equation.variables
+    if "stride" not in params:
+        return []
+    return window(params.get("size") or variables[:2][-1].shape[2:] or None, params["stride"])
+
+
+def about(frame: Frame) -> list[str]:
+    """A module's attribute name, its class, its window and its number of parameters."""
+    if frame.function:
+        return [frame.function]
+    module, name = frame.module, span(frame.names)
+    count = sum(x.size for _, x in getattr(module, "named_parameters", list)())
+    kind = type(module).__name__
+    children = list(getattr(module, "children", list)())
+    if kind == "Sequential" and len({type(x) for x in children}) == 1 < len(children):
+        kind = f"{len(children)} × {type(children[0]).__name__}"
+    if frame.names[0].isdigit():  # a place in a Sequential says less than the class
+        name, kind = f"{name}: {kind}", ""
+    size = window(getattr(module, "kernel_size", None), getattr(module, "stride", None))
+    return [text for text in (name, kind, *size, counted(count, "param") if count else "") if text]
 
 
 def _subscript(entry: Any) -> str:
@@ -92,52 +154,62 @@ def shape_text(value: Any) -> str:
     return "×".join(map(str, value.shape)) or "scalar"
 
 
-def is_tiny(value: Any) -> bool:
-    """Whether all the numbers of `value` fit on a wire."""
-    shape = value.shape
+def is_tiny(values: Statistics) -> bool:
+    """Whether all the numbers of an array fit on a wire."""
+    shape = values.shape
     fits = len(shape) <= 2 and max(shape, default=1) <= (4 if len(shape) == 1 else 3)
-    return (fits or math.prod(shape) == 1) and 0 not in shape and not isinstance(value, Released)
+    return (fits or values.size == 1) and values.array is not None
 
 
-def rms(array: Array) -> float:
-    """The root mean square, without overflow or underflow of the squares."""
-    values = np.abs(np.asarray(array, np.float64))
-    peak = float(values.max(initial=0))
-    return peak * math.sqrt(np.mean((values / peak) ** 2)) if 0 < peak < math.inf else peak
+def rows(values: Statistics, digits: int = 3) -> list[list[str]]:
+    """The numbers of an array, with all axes but the last merged."""
+    assert values.array is not None
+    matrix = values.array.reshape(-1, *values.shape[-1:] or [1])
+    return [[number(plain(x), digits) for x in row] for row in matrix]
 
 
-def contents(first: Any, last: Any) -> list[str]:
+def contents(first: Statistics | None, last: Statistics | None) -> list[str]:
     """Lines with the numbers, or the size of the numbers, in an array or in a repeat of arrays."""
-    if any(x is None or isinstance(x, Released) or 0 in x.shape for x in (first, last)):
+    if first is None or last is None or first.array is None or last.array is None:
         return []
     if first.size == last.size == 1:
-        return [span([number(float(x.item())) for x in (first, last)])]
+        return [span([rows(x)[0][0] for x in (first, last)])]
     if is_tiny(first) and first is last:
-        return [f"[{', '.join(map(number, row))}]" for row in np.atleast_2d(first).astype(float)]
+        return [f"[{', '.join(row)}]" for row in rows(first)]
     if first.dtype.kind == "b":
-        return [span([f"{x.mean():.0%}" for x in (first, last)]) + " true"]
-    if first.dtype.kind != "f":
-        return [f"{min(first.min(), last.min())} to {max(first.max(), last.max())}"]
-    for word, test in (("NaN", np.isnan), ("∞", np.isinf)):
-        if count := max(np.count_nonzero(test(x)) for x in (first, last)):
-            return [f"{count:,} of them {word}"]
-    if first.min() == first.max() == last.min() == last.max():
-        return [f"all {number(float(first.flat[0]), 2)}"]
-    sizes = rms(first), rms(last)
+        return [span([f"{x.mean:.0%}" for x in (first, last)]) + " true"]
+    if first.dtype.kind in "iu":
+        return [f"{min(first.low, last.low):.0f} to {max(first.high, last.high):.0f}"]
+    if count := max(first.nans, last.nans):
+        return [f"{count:,} of them NaN"]
+    if count := max(first.infinities, last.infinities):
+        return [f"{count:,} of them ∞"]
+    if first.low == first.high == last.low == last.high and first.dtype.kind != "c":
+        return [f"all {number(first.low, 2)}"]
+    sizes = first.rms, last.rms
     return ["rms " + span([number(x, 1 if x < 1e-2 and first is not last else 2) for x in sizes])]
 
 
-def statistics(value: Any) -> str:
-    """A longer account of an array, for a tooltip."""
-    text = f"{value.dtype} {shape_text(value)}"
-    if isinstance(value, Released) or value.size == 0:
+def in_one_line(values: Statistics) -> str:
+    """Such as `3`, `[1, 2; 3, 4]` or `4×8, rms 0.3`."""
+    if is_tiny(values) and values.size > 1:
+        return f"[{'; '.join(map(', '.join, rows(values)))}]"
+    return ", ".join([shape_text(values)] * (not is_tiny(values)) + contents(values, values))
+
+
+def account(values: Statistics) -> str:
+    """More about an array: its dtype, shape, mean, spread and range."""
+    text = f"{values.dtype} {shape_text(values)}"
+    if values.array is None:
         return text
-    array = np.asarray(value, np.float64)
-    if array.size == 1:
-        return f"{text} {array.item()!r}"
-    with np.errstate(all="ignore"):
-        facts = {"mean": array.mean(), "std": array.std(), "min": array.min(), "max": array.max()}
-    return ", ".join([text, *(f"{word} {number(fact)}" for word, fact in facts.items())])
+    if values.size == 1:
+        return f"{text} {plain(values.array.item())!r}"
+    ratio = values.mean / values.rms if values.rms else 0
+    spread = values.rms * math.sqrt(max(1 - ratio**2, 0)) if values.low < values.high else 0
+    facts = {"mean": values.mean, "std": spread, "min": values.low, "max": values.high}
+    odd = {"NaN": values.nans, "∞": values.infinities}
+    parts = [f"{word} {number(fact)}" for word, fact in facts.items()]
+    return ", ".join([text, *parts, *(f"{n:,} of them {word}" for word, n in odd.items() if n)])
 
 
 def is_wide(character: str) -> bool:
