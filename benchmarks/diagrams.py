@@ -1,10 +1,13 @@
-"""Times `tk.draw` up to a finished SVG, on graphs of a given number of ops.
+"""Times `tk.draw`: up to a finished SVG for graphs of many ops, or to the page of a real model.
 
 python benchmarks/diagrams.py [--ops 100000] [--only chain]
+python benchmarks/diagrams.py --pages FOLDER [--only resnet50]
 """
 
 import argparse
+import runpy
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -53,17 +56,64 @@ def modules(ops):
     return nn.Sequential(*layers), np.ones((2, 4), np.float32)
 
 
+def example(name):
+    return runpy.run_path(str(Path(__file__).parents[1] / "docs" / "examples" / f"{name}.py"))
+
+
+def noise(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def resnet50():
+    return example("gallery")["ResNet"]((3, 4, 6, 3), narrow=True), noise(1, 3, 224, 224)
+
+
+def unet():
+    return example("gallery")["UNet"](), noise(1, 3, 128, 128)
+
+
+def gpt2():
+    """The model of 124 million parameters, with random weights."""
+    sizes = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_head": 12, "n_layer": 12}
+    model = example("distilgpt2")["GPT2"](sizes | {"layer_norm_epsilon": 1e-5})
+    for weight in model.parameters():
+        if weight.ndim == 2:
+            weight.data = 0.02 * tk.random.standard_normal(weight.shape, np.float32)
+    return model, np.random.default_rng(0).integers(50257, size=(1, 32))
+
+
+def lstm():
+    """500 steps in a Python loop, so that each is in the graph."""
+    cell, head = nn.LSTMCell(32, 128), nn.Linear(128, 1)
+
+    def loss(xs):
+        state = None
+        for x in xs:
+            state = cell(x, state)
+        return (head(state[0]) ** 2).mean()
+
+    return loss, noise(500, 8, 32)
+
+
 def main():
     graphs = {graph.__name__: graph for graph in (chain, irregular, wide, rnn, modules)}
+    models = {model.__name__: model for model in (resnet50, unet, gpt2, lstm)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", type=int, default=100_000)
-    parser.add_argument("--only", choices=graphs)
+    parser.add_argument("--pages", type=Path, help="the folder to write the models' pages to")
+    parser.add_argument("--only", choices=graphs | models)
     options = parser.parse_args()
-    for name in [options.only] if options.only else graphs:
-        args = graphs[name](options.ops)
+    for name in [options.only] if options.only else models if options.pages else graphs:
+        args = models[name]() if name in models else graphs[name](options.ops)
         start = time.perf_counter()
-        tk.draw(*args).pipe("svg")
-        print(f"{name:10} {options.ops:,} ops  {time.perf_counter() - start:.2f} s", flush=True)
+        if name in models:
+            page = Path(options.pages or ".", f"{name}.html")
+            tk.draw(*args, to=page)
+            size = f"{page.stat().st_size / 1e6:.2f} MB"
+        else:
+            tk.draw(*args, timeout=600).pipe("svg")
+            size = f"{options.ops:,} ops"
+        print(f"{name:10} {size}  {time.perf_counter() - start:.2f} s", flush=True)
 
 
 if __name__ == "__main__":

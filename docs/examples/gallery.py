@@ -7,7 +7,7 @@ import numpy as np
 
 import nn
 import tinygrad_ko as tk
-from nn.functional import cross_entropy
+from nn.functional import cross_entropy, max_pool2d, relu
 
 
 def batch(*shape):
@@ -24,6 +24,16 @@ def scalars():
     f = q * z
     f.backward()
     return tk.draw(f)
+
+
+def shop(apple, apples, orange, oranges, tax):
+    """The bill for some fruit, as in Deep Learning from Scratch."""
+    subtotal = apple * apples + orange * oranges
+    return {"price": subtotal * tax}
+
+
+def branches():
+    return tk.draw(lambda x, y, z: x * y + x * z, 2.0, 3.0, 4.0, step=3)
 
 
 def two_layer():
@@ -74,6 +84,89 @@ def transformer():
     return tk.draw(Block(64, 4), batch(16, 32, 64))
 
 
+def attention():
+    layer = nn.TransformerEncoderLayer(64, 4, 256, batch_first=True)
+    return tk.draw(layer, batch(16, 32, 64), open=["self_attn"])
+
+
+def convolution(inputs, outputs, size, stride=1):
+    return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
+
+
+class ResidualBlock(nn.Module):
+    """Two 3×3 convolutions, or with `narrow` three in a bottleneck, beside a skip connection."""
+
+    def __init__(self, inputs, outputs, stride, narrow):
+        inner = outputs // 4 if narrow else outputs
+        self.conv1, self.bn1 = convolution(inputs, inner, *((1,) if narrow else (3, stride)))
+        self.conv2, self.bn2 = convolution(inner, inner, 3, stride if narrow else 1)
+        self.conv3, self.bn3 = convolution(inner, outputs, 1) if narrow else (None, None)
+        self.downsample = None
+        if inputs != outputs:
+            self.downsample = nn.Sequential(*convolution(inputs, outputs, 1, stride))
+
+    def forward(self, x):
+        h = self.bn2(self.conv2(relu(self.bn1(self.conv1(x)))))
+        if self.conv3 is not None:
+            h = self.bn3(self.conv3(relu(h)))
+        return relu(h + (x if self.downsample is None else self.downsample(x)))
+
+
+class ResNet(nn.Module):
+    """ResNet-18 by default. ResNet-50 is `ResNet((3, 4, 6, 3), narrow=True)`."""
+
+    def __init__(self, counts=(2, 2, 2, 2), narrow=False):
+        self.conv1, self.bn1 = convolution(3, 64, 7, 2)
+        self.maxpool, self.stages, inputs = nn.MaxPool2d(3, 2, 1), [], 64
+        for stage, count in enumerate(counts):
+            width = (256 if narrow else 64) * 2**stage
+            blocks = [ResidualBlock(inputs, width, 2 if stage else 1, narrow)]
+            blocks += [ResidualBlock(width, width, 1, narrow) for _ in range(count - 1)]
+            self.stages.append(nn.Sequential(*blocks))
+            inputs = width
+        self.avgpool, self.fc = nn.AdaptiveAvgPool2d(1), nn.Linear(inputs, 1000)
+
+    def forward(self, images):
+        x = self.maxpool(relu(self.bn1(self.conv1(images))))
+        for stage in self.stages:
+            x = stage(x)
+        return self.fc(self.avgpool(x).flatten(1))
+
+
+def resnet():
+    return tk.draw(ResNet().eval(), batch(1, 3, 224, 224))
+
+
+class DoubleConv(nn.Sequential):
+    def __init__(self, inputs, outputs):
+        first, second = convolution(inputs, outputs, 3), convolution(outputs, outputs, 3)
+        super().__init__(*first, nn.ReLU(), *second, nn.ReLU())
+
+
+class UNet(nn.Module):
+    def __init__(self, width=64, classes=2):
+        widths = [width * 2**level for level in range(4)]
+        self.down = [DoubleConv(a, b) for a, b in zip([3, *widths], widths, strict=False)]
+        self.bottom = DoubleConv(widths[-1], 2 * widths[-1])
+        self.grow = [nn.ConvTranspose2d(2 * n, n, 2, 2) for n in reversed(widths)]
+        self.up = [DoubleConv(2 * n, n) for n in reversed(widths)]
+        self.head = nn.Conv2d(width, classes, 1)
+
+    def forward(self, images):
+        x, skips = images, []
+        for down in self.down:
+            skips.append(down(x))
+            x = max_pool2d(skips[-1], 2)
+        x = self.bottom(x)
+        for grow, up in zip(self.grow, self.up, strict=True):
+            x = up(tk.concatenate([skips.pop(), grow(x)], axis=1))
+        return self.head(x)
+
+
+def unet():
+    return tk.draw(UNet(16).eval(), batch(1, 3, 64, 64))
+
+
 def failed_check():
     @tk.custom_op
     def softsign(x):
@@ -107,7 +200,10 @@ def fusion():
     return tk.draw(energy, batch(64, 128), batch(128, 256), batch(256), overlay="fusion")
 
 
-PICTURES = [scalars, two_layer, vanishing, rnn, transformer, failed_check, backward, fusion]
+PICTURES = [
+    scalars, branches, two_layer, vanishing, rnn, transformer, attention, resnet, unet,
+    failed_check, backward, fusion,
+]  # fmt: skip
 
 if __name__ == "__main__":
     for picture in PICTURES:

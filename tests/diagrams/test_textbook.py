@@ -37,7 +37,7 @@ def test_a_function_gives_the_same_picture(args):
 
 
 def test_numbers_are_written_into_their_op_and_operands_are_told_apart():
-    drawn = tk.draw(lambda u, v, n: (1 - u) ** n / (v[0] * 2), 3.0, np.array([4.0, 1.0]), 3)
+    drawn = tk.draw(lambda u, v: (1 - u) ** 3 / (v[0] * 2), 3.0, np.array([4.0, 1.0]))
     assert {"1 − x", "x ^ 3", "× 2", "[0]", "a / b", "[4, 1]"} <= set(lines(drawn))
     sides = {source: label[-1] for source, label, target in wires(drawn) if target == "a / b"}
     assert sides == {"x ^ 3": "a", "× 2": "b"}
@@ -72,13 +72,13 @@ def test_ops_without_a_gradient_are_drawn_and_unused_ones_are_not():
 
 def test_a_library_call_is_one_box_until_depth_opens_it():
     def loss(logits, t):
-        return nn.functional.cross_entropy(logits, t)
+        return nn.functional.cross_entropy_error(logits, t)
 
-    args = np.zeros((5, 3)), np.array([0, 1, 2, 0, 1])
+    args = np.ones((5, 3)), np.array([0, 1, 2, 0, 1])
     assert sorted((a, b) for a, _, b in wires(tk.draw(loss, *args))) == [
-        ("cross_entropy", "output"),
-        ("logits", "cross_entropy"),
-        ("t", "cross_entropy"),
+        ("cross_entropy_error", "output"),
+        ("logits", "cross_entropy_error"),
+        ("t", "cross_entropy_error"),
     ]
     assert len(wires(tk.draw(loss, *args, depth=1))) > 3
 

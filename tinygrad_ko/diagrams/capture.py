@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import difflib
 from types import FrameType
 from typing import Any
 
 from tinygrad_ko import trees
 from tinygrad_ko.compiler import jit
+from tinygrad_ko.compiler.explain import OpReport
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.diagrams import arguments, gradients, naming
 from tinygrad_ko.diagrams.recorder import Recorder
 from tinygrad_ko.diagrams.selecting import select
 from tinygrad_ko.diagrams.steps import LEAF, Trace
-from tinygrad_ko.program.ir import Var
+from tinygrad_ko.program.ir import Equation, Var
 
 
 class Capture:
@@ -28,7 +30,7 @@ class Capture:
     ) -> None:
         self._internals = internals
         self._notes: list[str] = []
-        self._kernels: dict[Var, Any] = {}
+        self._kernels: dict[Var, OpReport] = {}
         self._integers: list[tuple[str, int, Var | None]] = []
         namespaces = [caller.f_locals, caller.f_globals]
         if callable(target):
@@ -49,8 +51,7 @@ class Capture:
         self, function: Any, args: tuple[Any, ...], namespaces: naming.Namespaces, fused: bool
     ) -> list[tuple[str, Tensor]]:
         # This comes first because it may leave state behind, which changes the ops of later calls.
-        compiled = function if hasattr(function, "explain") or not fused else jit(function)
-        reports = list(compiled.explain(*args).ops) if fused else []
+        explained = _explained(function, args) if fused else None
         self._recorder, returned, self._integers = arguments.run(function, args, as_given=fused)
         results, equations = _tensors(returned), self._recorder.equations
         if not equations and not results:
@@ -58,13 +59,8 @@ class Capture:
         own = [{"self": getattr(function, "__self__", function)}]
         own += [frame.f_locals for frame in self._recorder.frames]
         naming.name(self._recorder, [*own, *namespaces, getattr(function, "__globals__", {})])
-        if fused:
-            if [report.name for report in reports] != [x.op.name for x in equations]:
-                raise RuntimeError(
-                    "The function ran other ops when compiled, so its kernels are unknown."
-                )
-            pairs = zip(equations, reports, strict=True)
-            self._kernels = {var: report for equation, report in pairs for var in equation.results}
+        if explained is not None:
+            self._kernels = _kernels_of(equations, explained)
         return results
 
     def _read(self, target: Any, namespaces: naming.Namespaces) -> list[tuple[str, Tensor]]:
@@ -146,6 +142,32 @@ class Capture:
         ]
         trace.notes = self._notes + [f"With {', '.join(plain)}."] * bool(plain)
         return trace
+
+
+def _explained(function: Any, args: tuple[Any, ...]) -> Any:
+    explained = (function if hasattr(function, "explain") else jit(function)).explain(*args)
+    if not explained.ops:
+        raise ValueError(f"jit has no kernels for this function: {explained}")
+    return explained
+
+
+def _kernels_of(equations: list[Equation], explained: Any) -> dict[Var, OpReport]:
+    """What `jit` made of each op. All the ops of a native loop get that loop's kernels."""
+    reports: list[OpReport] = explained.ops
+    ours, theirs = [x.op.name for x in equations], [report.name for report in reports]
+    if ours != theirs:
+        compiled = [x for x in explained.program.equations if x.origin is not None]
+        eager, native = (
+            [(x.op.name, x.origin and x.origin[1:]) for x in each] for each in (equations, compiled)
+        )
+        matcher, aligned = difflib.SequenceMatcher(None, eager, native, autojunk=False), []
+        for relation, start, stop, first, last in matcher.get_opcodes():
+            block = reports[first:last]
+            kernels = tuple(sorted({kernel for report in block for kernel in report.kernels}))
+            whole = OpReport("", kernels, any(report.through_numpy for report in block))
+            aligned += block if relation == "equal" else [whole] * (stop - start)
+        reports = aligned
+    return {var: x for each, x in zip(equations, reports, strict=True) for var in each.results}
 
 
 def _tensors(tree: Any) -> list[tuple[str, Tensor]]:

@@ -117,19 +117,23 @@ def _slope(node: Node, position: int, ones: Any) -> Any:
 def local_derivative(use: Use, name_of: Callable[[Record], str]) -> str:
     """As a formula, as numbers, or both: `cos(x) = 0.54`."""
     op = use.op
-    assert op.equation is not None
-    name, inputs = wording.op_name(op), iter(op.inputs)
-    terms = [
-        name_of(next(inputs)) if type(x) is Var else wording.number(wording.plain(x))
-        for x in op.equation.operands
-    ]
+    name, terms = wording.op_name(op), wording.terms(op, name_of)
     formulas = _DERIVATIVES.get(name, ())
-    parts = [formulas[use.position].format(*terms)] if use.position < len(formulas) else []
+    parts = []
+    if use.position < len(formulas):
+        is_alone = len(formula := formulas[use.position]) == len("{0}") or "({0})" in formula
+        parts.append(formula.format(*(terms if is_alone else map(wording.bracketed, terms))))
     slope = _apply(_slope, use, np.ones(op.grad.shape, op.grad.dtype))
     if slope is not None:
         parts.append(wording.in_one_line(Statistics(np.asarray(slope))))
     moves = name in wording.REARRANGING or name == "concatenate"
     return " = ".join(dict.fromkeys(parts)) or (_MOVED_BACK if moves else f"Jacobian of {name}")
+
+
+def _is_slice(box: Box) -> bool:
+    """The share of a slice is the gradient on its own wire, padded with zeros."""
+    record = box.step.record
+    return record is not None and wording.op_name([*record.earlier, record][0]) == "index"
 
 
 def add_shares(trace: Trace, picture: Picture) -> None:
@@ -138,7 +142,7 @@ def add_shares(trace: Trace, picture: Picture) -> None:
         record = source.step.record
         if record is None or source.step.repeats or not source.below or source.backward:
             continue
-        drawn = [x for x in users if x.kind not in (Kind.OUTPUT, Kind.JOIN)]
+        drawn = [x for x in users if x.kind not in (Kind.OUTPUT, Kind.JOIN) and not _is_slice(x)]
         for user in drawn if record.uses > 1 else ():
             if any(group.repeated and group not in source.groups for group in user.groups):
                 continue  # it stands for many rounds, each with a share of its own

@@ -170,8 +170,8 @@ class _Rows(_Writer):
         return [start, *self._nested(self._nodes[::-1] + self._edges[::-1]), "}"]
 
     def _add_box(self, box: Box, users: list[Box]) -> None:
-        name = tail = _id(box)
-        maker = _id(box.maker)
+        name = _id(box)
+        maker = tail = _id(box.maker)
         groups = _place_of_wire(box, [x for x in users if box in x.inputs], box in self._tags)
         if box.is_leaf and (len(groups) <= len(box.groups) or not box.texts):
             self._nodes.append((groups := box.groups, f"{name} {looks.leaf(box, wired=True)}"))
@@ -187,6 +187,8 @@ class _Rows(_Writer):
                     (common(box.groups, groups), f"{maker} -> {name}_wire:wire:w [{look}]")
                 )
                 tail = f"{name}_wire:wire:e"
+            else:
+                groups = box.groups
         fed = [user for user in users if box in user.inputs and user.kind is not Kind.RESULT]
         self._fan_out(tail, groups, box, fed)
         for user in users:
@@ -223,7 +225,7 @@ class _Rows(_Writer):
                 text = looks.share(user.shares[source], source, user, upright=False)
                 self._nodes.append((shared, f"{branch} {text}"))
                 weight = 2 * _STRAIGHT if source is _main_input(user) else _STRAIGHT // 2
-                edge = f"{tail} -> {branch}:wire:w [arrowhead=none weight={weight}]"
+                edge = f"{tail} -> {branch}:wire:w [arrowhead=none minlen=3 weight={weight}]"
                 self._edges.append((shared, edge))
                 start = f"{branch}:wire:e"
             self._edges.append((shared, f"{start} -> {_id(user)} [{look}]"))

@@ -86,8 +86,8 @@ def draw(
     has_gradients = gradients and overlay not in ("backward", "fusion")
     if (step is not None and not has_gradients) or (overlay == "gradients" and not gradients):
         raise ValueError(
-            "step and overlay='gradients' show gradients, so they do not go with gradients=False. "
-            "Nor does step go with overlay='backward' or 'fusion'."
+            "step and overlay='gradients' need gradients, which gradients=False, "
+            "overlay='backward' and overlay='fusion' leave out."
         )
     is_page = to is not None and diagram.format_of(to) == "html"
     if view is None:
@@ -110,7 +110,13 @@ def draw(
             needed = is_page or options.values or options.heat
             forward = captured.forward(gradients and needed, required=options.heat)
         is_small = forward is not None and len(forward.ops) <= _MAX_OPS_WITH_BACKWARD
-        if overlay == "backward" or is_page and is_small and has_gradients and captured.is_differentiable:
+        if (
+            overlay == "backward"
+            or is_page
+            and is_small
+            and has_gradients
+            and captured.is_differentiable
+        ):
             backward = captured.with_backward()
         trace = backward if overlay == "backward" else forward
         assert trace is not None
@@ -123,7 +129,9 @@ def draw(
             result = diagram.Diagram("diagram", body=body, format="svg")
             result.mermaid, result.timeout = mermaid.flowchart(picture, direction or "LR"), timeout
             if is_page and forward is not None:
-                start = page.Start(overlay, step, options.values or options.heat)
+                start = page.Start(
+                    naming.title_of(target), overlay, step, options.values or options.heat
+                )
                 result.html = page.make(forward, backward, options, direction, wrap, start)
             if to is not None:
                 result.write(to)

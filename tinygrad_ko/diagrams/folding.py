@@ -29,10 +29,8 @@ def fold(frame: Frame, apart: Container[Frame] = ()) -> None:
 
 def _signature(item: Step | Frame, apart: Container[Frame]) -> Hashable:
     if isinstance(item, Frame):
-        parts = tuple([_signature(x, apart) for x in item.items])
-        return (
-            item if item in apart else (item.function, type(item.module), len(item.rounds), parts)
-        )
+        kind: object = item if item in apart else item.function or type(item.module)
+        return kind, len(item.rounds), *[_signature(x, apart) for x in item.items]
     record = item.record
     if item.blamed or record is None:
         return item if item.blamed else item.kind

@@ -68,15 +68,20 @@ def _seeds(outputs: list[Tensor], tracked: list[Node]) -> tuple[dict[Node, Value
     # The results of a softmax or a normalization have a fixed sum, whose gradient is all zeros.
     last = [node for node in tracked if node.op is not None][-_PROBED_OPS:]
     probed = {*last, *(x for node in last for x in node.inputs[:1] if x and x.requires_grad)}
-    peaks = [np.abs(raw(grad)).max(initial=0) for grad in sweep(seeds, probed).values()]
-    if not min(peaks, default=1) < _CANCELLED * max(peaks, default=1):
-        return seeds, ["Gradients are of the sum of the output."]
-    generator = np.random.default_rng(0)
-    weights = {
-        node: wrap(np.asarray(generator.standard_normal(x.shape).round(1), x.dtype))
-        for node, x in seeds.items()
-    }
-    return weights, ["Gradients are of a randomly weighted sum of the output."]
+
+    def count_cancelled(start: dict[Node, Value]) -> int:
+        peaks = [np.abs(raw(grad)).max(initial=0) for grad in sweep(start, probed).values()]
+        return sum(peak < _CANCELLED * max(peaks) for peak in peaks)
+
+    if cancelled := count_cancelled(seeds):
+        generator = np.random.default_rng(0)
+        weights: dict[Node, Value] = {
+            node: wrap(np.asarray(generator.standard_normal(x.shape), x.dtype))
+            for node, x in seeds.items()
+        }
+        if count_cancelled(weights) < cancelled:
+            return weights, ["Gradients are of a randomly weighted sum of the output."]
+    return seeds, ["Gradients are of the sum of the output."]
 
 
 def record_backward(

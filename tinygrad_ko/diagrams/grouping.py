@@ -81,7 +81,7 @@ def nest(trace: Trace, steps: list[Step], ops: range, top: Scope | None, flat: b
         return frame
 
     for step in steps:
-        scope = step.record and step.record.scope
+        scope = step.record.scope if step.record else None
         is_framed = not flat or (type(scope) is Call and scope.is_op)
         frame_for(scope if is_framed else None, step.index).items.append(step)
     return root

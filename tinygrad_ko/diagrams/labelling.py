@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from tinygrad_ko.diagrams import palette, wording
 from tinygrad_ko.diagrams.deadline import seconds_left
@@ -14,6 +15,7 @@ from tinygrad_ko.diagrams.wording import MAX_NOTE, counted, printable, span
 from tinygrad_ko.program.ir import Program
 
 _MAX_CELLS = 16
+_CROWDED = 28  # boxes and results
 
 
 def compose(
@@ -44,6 +46,8 @@ def compose(
     if trace.ops and trace.ops[0].fusion:
         _colour_kernels(trace, list(boxes.values()))
         notes.append("Ops of one kernel share a colour. (+n): earlier kernels do part of the work.")
+    if not values and len(boxes) > _CROWDED:
+        _drop_repeated_shapes(list(boxes.values()))
     names: dict[Step, list[str]] = {}
     for (name, _), step in zip(outputs, ends, strict=True):
         names.setdefault(step, []).append(name)
@@ -62,6 +66,15 @@ def compose(
     return Picture(ordered, notes, scale.ticks() if scale else [])
 
 
+def _drop_repeated_shapes(boxes: list[Box]) -> None:
+    """In a crowded picture, a wire has its shape written only where that changes."""
+    shapes = {box: box.shape for box in boxes}
+    for box in boxes:
+        before = {shapes[x] for x in box.maker.inputs if not x.is_leaf}
+        if box.shape and not box.name and before == {box.shape}:
+            box.above, box.shape = [], ""
+
+
 def _places(
     items: list[Step | Frame], groups: Groups, scale: palette.Heat | None
 ) -> Iterator[tuple[Step, Groups]]:
@@ -72,7 +85,7 @@ def _places(
         if item.scope:
             title, *details = map(printable, wording.about(item))
             group = Group(item, title, ", ".join(details))
-            parameters = getattr(item.module, "named_parameters", list)()
+            parameters: list[Any] = getattr(item.module, "named_parameters", list)()
             group.parameters = {tensor._node: name for name, tensor in parameters}
         else:
             group = Group(item, f"×{len(item.rounds):,}")
@@ -126,7 +139,7 @@ def _lines(trace: Trace, step: Step, rounds: list[Record], groups: Groups) -> li
     if step.kind is Kind.RESULT:
         return [""]
     if step.closed is not None and step.kind is Kind.MODULE:
-        return wording.about(step.closed)
+        return wording.about(step.closed, is_closed=True)
     if step.closed is not None:
         hidden = trace.ops[step.ops.start : step.ops.stop]
         ops = Counter(sorted(map(wording.op_name, hidden)))
@@ -136,7 +149,7 @@ def _lines(trace: Trace, step: Step, rounds: list[Record], groups: Groups) -> li
         formula = span(list(map(wording.formula, rounds)))
         if len(step.inputs) == 2 and len(step.sources()) == 1:  # one wire feeds both sides
             formula = {"×": "x × x", "+": "x + x", "@": "x @ x"}.get(formula, formula)
-        return [formula, *wording.op_window(rounds[0])]
+        return [formula, *wording.op_details(rounds[0])]
     node = rounds[0].node
     for group in reversed(groups):  # an outline gives the first part of the path
         if node and not node.name and node in group.parameters:

@@ -129,7 +129,7 @@ def _outline_of(box: Box) -> dict[str, str]:
 
 
 def card(box: Box, result: Box | None) -> str:
-    """In an upright picture, a box in one line, with the texts of the wire of `result` beside it."""
+    """In an upright picture, a box in one line, followed by the texts of `result`."""
     if box.kind in (Kind.JOIN, Kind.OUTPUT):
         return op(box)
     look = _outline_of(box)
@@ -140,7 +140,7 @@ def card(box: Box, result: Box | None) -> str:
         cells += [_space(6), _cell(", ".join(box.details).replace("\n", " "), ink)]
     if result is not None and result.texts:
         rows = _lines(result.above, palette.VALUE) + _lines(result.below, palette.GRADIENT)
-        cells += [_space(8), f'<TD BGCOLOR="{palette.WHITE}">{_table(rows)}</TD>']
+        cells += [_space(8), f'<TD BGCOLOR="{palette.WHITE}">{_table(rows, 1)}</TD>']
     if box.kind is Kind.RESULT:
         return _attributes(_table(["".join(cells)]), box.tooltip, **_BARE, **_of(wire=box))
     look |= {"height": "0.3", "margin": "0.1,0.04", **_of(box=box, wire=result)}
@@ -201,7 +201,7 @@ def _caption(caption: Caption) -> list[str]:
     if caption.rows:
         titles, *values = caption.rows
         colours = [INK, palette.GRADIENT, INK, palette.VALUE, INK, palette.GRADIENT]
-        table = ["".join(_cell(title, MUTED) for title in titles)]
+        table = ["".join(_cell(f"  {title}  ", MUTED) for title in titles)]
         table += ["".join(map(_cell, row, colours)) for row in values]
         rows.append(f"<TD>{_table(table, 3)}</TD>")
     return rows + [_cell(remark, INK, look=_LEFT) for remark in caption.remarks]
@@ -217,7 +217,7 @@ def _key(picture: Picture, value: str, gradient: str) -> str:
     cells = []
     if any(box.below for box in picture.boxes):
         if not picture.scale:
-            cells.append(_cell(value, palette.VALUE))
+            cells += [_cell(value, palette.VALUE), _space(4)]
         cells += [
             _cell("gradient size" if picture.scale else gradient, palette.GRADIENT),
             _space(12),

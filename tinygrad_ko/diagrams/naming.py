@@ -26,6 +26,12 @@ def is_module(candidate: Any) -> bool:
     return hasattr(type(candidate), "named_parameters")
 
 
+def title_of(target: Any) -> str:
+    """What to call the whole of a drawing."""
+    title = type(target).__name__ if is_module(target) else getattr(target, "__name__", "")
+    return title if str(title).isidentifier() else "graph"
+
+
 def name(recorder: Recorder, namespaces: Namespaces) -> list[Named]:
     """Name variables after the models' attributes and after what `namespaces` hold."""
     equations = recorder.equations

@@ -31,11 +31,13 @@ class Recorder(Tracer):
         self.names: dict[Var, str] = {}
         self.data: set[Var] = set()  # inputs that are neither parameters nor constants
         self.random_states: set[Var] = set()
+        self.from_rules: set[Var] = set()  # computed by gradient rules
         self.blamed: Node | None = None
         self.effects: list[tuple[Tensor, bool, Var]] = []  # target, whether its `.grad`, value
         self.frames: dict[FrameType, None] = {}  # the user's, for the names of their variables
         self._calls: dict[FrameType, Call] = {}
         self._caller: FrameType | None = None
+        self._rule_starts: list[int] = []
 
     def call(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Call the function that is being drawn. It stays open even if it is a library's."""
@@ -112,7 +114,12 @@ class Recorder(Tracer):
             self.grads[self.var_of(tensor)] = grad._array
             self.effects.append((tensor, True, self.var_of(grad)))
 
+    def pulling(self, node: Node) -> None:
+        self._rule_starts.append(len(self.equations))
+
     def pulled(self, node: Node, grad: Tensor, input_grads: Sequence[Tensor | None]) -> None:
+        for equation in self.equations[self._rule_starts.pop() :] if self._rule_starts else ():
+            self.from_rules.update(equation.results)
         if node in self._by_node:
             self.grads[self._by_node[node]] = grad._array
 

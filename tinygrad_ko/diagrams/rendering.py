@@ -36,7 +36,7 @@ for source in sys.stdin.buffer.read().split(bytes(1)):
 """
 _UNLOADABLE = 97  # the exit status
 _LIBRARIES = """pygraphviz is installed, but cannot be loaded: {}
-On Linux it needs the system's libglib and libX11, with libXext, libXrender and libexpat. Run either:
+On Linux it needs libglib and libX11, with libXext, libXrender and libexpat. Run one of:
     apt install libglib2.0-0 libx11-6 libxext6 libxrender1 libexpat1
     apt install graphviz
 Files that end in .dot or .mmd need neither."""

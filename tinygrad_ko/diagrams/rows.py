@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from tinygrad_ko.diagrams.deadline import seconds_left
 from tinygrad_ko.diagrams.picture import Box, common
@@ -56,13 +56,16 @@ def turn_of_u(rows: list[list[Box]]) -> Box | None:
     chain = [box for box in row_of if box.kind is not Kind.RESULT]
     place = {box: n for n, box in enumerate(chain)}
     wires = [(x.maker, box) for box in chain for x in box.inputs if not x.is_leaf]
+    users = Counter(source for source, _ in wires)
     skips = sorted(
         (place[source], place[user])
         for source, user in wires
-        if row_of[source] != row_of[user] and place[user] - place[source] > 1
+        if row_of[source] != row_of[user] and place[user] - place[source] > 1 and users[source] <= 2
     )
+    along = {user for source, user in wires if place[user] - place[source] == 1}
     nested = all(a + 1 < c and d + 1 < b for (a, b), (c, d) in itertools.pairwise(skips))
-    if len(skips) < 2 or not nested or any(box.backward for box in chain):
+    is_one_line = len(along) >= 0.85 * len(chain)
+    if len(skips) < 2 or not (nested and is_one_line) or any(box.backward for box in chain):
         return None
     start, stop = skips[-1]
     lengths = [(place[user] - place[source], place[source]) for source, user in wires]

@@ -26,7 +26,8 @@ def select(
     """The ops that lead to `outputs`, and the record of each variable.
 
     Unless `internals` is set, copies and checks are left out, a random draw is a constant, and
-    a chain of reshapes, transposes and slices inside a library function is one op.
+    so is what gradient rules compute from constants alone. A chain of reshapes,
+    transposes and slices inside a library function is one op.
     """
     records = _Records(recorder)
     ops: list[Record] = []
@@ -87,6 +88,9 @@ class _Records(dict[Var, Record]):
             own.kind, self._random[own] = Kind.CONSTANT, equation
             own.is_random = True
             return True
+        is_constant = all(_is_anonymous(x) and x.value.shape == () for x in (own, *inputs))
+        if is_constant and equation.result in self._recorder.from_rules:
+            return True
         if (same := _unchanged(equation, inputs)) is None:
             return False
         self[equation.result], same.name = same, same.name or own.name
@@ -140,9 +144,17 @@ def _with_chains_joined(ops: list[Record], ends: list[Record]) -> list[Record]:
     uses = Counter([source for op in ops for source in op.inputs] + ends if chained else ())
     for op in chained:
         (source,) = op.inputs
-        if uses[source] == 1 and source.scope is op.scope and _only_rearranges(source):
+        if uses[source] == 1 and _outermost(source) is _outermost(op) and _only_rearranges(source):
             op.earlier, op.inputs = [*source.earlier, source], source.inputs
     return ops
+
+
+def _outermost(record: Record) -> Scope | None:
+    """The call of a library function, by the user or by a module, that computed `record`."""
+    scope = record.scope
+    while scope is not None and type(scope.parent) is Call:
+        scope = scope.parent
+    return scope
 
 
 def _only_rearranges(record: Record) -> bool:
@@ -152,20 +164,29 @@ def _only_rearranges(record: Record) -> bool:
 
 
 def _drop_needless_calls(ops: list[Record]) -> None:
-    """A call of one op is that op, and one that calls back into the user's code cannot be a box."""
+    """Keep only the calls of library functions that are worth a box."""
     members: dict[Scope, list[Record]] = {}
+    computing: Counter[Scope | None] = Counter()  # the ops of each call, and of each module itself
     for op in ops:
-        scope = op.scope
+        scope, computes = op.scope, not _only_rearranges(op)
         while type(scope) is Call:
             members.setdefault(scope, []).append(op)
+            computing[scope] += computes
             scope = scope.parent
+        computing[scope] += computes
+    callers = {x.parent for x in computing if x is not None and type(x) is not Call}
+
+    def is_worth_a_box(call: Call) -> bool:
+        first, last, count = members[call][0], members[call][-1], len(members[call])
+        if call.is_op or first.equation is last.equation:
+            return call.is_op and count > 1
+        in_layer = call.parent is not None and type(call.parent) is not Call
+        if in_layer and call.parent not in callers and computing[call] == computing[call.parent]:
+            return False  # it is all that a layer does, so the layer's own box will do
+        return last.index - first.index + 1 == count  # else it called the user's code in between
 
     def nearest_kept(scope: Scope | None) -> Scope | None:
-        while type(scope) is Call:
-            first, last, count = members[scope][0], members[scope][-1], len(members[scope])
-            several = count > 1 and (scope.is_op or first.equation is not last.equation)
-            if several and last.index - first.index + 1 == count:
-                break
+        while type(scope) is Call and not is_worth_a_box(scope):
             scope = scope.parent
         return scope
 

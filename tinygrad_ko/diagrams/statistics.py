@@ -62,4 +62,5 @@ class Statistics:
             flat = flat[np.random.default_rng(0).integers(flat.size, size=_BLOCK)]
         halves = flat[np.isfinite(flat)].astype(np.float64) / 2  # whose differences stay finite
         places = (halves - self.low / 2) / (self.high / 2 - self.low / 2 or 1) * _BINS
-        return np.bincount(np.minimum(places.astype(int), _BINS - 1), minlength=_BINS).tolist()
+        counts = np.bincount(np.minimum(places.astype(int), _BINS - 1), minlength=_BINS)
+        return list(map(int, counts))

@@ -11,6 +11,7 @@ from tinygrad_ko.diagrams.wording import in_one_line, printable
 _COLUMNS = ["to", "incoming gradient", "", "local derivative", "", "outgoing gradient"]
 _MAX_ROWS = 4
 _MAX_TERMS = 6
+_MAX_FORMULA = 40  # characters
 
 
 class Stepper:
@@ -61,14 +62,18 @@ class Stepper:
                 box.shares = {x: list(map(Blank, lines)) for x, lines in box.shares.items()}
         self._picture.caption = self.backward_caption(step)
 
-    def _name(self, record: Record) -> str:
-        """What the picture calls a value: by its own name, or after the box that computes it."""
+    def _name(self, record: Record, depth: int = 2) -> str:
+        """What the picture calls a value: by its name, its formula, or the box that computes it."""
         box = self._boxes.get(record)
         if box is None:
             return printable(record.name or ("constant" if record.equation is None else "value"))
         if box.is_leaf or box.name:
             return printable(record.name or box.name) if box.step.repeats else box.name
-        return f"out({box.maker.title})"
+        if box.kind is Kind.OP and depth:
+            formula = wording.expression(record, lambda x: self._name(x, depth - 1))
+            if len(formula) <= _MAX_FORMULA:
+                return formula
+        return f"{box.maker.title}(…)" if box.maker.title[:1].isalnum() else "…"
 
     def _results(self, box: Box) -> list[Record]:
         wires = [box, *(x for x in self._users[box] if x.kind is Kind.RESULT)]

@@ -191,7 +191,7 @@ def leaves_of(steps: Iterable[Step]) -> list[Step]:
 
 @dataclass(slots=True)
 class Trace:
-    """A captured computation. Each call of a module, and each round of a loop, is a run of `ops`."""
+    """A captured computation. A call of a module, or a round of a loop, is a run of `ops`."""
 
     ops: list[Record]
     outputs: list[tuple[str, Record]]
@@ -208,7 +208,9 @@ class Trace:
             return steps.setdefault(record, Step(kind, record, backward=record.backward))
 
         for op in self.ops[ops.start : ops.stop]:
-            inputs = [steps.get(x) or leaf(x) for x in op.inputs]
+            # Random bits that an op such as attention turns into its own mask tell nothing.
+            shown = [x for x in op.inputs if not (x.is_random and x.value.dtype.kind == "u")]
+            inputs = [steps.get(x) or leaf(x) for x in shown]
             steps[op] = Step(Kind.OP, op, op.index, inputs, op.backward, op.blamed)
         for _, record in self.outputs_of(ops):
             if record not in steps:

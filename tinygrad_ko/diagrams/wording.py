@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tinygrad_ko.diagrams.statistics import Statistics
-from tinygrad_ko.diagrams.steps import Frame, Record
+from tinygrad_ko.diagrams.steps import Frame, Record, steps_in
 from tinygrad_ko.program.ir import Var
 
 MAX_NAME, MAX_NOTE = 80, 300
@@ -26,6 +26,7 @@ _SYMBOLS = {
     "less": "<", "less_equal": "≤", "greater": ">", "greater_equal": "≥", "equal": "=",
     "not_equal": "≠",
 }  # fmt: skip
+_MAX_WINDOWS = 5
 _ORDERED = "−/^<≤>≥=≠"
 _SHORT = {
     "bitwise_and": "and",
@@ -86,47 +87,68 @@ def formula(record: Record) -> str:
         return "rearrange"
     name, params = op_name(record), record.equation.params
     symbol = _SYMBOLS.get(name)
-    terms = ["x" if type(x) is Var else number(plain(x)) for x in record.equation.operands]
+    operands = ["x" if type(x) is Var else number(_plain(x)) for x in record.equation.operands]
     if name == "index" and "key" in params:
         return f"[{', '.join(map(_subscript, params['key']))}]"
-    if symbol is None or len(terms) != 2:
+    if symbol is None or len(operands) != 2:
         name = _SHORT.get(name, name)
-        return name if set(terms) == {"x"} else f"{name}({', '.join(terms)})"
-    left, right = terms
+        return name if set(operands) == {"x"} else f"{name}({', '.join(operands)})"
+    left, right = operands
     if symbol not in _ORDERED:
-        return " ".join([symbol, *(term for term in terms if term != "x")])
+        return " ".join([symbol, *(term for term in operands if term != "x")])
     if (symbol, right) == ("^", "2"):
         return "x²"
     return f"a {symbol} b" if left == right else f"{left} {symbol} {right}"
 
 
-def plain(element: Any) -> complex:
-    """One element of any dtype as a Python number."""
+def terms(record: Record, name_of: Callable[[Record], str]) -> list[str]:
+    """The operands of the op that computed `record`."""
+    assert record.equation is not None
+    inputs, operands = iter(record.inputs), record.equation.operands
+    return [name_of(next(inputs)) if type(x) is Var else number(_plain(x)) for x in operands]
+
+
+def expression(record: Record, name_of: Callable[[Record], str]) -> str:
+    """An op with its operands, such as `x × w` or `tanh(z)`."""
+    name, operands = op_name(record), terms(record, name_of)
+    if name in _SYMBOLS and len(operands) == 2:
+        return f" {_SYMBOLS[name]} ".join(map(bracketed, operands))
+    if name == "index" and not record.earlier:
+        return bracketed(operands[0]) + formula(record)
+    if name == "negative":
+        return f"−{bracketed(operands[0])}"
+    return f"{_SHORT.get(name, name)}({', '.join(operands)})"
+
+
+def bracketed(term: str) -> str:
+    """`term`, ready to stand in a formula."""
+    return f"({term})" if " " in term.partition("(")[0] or term[:1] in "(−" else term
+
+
+def _plain(element: Any) -> complex:
     return complex(element) if np.iscomplexobj(element) else float(element)
 
 
-def window(size: Any, stride: Any) -> list[str]:
-    """The line about a convolution or a pooling, such as `3×3, stride 2`."""
-    if not isinstance(size, int | tuple):
-        return []
-    text = "×".join(map(str, size)) if isinstance(size, tuple) and size[1:] else ""
-    text = text or f"size {np.ravel(size)[0]}"
-    strides = [] if stride is None else np.ravel(stride).tolist()
-    strides = strides[:1] if len(set(strides)) == 1 else strides
-    return [text if strides in ([], [1]) else f"{text}, stride {'×'.join(map(str, strides))}"]
-
-
-def op_window(record: Record) -> list[str]:
-    """`window`, for an op that slides one."""
+def window(record: Record) -> str:
+    """For a convolution or a pooling, a line such as `3×3, stride 2`."""
     assert record.equation is not None
     params, variables = record.equation.params, record.equation.variables
-    if "stride" not in params:
-        return []
-    return window(params.get("size") or variables[:2][-1].shape[2:] or None, params["stride"])
+    size = params.get("size") or variables[:2][-1].shape[2:]
+    if not (isinstance(stride := params.get("stride"), tuple) and isinstance(size, tuple) and size):
+        return ""
+    text = "×".join(map(str, size)) if size[1:] else f"size {size[0]}"
+    strides = "×".join(map(str, stride if len(set(stride)) > 1 else stride[:1]))
+    return text if strides == "1" else f"{text}, stride {strides}"
 
 
-def about(frame: Frame) -> list[str]:
-    """A module's attribute name, its class, its window and its number of parameters."""
+def op_details(record: Record) -> list[str]:
+    """The lines under an op's name."""
+    detail = "softmax(q kᵀ / √d) v" if op_name(record) == "attention" else window(record)
+    return [detail] if detail else []
+
+
+def about(frame: Frame, is_closed: bool = False) -> list[str]:
+    """A module's attribute name, its class, the window that it hides, and its number of parameters."""
     if frame.function:
         return [frame.function]
     module, name = frame.module, span(frame.names)
@@ -137,7 +159,14 @@ def about(frame: Frame) -> list[str]:
         kind = f"{len(children)} × {type(children[0]).__name__}"
     if frame.names[0].isdigit():  # a place in a Sequential says less than the class
         name, kind = f"{name}: {kind}", ""
-    size = window(getattr(module, "kernel_size", None), getattr(module, "stride", None))
+    windows = [window(x.record) for x in steps_in(frame.items) if x.record and is_closed]
+    windows = [text for text in windows if text]
+    # A block goes by its largest window, which a stride makes larger. A whole network has none.
+    size = (
+        [max(windows)]
+        if 0 < len(windows) <= _MAX_WINDOWS and (frame.depth > 1 or not children)
+        else []
+    )
     return [text for text in (name, kind, *size, counted(count, "param") if count else "") if text]
 
 
@@ -165,7 +194,7 @@ def rows(values: Statistics, digits: int = 3) -> list[list[str]]:
     """The numbers of an array, with all axes but the last merged."""
     assert values.array is not None
     matrix = values.array.reshape(-1, *values.shape[-1:] or [1])
-    return [[number(plain(x), digits) for x in row] for row in matrix]
+    return [[number(_plain(x), digits) for x in row] for row in matrix]
 
 
 def contents(first: Statistics | None, last: Statistics | None) -> list[str]:
@@ -203,7 +232,7 @@ def account(values: Statistics) -> str:
     if values.array is None:
         return text
     if values.size == 1:
-        return f"{text} {plain(values.array.item())!r}"
+        return f"{text} {_plain(values.array.item())!r}"
     ratio = values.mean / values.rms if values.rms else 0
     spread = values.rms * math.sqrt(max(1 - ratio**2, 0)) if values.low < values.high else 0
     facts = {"mean": values.mean, "std": spread, "min": values.low, "max": values.high}

@@ -35,6 +35,7 @@ Parts = list[tuple[str, range]]
 class Start(NamedTuple):
     """The state in which the page opens."""
 
+    title: str
     overlay: str | None
     step: int | None
     values: bool
@@ -49,7 +50,7 @@ def make(
     start: Start,
 ) -> str:
     """The page of a computation and, if there is one, of the graph with its backward ops."""
-    page = _Page(direction, wrap)
+    page = _Page(start.title, direction, wrap)
     options = replace(options, values=True, heat=False, flat=start.overlay == "fusion")
     roots = {"forward": page.add_graph(forward, options)}
     if backward is not None:
@@ -84,8 +85,8 @@ def _trimmed(svg: str) -> str:
 class _Page:
     """A view is a run of ops, so each is made once, however it is reached."""
 
-    def __init__(self, direction: dot.Direction | None, wrap: bool) -> None:
-        self._direction, self._wrap = direction, wrap
+    def __init__(self, title: str, direction: dot.Direction | None, wrap: bool) -> None:
+        self._title, self._direction, self._wrap = title, direction, wrap
         self.views: list[Data] = []
         self.arrays: list[Data] = []
         self.sources: dict[str, int] = {}  # the number of each distinct layout
@@ -98,7 +99,7 @@ class _Page:
         self._waiting: deque[tuple[Data, str, range, int]] = deque()
         inner = Options(True, True, flat=options.flat, max_nodes=max(options.max_nodes, 60))
         whole = range(len(trace.ops))
-        numbers = {whole: self._add_view(picture_of(trace, options), whole, "", None)}
+        numbers = {whole: self._add_view(picture_of(trace, options), whole, self._title, None)}
         room = _MAX_BOXES
         while self._waiting:
             opener, label, ops, parent = self._waiting.popleft()
@@ -122,8 +123,7 @@ class _Page:
         )
         scope = common_scope(trace.ops[ops.start : ops.stop]) if ops else None
         whole = Frame([], ops, scope)
-        kind = whole.function or (type(whole.module).__name__ if scope else "graph")
-        title = printable(label or kind)
+        title = printable(label)
         view: Data = {"title": title, "parent": parent, "path": printable(trace.path_of(scope))}
         self.views.append(view)
         view["notes"] = printable(" ".join(notes), 2 * MAX_NOTE)
