@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 from types import FrameType
 from typing import Any
 
@@ -15,6 +16,8 @@ from tinygrad_ko.diagrams.recorder import Recorder
 from tinygrad_ko.diagrams.selecting import select
 from tinygrad_ko.diagrams.steps import LEAF, Trace
 from tinygrad_ko.program.ir import Equation, Var
+
+_SMALL_OPS, _SMALL_ELEMENTS = 40, 10**6
 
 
 class Capture:
@@ -101,9 +104,13 @@ class Capture:
         return effects
 
     @property
-    def is_differentiable(self) -> bool:
-        """Whether a backward pass could run now."""
-        return bool(self._tracked) and not any(x.released for x in self._recorder.nodes.values())
+    def is_small(self) -> bool:
+        """Whether the ops of a backward pass can be had, and would be few enough to read."""
+        recorder = self._recorder
+        elements = sum(math.prod(var.shape) for var in recorder.values)
+        is_small = len(recorder.equations) <= _SMALL_OPS and elements <= _SMALL_ELEMENTS
+        released = any(node.released for node in recorder.nodes.values())
+        return is_small and bool(self._tracked) and not released
 
     def forward(self, with_gradients: bool, required: bool = False) -> Trace:
         """The ops that lead to the outputs."""

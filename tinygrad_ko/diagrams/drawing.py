@@ -20,7 +20,6 @@ _CHOICES = {
     "direction": ("LR", "TB"),
 }
 _MIN_NODES = 8
-_MAX_OPS_WITH_BACKWARD = 200  # a page of a larger graph has the backward ops only on request
 
 
 def draw(
@@ -103,20 +102,16 @@ def draw(
         fold=fold,
         max_nodes=max_nodes,
     )
-    with collection_paused(), using(observers=(), records=True, differentiating=False):
+    with (
+        collection_paused(),
+        using(observers=(), records=True, differentiating=False, compiles=False),
+    ):
         captured = capture.Capture(target, args, sys._getframe(1), overlay == "fusion", internals)
         forward = backward = None
         if overlay != "backward" or is_page:
             needed = is_page or options.values or options.heat
             forward = captured.forward(gradients and needed, required=options.heat)
-        is_small = forward is not None and len(forward.ops) <= _MAX_OPS_WITH_BACKWARD
-        if (
-            overlay == "backward"
-            or is_page
-            and is_small
-            and has_gradients
-            and captured.is_differentiable
-        ):
+        if overlay == "backward" or (is_page and has_gradients and captured.is_small):
             backward = captured.with_backward()
         trace = backward if overlay == "backward" else forward
         assert trace is not None

@@ -48,6 +48,7 @@ def compose(
         notes.append("Ops of one kernel share a colour. (+n): earlier kernels do part of the work.")
     if not values and len(boxes) > _CROWDED:
         _drop_repeated_shapes(list(boxes.values()))
+        _join_parameters(boxes, ends)
     names: dict[Step, list[str]] = {}
     for (name, _), step in zip(outputs, ends, strict=True):
         names.setdefault(step, []).append(name)
@@ -69,10 +70,24 @@ def compose(
 def _drop_repeated_shapes(boxes: list[Box]) -> None:
     """In a crowded picture, a wire has its shape written only where that changes."""
     shapes = {box: box.shape for box in boxes}
+    uses = Counter(source for box in boxes for source in box.inputs)
     for box in boxes:
         before = {shapes[x] for x in box.maker.inputs if not x.is_leaf}
-        if box.shape and not box.name and before == {box.shape}:
+        if box.shape and not box.name and uses[box] < 2 and before == {box.shape}:
             box.above, box.shape = [], ""
+
+
+def _join_parameters(boxes: dict[Step, Box], ends: list[Step]) -> None:
+    """In a crowded picture, the weight and the bias of one op share a box."""
+    uses = Counter(source for box in boxes.values() for source in box.inputs)
+    uses.update(boxes[step] for step in ends)
+    for box in list(boxes.values()):
+        own = [x for x in box.inputs if x.kind is Kind.PARAMETER and uses[x] == 1 and not x.texts]
+        if len(own) > 1:
+            own[0].title, own[0].details = "", [" ".join(x.lines) for x in own]
+            box.inputs = [x for x in box.inputs if x not in own[1:]]
+            for other in own[1:]:
+                del boxes[other.step]
 
 
 def _places(

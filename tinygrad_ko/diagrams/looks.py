@@ -87,7 +87,8 @@ def _of(**roles: Box | None) -> dict[str, str]:
 def leaf(box: Box, wired: bool) -> str:
     """An input, parameter or constant, and its wire. As one node they keep out of others' way."""
     ink = ink_on(box.fill)
-    lines = _lines([box.title], ink, TITLE, bold=True) + _lines(box.details, ink)
+    lines = _lines([box.title] if box.title else [], ink, TITLE, bold=True)
+    lines += _lines(box.details, ink)
     card = _table(
         [f'<TD WIDTH="34">{_table(lines)}</TD>'],
         5,

@@ -60,7 +60,7 @@ class Box:
 
     @property
     def lines(self) -> list[str]:
-        return [*self.title.split("\n"), *self.details]
+        return [*self.title.split("\n"), *self.details] if self.title else self.details or [""]
 
     @property
     def texts(self) -> list[str]:

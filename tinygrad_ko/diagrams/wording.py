@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -41,6 +42,8 @@ _SHORT = {
 def printable(text: str, limit: int = MAX_NAME) -> str:
     """`text`, cut to `limit`, with what no format can hold spelled as Python would."""
     text = text if len(text) <= limit else text[: limit - 1] + "…"
+    if text.isprintable():
+        return text
     hidden = ("Cc", "Cs", "Cn", "Zl", "Zp")
     return "".join(
         ascii(c)[1:-1] if c != "\n" and unicodedata.category(c) in hidden else c for c in text
@@ -148,7 +151,7 @@ def op_details(record: Record) -> list[str]:
 
 
 def about(frame: Frame, is_closed: bool = False) -> list[str]:
-    """A module's attribute name, its class, the window that it hides, and its number of parameters."""
+    """A module's attribute name, its class, any window that it hides, and its size."""
     if frame.function:
         return [frame.function]
     module, name = frame.module, span(frame.names)
@@ -246,6 +249,7 @@ def is_wide(character: str) -> bool:
     return unicodedata.east_asian_width(character) in ("W", "F")
 
 
+@functools.lru_cache(maxsize=4096)
 def width_of(text: str) -> float:
     """In ems, in DejaVu Sans, the widest of the usual fonts. It must not depend on the machine."""
     return sum(

@@ -15,6 +15,7 @@ from string import Template
 from typing import Any, NamedTuple
 
 from tinygrad_ko.diagrams import dot, palette, rendering, wording
+from tinygrad_ko.diagrams.deadline import seconds_left
 from tinygrad_ko.diagrams.labelling import plain_fill
 from tinygrad_ko.diagrams.page.panels import Panels
 from tinygrad_ko.diagrams.picture import Box, Picture
@@ -100,10 +101,10 @@ class _Page:
         inner = Options(True, True, flat=options.flat, max_nodes=max(options.max_nodes, 60))
         whole = range(len(trace.ops))
         numbers = {whole: self._add_view(picture_of(trace, options), whole, self._title, None)}
-        room = _MAX_BOXES
+        room, half_time = _MAX_BOXES, seconds_left() / 2  # Graphviz gets the other half
         while self._waiting:
             opener, label, ops, parent = self._waiting.popleft()
-            if ops not in numbers and room > 0:
+            if ops not in numbers and room > 0 and seconds_left() > half_time:
                 picture = picture_of(trace, inner, ops)
                 numbers[ops] = self._add_view(picture, ops, label, parent)
                 room -= len(picture.boxes) + len(ops) // 100
