@@ -74,7 +74,7 @@ def train(
     *,
     table: TrainOptions,
 ) -> None:
-    """Train a network. Writes model.safetensors, metrics.json, curves.png and graph.svg."""
+    """Train a network. Writes model.safetensors, metrics.json, curves.png and two diagrams."""
     settings = Settings(
         hidden=None if hidden is None else parse_sizes(hidden),
         activation=activation and activation.lower(),

@@ -66,24 +66,25 @@ def write_run(
     metadata: Mapping[str, Any],
     arrays: Mapping[str, tk.Array] | None = None,
 ) -> None:
-    """Write the model, its metrics, its curves and its diagram: all of them, or none."""
+    """Write the model, its metrics, its curves and its diagrams: all of them, or none."""
     if nn.world().rank:
         return
     with ThreadPoolExecutor(1) as other_core:
-        diagram = other_core.submit(_diagram, model, example)
+        drawing = other_core.submit(_diagrams, model, example)
         curves = history.png()
-    name, picture, advice = diagram.result()
+    diagrams, advice = drawing.result()
     report = tk.trees.map_leaves(_finite_or_none, dict(metrics))
     files: dict[str, bytes | Iterator[bytes | memoryview]] = {
         MODEL_FILE: encode(model, arrays=arrays, metadata=metadata),
         "metrics.json": (json.dumps(report, indent=2, ensure_ascii=False) + "\n").encode(),
         "curves.png": curves,
-        name: picture,
+        **diagrams,
     }
     write_atomically({out / name: content for name, content in files.items()})
     say(f"Wrote {', '.join(files)} to {out}")
     if advice:
-        (out / "graph.svg").unlink(missing_ok=True)  # it would show an earlier run's model
+        for name in ("graph.svg", "graph.html"):
+            (out / name).unlink(missing_ok=True)  # it would show an earlier run's model
         print(advice, file=sys.stderr)
 
 
@@ -91,12 +92,12 @@ def _finite_or_none(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _diagram(model: nn.Module, example: tk.Array) -> tuple[str, bytes, str | None]:
+def _diagrams(model: nn.Module, example: tk.Array) -> tuple[dict[str, bytes], str | None]:
+    """The files by name, and what to install if they cannot be rendered."""
     with tempfile.TemporaryDirectory() as folder:
-        path, advice = Path(folder, "graph.svg"), None
         try:
-            tk.draw(model, example, to=path)
+            diagram = tk.draw(model, example, to=Path(folder, "graph.html"))
+            return {"graph.svg": diagram.pipe("svg"), "graph.html": diagram.html.encode()}, None
         except tk.RenderError as error:
-            path, advice = path.with_suffix(".dot"), f"graph.dot stands in for graph.svg. {error}"
-            tk.draw(model, example, to=path)
-        return path.name, path.read_bytes(), advice
+            advice = f"graph.dot stands in for graph.svg and graph.html. {error}"
+            return {"graph.dot": tk.draw(model, example).source.encode()}, advice

@@ -4,11 +4,15 @@ import html
 import importlib.util
 import json
 import re
+import runpy
 import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+GALLERY_FILE = str(Path(__file__).parents[2] / "docs" / "examples" / "gallery.py")
+GALLERY = runpy.run_path(GALLERY_FILE)
 SVG = "{http://www.w3.org/2000/svg}"
 
 needs_graphviz = pytest.mark.skipif(

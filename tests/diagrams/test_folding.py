@@ -149,4 +149,11 @@ def test_many_inputs_of_one_op_stack():
 
 @pytest.mark.slow
 def test_a_million_ops():
-    assert "×500,000" in lines(tk.draw(recurrence(500_000), view="model"))
+    assert "×500,000" in lines(tk.draw(recurrence(500_000), view="model", timeout=600))
+
+
+def test_a_summary_keeps_the_op_that_is_unlike_the_rest():
+    y = tk.Tensor(0.5, requires_grad=True)
+    for number, choice in enumerate(np.random.default_rng(0).integers(3, size=400)):
+        y = tk.erf(y) if number == 170 else (tk.sin, tk.cos, tk.tanh)[choice](y)
+    assert "erf" in lines(tk.draw(y, fold=False))

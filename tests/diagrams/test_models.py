@@ -3,7 +3,7 @@ import pytest
 
 import nn
 import tinygrad_ko as tk
-from tests.diagrams.reading import lines, wires
+from tests.diagrams.reading import GALLERY, lines, needs_graphviz, svg, texts, wires
 
 X = np.ones((4, 8), np.float32)
 
@@ -82,3 +82,52 @@ def test_a_module_with_two_results_has_two_wires():
 def test_arguments_that_do_not_fit_get_the_right_call(args):
     with pytest.raises(TypeError, match=r"draw\(model, x, to="):
         tk.draw(nn.Linear(2, 2), *args)
+
+
+def test_open_opens_just_the_named_modules_and_takes_them_out_of_a_repeat():
+    shown = lines(tk.draw(Net(12), X, open=["blocks.5.up"]))
+    assert {"blocks.5", "down", "linear", "blocks.6 … blocks.11"} <= set(shown)
+    assert shown.count("up") == shown.count("linear") == 1
+    with pytest.raises(ValueError, match="nearest names are blocks.0"):
+        tk.draw(Net(1), X, open="block.0")
+
+
+def test_an_open_transformer_layer_shows_attention_and_no_random_bits():
+    layer, x = nn.TransformerEncoderLayer(16, 2, 32), np.ones((5, 2, 16), np.float32)
+    shown = " ".join(lines(tk.draw(layer, x, depth=3)))
+    assert "softmax" in shown and "not shown" not in shown and "random_" not in shown
+    assert "random_key" in lines(tk.draw(nn.Dropout(), x, depth=3, internals=True))
+
+
+def test_plain_layers_are_closed_before_anything_is_summarised():
+    layer, x = nn.TransformerEncoderLayer(16, 2, 32), np.ones((5, 2, 16), np.float32)
+    shown = lines(tk.draw(layer, x, depth=3, max_nodes=28))
+    assert "attention" in shown and "layer_norm" not in shown and "not shown" not in " ".join(shown)
+
+
+def test_a_resnet_shows_a_skip_and_its_kernel_sizes_and_strides():
+    drawn = tk.draw(GALLERY["ResNet"]().eval(), np.ones((1, 3, 32, 32), np.float32))
+    assert {"7×7, stride 2", "3×3, stride 2", "3×3"} <= set(lines(drawn))
+    assert [target for _, _, target in wires(drawn)].count("+") == 2
+
+
+@needs_graphviz
+def test_all_the_skips_of_a_u_net_are_wires_across_a_u():
+    drawn = tk.draw(GALLERY["UNet"](2).eval(), np.ones((1, 3, 16, 16), np.float32))
+    places = {}
+    for text, element in texts(svg(drawn)):
+        places.setdefault(text, []).append((float(element.get("x")), float(element.get("y"))))
+    assert 'shape="cds"' not in drawn.source  # no wire ends in a tag
+    for level, (right, height) in enumerate(sorted(places["concat"], key=lambda place: place[1])):
+        ((left, own_height),) = places[f"down.{level}"]
+        assert left < right and own_height == pytest.approx(height, abs=2)
+
+
+@needs_graphviz
+@pytest.mark.parametrize(("options", "along"), [({"wrap": False}, "x"), ({"direction": "TB"}, "y")])
+def test_one_line_in_either_direction(options, along):
+    model = nn.Sequential(*(nn.Linear(n, n + 1) for n in range(8, 24)))
+    shown = texts(svg(tk.draw(model, X, **options)))
+    places = [float(element.get(along)) for text, element in shown if text.endswith(": Linear")]
+    order = [int(text.partition(":")[0]) for text, _ in shown if text.endswith(": Linear")]
+    assert [n for _, n in sorted(zip(places, order, strict=True))] == list(range(16))

@@ -1,9 +1,9 @@
 import importlib.util
 import os
 import re
-import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import graphviz
@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 import tinygrad_ko as tk
 from tests.diagrams.reading import (
+    GALLERY,
+    GALLERY_FILE,
     SVG,
     needs_graphviz,
     node_places,
@@ -23,8 +25,8 @@ from tests.diagrams.reading import (
 )
 from tinygrad_ko.diagrams import rendering
 
-GALLERY = Path(__file__).parents[2] / "docs" / "examples" / "gallery.py"
 STARTS = {"svg": b"<?xml", "PNG": b"\x89PNG", "pdf": b"%PDF", "dot": b"digraph", "mmd": b"flow"}
+STARTS["html"] = b"<!doctype html>"
 TITLE = "{http://www.w3.org/1999/xlink}title"
 
 pytestmark = pytest.mark.filterwarnings("ignore:No font on this machine")
@@ -66,6 +68,23 @@ def test_without_graphviz_the_error_gives_both_commands(tmp_path, monkeypatch):
 def test_layout_has_a_time_limit(tmp_path):
     with pytest.raises(tk.RenderError, match="max_nodes"):
         tk.draw(tk.exp, 1.0, to=tmp_path / "g.svg", timeout=1e-4)
+
+
+def test_the_time_limit_also_stops_the_work_before_graphviz():
+    y = tk.Tensor(0.5, requires_grad=True)
+    for _ in range(3000):
+        y = tk.sin(y)
+    with pytest.raises(tk.RenderError, match="0.05 s"):
+        tk.draw(y, fold=False, max_nodes=10_000, timeout=0.05)
+
+
+def test_missing_system_libraries_are_named(tmp_path, monkeypatch):
+    (tmp_path / "pygraphviz.py").write_text("raise ImportError('libXext.so.6: cannot open')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(tk.RenderError, match="(?s)libXext.so.6.*libglib and libX11.*apt install"):
+        tk.draw(tk.exp, 1.0, to=tmp_path / "g.svg")
 
 
 @needs_graphviz
@@ -119,11 +138,15 @@ def test_korean_names_get_a_full_em_for_each_letter():
 
 
 @needs_graphviz
-def test_a_missing_font_is_named(monkeypatch):
+def test_a_missing_font_is_named_unless_only_a_comment_needs_it(monkeypatch):
     monkeypatch.setattr("matplotlib.font_manager.findSystemFonts", list)
     rendering._without_font.cache_clear()
     with pytest.warns(UserWarning, match="fonts-nanum"):
         named("가중치").pipe("svg")
+    y = tk.Tensor(1.0, requires_grad=True) * 2  # 두 배
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert "두 배" in tk.draw(y).pipe("svg", encoding="utf-8")
     rendering._without_font.cache_clear()
 
 
@@ -146,7 +169,7 @@ def test_rows_read_from_top_to_bottom():
 
 
 @needs_graphviz
-@pytest.mark.parametrize("picture", runpy.run_path(GALLERY)["PICTURES"])
+@pytest.mark.parametrize("picture", GALLERY["PICTURES"])
 def test_the_gallery_keeps_ten_points_on_a_slide(picture):
     assert points_on_a_slide(svg(picture())) >= 10
 
@@ -155,7 +178,7 @@ def test_the_gallery_keeps_ten_points_on_a_slide(picture):
 def test_dot_is_the_same_in_every_process():
     script = (
         f"import runpy, tinygrad_ko as tk; tk.manual_seed(0)\n"
-        f"for picture in runpy.run_path({str(GALLERY)!r})['PICTURES']:\n"
+        f"for picture in runpy.run_path({GALLERY_FILE!r})['PICTURES']:\n"
         "    print(ascii(picture().source))"
     )
     first, second = (
@@ -164,4 +187,4 @@ def test_dot_is_the_same_in_every_process():
         )
         for seed in "12"
     )
-    assert first == second and first.count(b"digraph") == 8
+    assert first == second and first.count(b"digraph") == len(GALLERY["PICTURES"])

@@ -144,7 +144,7 @@ def add_shares(trace: Trace, picture: Picture) -> None:
             continue
         drawn = [x for x in users if x.kind not in (Kind.OUTPUT, Kind.JOIN) and not _is_slice(x)]
         for user in drawn if record.uses > 1 else ():
-            if any(group.repeated and group not in source.groups for group in user.groups):
+            if any(group.repeated for group in user.groups):
                 continue  # it stands for many rounds, each with a share of its own
             uses = uses_of_inputs(trace, user).get(record, [])
             if 0 < len(uses) < record.uses and (part := share(uses)):

@@ -77,6 +77,7 @@ class _Upright(_Writer):
 
     def __init__(self, picture: Picture, turn: Box | None) -> None:
         super().__init__(picture)
+        self._is_u = turn is not None
         self._turn = len(picture.boxes) if turn is None else turn.number
 
     def lines(self) -> list[str]:
@@ -107,7 +108,7 @@ class _Upright(_Writer):
             self._edges.append((groups, f"{_id(tail)} -> {head} [minlen=0 weight=2]"))
             return
         hops = [_id(tail), head]
-        if source in user.shares:
+        if source in user.shares and not self._is_u:
             hops.insert(1, name := f"{_id(source)}_for_{head}")
             look_of_share = looks.share(user.shares[source], source, user, upright=True)
             self._nodes.append((groups, f"{name} {look_of_share}"))

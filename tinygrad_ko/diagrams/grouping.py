@@ -122,6 +122,9 @@ def opened_to_fit(root: Frame, closing: Closing, max_nodes: int) -> Closing:
     deepest = max((frame.depth for frame in frames_in(root.items)), default=1)
     levels = (Closing(depth, True, True, closing.opened) for depth in range(deepest or 1, 0, -1))
     choices = [closing, *levels]
+    repeats = (frame for frame in frames_in(root.items) if frame.rounds)
+    cells = frozenset(x for repeat in repeats for x in frames_in(repeat.items) if x.scope)
+    choices.append(choices[-1]._replace(closed=cells))  # such as an RNN's cell, in a plain loop
     closing = next((x for x in choices if x.count(root.items) <= room), choices[-1])
     # What room is left goes to one block of each class that has a skip connection.
     shown: set[type] = set()

@@ -27,9 +27,10 @@ def compose(
     leaves = list(dict.fromkeys(leaves_of(steps) + [s for s in ends if s.index == LEAF]))
     sampled = (x.grads for step in steps + leaves for x in step.sample(_MAX_CELLS))
     scale = palette.Heat(grads.magnitude for grads in sampled if grads) if heat else None
-    notes, items = [], root.items
+    notes, items, around = [], root.items, tuple[Group, ...]()
     if len(items) == 1 and isinstance(whole := items[0], Frame) and whole.scope:
         notes, items = [", ".join(wording.about(whole))], whole.items
+        around = (_module_group(whole),)
     places = dict(_places(items, (), scale))
     for step in steps:
         for leaf in leaves_of([step]):
@@ -37,8 +38,9 @@ def compose(
             inside = leaf.kind is not Kind.INPUT or leaf.repeats or is_state
             place = places[step] if inside else ()
             places[leaf] = common(places.get(leaf, place), place)
-    boxes = {s: _box(trace, s, places.get(s, ()), values, scale) for s in leaves + steps}
+    boxes = {s: _box(trace, s, around + places.get(s, ()), values, scale) for s in leaves + steps}
     for step, box in boxes.items():
+        box.groups = box.groups[len(around) :]  # the whole needs no outline
         box.inputs = [boxes[source] for source in step.sources() if source is not step]
         box.loops = list(dict.fromkeys(boxes[source.shown] for source in step.loops))
         if step.kind is Kind.RESULT and step.record and step.record.grads and scale:
@@ -98,16 +100,19 @@ def _places(
             yield item, groups
             continue
         if item.scope:
-            title, *details = map(printable, wording.about(item))
-            group = Group(item, title, ", ".join(details))
-            parameters: list[Any] = getattr(item.module, "named_parameters", list)()
-            group.parameters = {tensor._node: name for name, tensor in parameters}
+            group = _module_group(item)
         else:
             group = Group(item, f"×{len(item.rounds):,}")
             rounds = steps_in(item.items)[-1].sample(_MAX_CELLS)
             if scale and all(x.grads for x in rounds):
                 group.cells = [scale.colour(x.grads.magnitude) for x in rounds if x.grads]
         yield from _places(item.items, (*groups, group), scale)
+
+
+def _module_group(frame: Frame) -> Group:
+    title, *details = map(printable, wording.about(frame))
+    parameters: list[Any] = getattr(frame.module, "named_parameters", list)()
+    return Group(frame, title, ", ".join(details), {x._node: name for name, x in parameters})
 
 
 def _box(trace: Trace, step: Step, groups: Groups, values: bool, scale: palette.Heat | None) -> Box:

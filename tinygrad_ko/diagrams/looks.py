@@ -140,7 +140,8 @@ def card(box: Box, result: Box | None) -> str:
     if box.details:
         cells += [_space(6), _cell(", ".join(box.details).replace("\n", " "), ink)]
     if result is not None and result.texts:
-        rows = _lines(result.above, palette.VALUE) + _lines(result.below, palette.GRADIENT)
+        texts = _lines(result.above, palette.VALUE) + _lines(result.below, palette.GRADIENT)
+        rows = texts if len(result.below) > 1 or len(texts) > 3 else [_space(6).join(texts)]
         cells += [_space(8), f'<TD BGCOLOR="{palette.WHITE}">{_table(rows, 1)}</TD>']
     if box.kind is Kind.RESULT:
         return _attributes(_table(["".join(cells)]), box.tooltip, **_BARE, **_of(wire=box))

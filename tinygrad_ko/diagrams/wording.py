@@ -236,8 +236,10 @@ def account(values: Statistics) -> str:
         return text
     if values.size == 1:
         return f"{text} {_plain(values.array.item())!r}"
+    if values.low == values.high and not values.nans + values.infinities:
+        return f"{text}, all {number(values.low)}"
     ratio = values.mean / values.rms if values.rms else 0
-    spread = values.rms * math.sqrt(max(1 - ratio**2, 0)) if values.low < values.high else 0
+    spread = values.rms * math.sqrt(max(1 - ratio**2, 0))
     facts = {"mean": values.mean, "std": spread, "min": values.low, "max": values.high}
     odd = {"NaN": values.nans, "∞": values.infinities}
     parts = [f"{word} {number(fact)}" for word, fact in facts.items()]

@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 import nn
-import tinygrad_ko as tk
 from nn.cli import main
 from nn.cli.outputs import output_folder
 from nn.data.download import FILE_NAMES
 from tests.nn.data.idx_files import encoded, four_arrays, write_folder
 
-FILES = ["curves.png", "graph.svg", "metrics.json", "model.safetensors"]
+FILES = ["curves.png", "graph.html", "graph.svg", "metrics.json", "model.safetensors"]
 
 
 @pytest.fixture
@@ -86,15 +85,17 @@ def test_runs_side_by_side_get_a_folder_each_and_a_failed_one_leaves_none(comman
 
 
 def test_a_seed_repeats_a_run_and_dot_stands_in_where_nothing_renders(command, monkeypatch):
-    def draw(*args, to, real=tk.draw):
-        if to.suffix == ".svg":
-            raise tk.RenderError("pip install pygraphviz")
-        real(*args, to=to)
-
-    monkeypatch.setattr(tk, "draw", draw)
+    # As where the system lacks a library that pygraphviz's wheel links.
+    Path("pygraphviz.py").write_text("raise ImportError('libglib-2.0.so.0: cannot open')")
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+    monkeypatch.setenv("PATH", "")
     for seed in (3, 3, 4):
         status, _, errors = command(f"train --data data --steps 5 --seed {seed}")
-        assert status == 0 and "graph.dot stands in for graph.svg. pip install" in errors
+        assert (
+            status == 0
+            and "graph.dot stands in for graph.svg" in errors
+            and "apt install" in errors
+        )
     models = [Path(f"runs/{run}/model.safetensors").read_bytes() for run in (1, 2, 3)]
     assert models[0] == models[1] != models[2]
     assert "digraph" in Path("runs/1/graph.dot").read_text()

@@ -57,10 +57,10 @@ def make(
     if backward is not None:
         roots["backward"] = page.add_graph(backward, replace(options, flat=True))
     views = page.views
-    data = {"views": views, "arrays": page.arrays, "roots": roots, "start": start._asdict()}
+    data: Data = {"views": views, "arrays": page.arrays, "roots": roots, "start": start._asdict()}
     data["scales"] = page.colour_boxes()
-    layouts = json.dumps(list(map(_trimmed, rendering.render_svgs(list(page.sources)))))
-    data["layouts"] = base64.b64encode(gzip.compress(layouts.encode(), mtime=0)).decode()
+    data["layouts"] = list(map(_trimmed, rendering.render_svgs(list(page.sources))))
+    packed = gzip.compress(json.dumps(data, separators=(",", ":")).encode(), 6, mtime=0)
     script, style, frame = (
         resources.files(__package__).joinpath(f"page.{suffix}").read_text("utf-8")
         for suffix in ("js", "css", "html")
@@ -68,8 +68,7 @@ def make(
     return Template(frame).substitute(
         title=html.escape(views[0]["title"]),
         style=style,
-        # With no "<" in it, no name can end the element that holds the data.
-        data=json.dumps(data, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c"),
+        data=base64.b64encode(packed).decode(),
         script=script,
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -124,7 +123,9 @@ class _Page:
         )
         scope = common_scope(trace.ops[ops.start : ops.stop]) if ops else None
         whole = Frame([], ops, scope)
-        title = printable(label)
+        name = trace.name_of(scope) if scope and parent is not None else ""
+        is_round = parent is not None and name and name != label
+        title = printable(f"{name} ({label})" if is_round else label)
         view: Data = {"title": title, "parent": parent, "path": printable(trace.path_of(scope))}
         self.views.append(view)
         view["notes"] = printable(" ".join(notes), 2 * MAX_NOTE)

@@ -1,13 +1,10 @@
 // Shows the views that assembly.py has laid out. All of the user's text is set as textContent.
 
 const $ = (id) => document.getElementById(id);
-const data = JSON.parse($("data").textContent);
-const layouts = await unpacked(data.layouts);
+const data = await unpacked($("data").textContent);
 const MAX_FOUND = 50;
 const HELP = [
-  "Step through the forward and the backward pass with the buttons, the slider, or ← and →.",
-  "Click a module or a folded block to open it, and any other box for its details.",
-  "Drag to pan and scroll to zoom. Keys: Tab, Enter, Backspace, /, +, −, 0, and Shift with an arrow.",
+  "Step forward and backward with ← and →. Click a module or a folded block to open it. Drag to pan, scroll to zoom.",
 ];
 
 let view; // the one that is shown
@@ -35,7 +32,7 @@ const trailOf = (end) => (end ? [...trailOf(data.views[end.parent]), end] : []);
 
 function show(next, chosen = -1) {
   view = next;
-  const parsed = new DOMParser().parseFromString(layouts[view.layout], "image/svg+xml");
+  const parsed = new DOMParser().parseFromString(data.layouts[view.layout], "image/svg+xml");
   $("stage").replaceChildren(parsed.documentElement);
   svg = $("stage").firstChild;
   svg.dataset.whole = svg.getAttribute("viewBox");
@@ -88,11 +85,12 @@ function prepareGroup(group, number) {
   for (const node of group.opens ? all(`.group-${number}`) : []) makeButton(node, group);
 }
 
-// The box or group of the parent view that opens this one.
+const opensThis = (item) => item.opens?.some(([, number]) => data.views[number] === view);
+
+// The group or box of the parent view that opens this one.
 function opener() {
   const parent = data.views[view.parent];
-  const opensThis = (item) => item.opens?.some(([, number]) => data.views[number] === view);
-  return parent && [...parent.boxes, ...parent.groups].find(opensThis);
+  return parent && [...parent.groups, ...parent.boxes].find(opensThis);
 }
 
 function showTrail() {
@@ -107,7 +105,7 @@ function showTrail() {
 
 function goBack() {
   const parent = data.views[view.parent];
-  if (parent) show(parent, parent.boxes.indexOf(opener()));
+  if (parent) show(parent, parent.boxes.findIndex(opensThis));
 }
 
 function showOverlay() {
@@ -131,10 +129,10 @@ function switchOverlay() {
 
 function showPanel(panel, isOmitted) {
   if (!panel) return $("panel").replaceChildren();
-  const facts = panel.facts.map(([word, text]) => row([element("th", word), element("td", text)]));
+  const facts = panel.facts.map(([word, text]) => element("div", [element("dt", word), element("dd", text)]));
   const advice = isOmitted ? [element("p", "The page has no room for its inside. Draw it with open=.")] : [];
   const arrays = panel.arrays.map(([title, number]) => arraySection(title, data.arrays[number]));
-  $("panel").replaceChildren(element("h2", panel.title), element("table", facts), ...advice, ...arrays);
+  $("panel").replaceChildren(element("h2", panel.title), element("dl", facts), ...advice, ...arrays);
 }
 
 function arraySection(title, { text, rows, bars, ends }) {
@@ -156,6 +154,7 @@ function goTo(wanted) {
   position = Math.max(0, Math.min(wanted, end));
   $("slider").value = position;
   const isStepping = position < end;
+  $("caption").className = isStepping ? "stepping" : "";
   const backward = position - view.forward - 1; // negative during the forward pass
   const hidden = !(isStepping || $("numbers").checked);
   const mark = (selector, name, isOn) => {

@@ -87,5 +87,7 @@ def _described(values: Statistics) -> dict[str, Any]:
         return description
     if values.size <= _MAX_NUMBERS and values.shape[-1] <= _MAX_COLUMNS:
         return description | {"rows": wording.rows(values)}
+    if values.low == values.high:
+        return description
     ends = [wording.number(values.low), wording.number(values.high)]
     return description | {"bars": values.histogram(), "ends": ends}
