@@ -96,7 +96,8 @@ def test_an_open_transformer_layer_shows_attention_and_no_random_bits():
     layer, x = nn.TransformerEncoderLayer(16, 2, 32), np.ones((5, 2, 16), np.float32)
     shown = " ".join(lines(tk.draw(layer, x, depth=3)))
     assert "softmax" in shown and "not shown" not in shown and "random_" not in shown
-    assert "random_key" in lines(tk.draw(nn.Dropout(), x, depth=3, internals=True))
+    assert "uint" in tk.draw(nn.Dropout(), x, depth=3, internals=True).source
+    assert "uint" not in tk.draw(nn.Dropout(), x, depth=3).source
 
 
 def test_plain_layers_are_closed_before_anything_is_summarised():
