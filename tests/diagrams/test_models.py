@@ -96,8 +96,8 @@ def test_an_open_transformer_layer_shows_attention_and_no_random_bits():
     layer, x = nn.TransformerEncoderLayer(16, 2, 32), np.ones((5, 2, 16), np.float32)
     shown = " ".join(lines(tk.draw(layer, x, depth=3)))
     assert "softmax" in shown and "not shown" not in shown and "random_" not in shown
-    assert "uint" in tk.draw(nn.Dropout(), x, depth=3, internals=True).source
-    assert "uint" not in tk.draw(nn.Dropout(), x, depth=3).source
+    plain, whole = (tk.draw(nn.Dropout(), x, depth=3, internals=each) for each in (False, True))
+    assert "uint" in whole.source and "uint" not in plain.source
 
 
 def test_plain_layers_are_closed_before_anything_is_summarised():
