@@ -38,11 +38,15 @@ class Parameter(tk.Tensor):
         keeps_own = dtype is None and own is not None and np.dtype(own).kind not in "biu"
         super().__init__(data, requires_grad, own if keeps_own else dtype or np.float32, name)
         if keeps_own and self.dtype == np.float64:
-            self.__setstate__({"_is_adaptable": True})
+            adaptable[id(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        restore, state, attributes = super().__reduce__()
+        return restore, state, {**attributes, "_is_adaptable": id(self) in adaptable}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if state.get("_is_adaptable"):
+        if vars(self).pop("_is_adaptable", False):
             adaptable[id(self)] = self
 
     def detach(self) -> tk.Tensor:
@@ -50,17 +54,19 @@ class Parameter(tk.Tensor):
         return tk.snapshot(self)
 
     def cast_(self, dtype: DTypeLike) -> Self:
-        if vars(self).pop("_is_adaptable", False):
-            del adaptable[id(self)]
+        adaptable.pop(id(self), None)
         return super().cast_(dtype)
 
 
 class Buffer(tk.Tensor):
     """A copy of `data` that a Module registers as a buffer when it is assigned to an attribute."""
 
+    persistent = True
+
     def __init__(self, data: ArrayLike, *, persistent: bool = True) -> None:
         super().__init__(data)
-        self.persistent = persistent
+        if not persistent:
+            self.persistent = False
 
 
 def adapt(parameters: Iterable[Parameter]) -> None:

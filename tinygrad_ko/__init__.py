@@ -23,6 +23,7 @@ from numpy import uint8 as uint8
 from tinygrad_ko import autodiff as autodiff
 from tinygrad_ko import methods as methods
 from tinygrad_ko import ops as ops
+from tinygrad_ko import torch_ops as torch_ops
 from tinygrad_ko import trees as trees
 from tinygrad_ko.autodiff import *
 from tinygrad_ko.compiler import *
@@ -90,6 +91,8 @@ else:
             if name in names.split():
                 return getattr(importlib.import_module(f"{__name__}.{module}"), name)
         advice = f". Use {_PYTORCH_NAMES[name]}." if name in _PYTORCH_NAMES else ""
+        if not advice and not name.startswith("_") and hasattr(torch_ops, name):
+            advice = f". `from tinygrad_ko import torch` gives torch.{name}."
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")
 
     def __dir__():

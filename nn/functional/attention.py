@@ -47,6 +47,11 @@ def scaled_dot_product_attention(
     A boolean `attn_mask` (..., L, S) is true where a query may look. A query that may look nowhere
     gets zeros, and what it may not see has no effect, even if that is NaN. With `enable_gqa`, runs
     of query heads, on axis -3, share a key and a value head.
+
+    >>> q, v = tk.zeros(2, 4), tk.tensor([[1.0], [3.0]])
+    >>> F.scaled_dot_product_attention(q, q, v, is_causal=True)
+    Tensor([[1.],
+            [2.]])
     """
     q, k, v = arrays = [floating(x) for x in (query, key, value)]
     arrays += [] if attn_mask is None else [tk.as_array(attn_mask)]

@@ -40,9 +40,14 @@ def _linear(x: Value, weight: Value, bias: Value = None) -> Value:
 
 
 def linear(input: Value, weight: Value, bias: Value = None) -> Value:
-    """`input @ weight.T + bias`: (..., in) with (out, in) and (out,) gives (..., out)."""
+    """`input @ weight.T + bias`: (..., in) with (out, in) and (out,) gives (..., out).
+
+    >>> F.linear(tk.tensor([1.0, 2.0]), tk.tensor([[3.0, 4.0]]), tk.tensor([5.0]))
+    Tensor([16.])
+    """
     weight = tk.as_array(weight)
-    x, shape = floating(input, weight), weight.shape
+    x, shape = tk.as_array(input), weight.shape
+    x = x if x.dtype.kind == "c" else floating(x, weight)
     if len(shape) != 2 or x.shape[-1:] != shape[1:]:
         raise ValueError(
             f"linear: an input of shape {x.shape} does not fit a weight of shape {shape}. "
@@ -62,6 +67,10 @@ def embedding(input: Value, weight: Value, padding_idx: int | None = None) -> Va
     """The rows of `weight` (V, D) at integer indices (...): (..., D).
 
     Row `padding_idx` gets no gradient.
+
+    >>> F.embedding(tk.tensor([1, 1]), tk.tensor([[0.0, 0.0], [3.0, 4.0]]))
+    Tensor([[3., 4.],
+            [3., 4.]])
     """
     indices, weight = tk.as_array(input), tk.as_array(weight)
     if indices.dtype.kind not in "iu" or weight.ndim != 2:

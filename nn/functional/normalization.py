@@ -187,7 +187,13 @@ def layer_norm(
     bias: Value = None,
     eps: float = 1e-5,
 ) -> Value:
-    """Standardise (..., *normalized_shape) over those last axes, then scale and shift."""
+    """Standardise (..., *normalized_shape) over those last axes, then scale and shift.
+
+    y = (x - mean) / sqrt(var + eps) * weight + bias, where var divides by n.
+
+    >>> F.layer_norm(tk.tensor([1.0, 3.0]), (2,), eps=0)
+    Tensor([-1.,  1.])
+    """
     return _over_last_axes(_layer_norm, floating(input), normalized_shape, weight, bias, eps)
 
 
@@ -273,7 +279,11 @@ def _track(x: Value, axes: Shape, count: int, momentum: Value, *running: Value) 
 
 
 def normalize(input: Value, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Value:
-    """`input` divided by its `p`-norm along `dim`."""
+    """`input` divided by its `p`-norm along `dim`.
+
+    >>> F.normalize(tk.tensor([[3.0, 4.0]]))
+    Tensor([[0.6, 0.8]])
+    """
     x = floating(input)
     norms = tk.linalg.norm(widened(x), p, axis=dim, keepdims=True)
     return tk.astype(x / tk.maximum(norms, eps), x.dtype, copy=False)

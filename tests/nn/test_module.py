@@ -302,3 +302,7 @@ def test_a_buffer_registers_itself():
     layer.saved, layer.unsaved = nn.Buffer([1.0]), nn.Buffer([2.0], persistent=False)
     layer = copy.deepcopy(layer)
     assert (list(layer.state_dict()), len(list(layer.buffers()))) == (["saved"], 2)
+
+
+def test_a_float64_parameter_is_an_ordinary_argument_of_jit():
+    assert tk.jit(lambda p: p.sum())(nn.Parameter(np.ones(2))).item() == 2

@@ -62,10 +62,11 @@ def test_a_parameter_meets_integers_in_float32():
 
 
 def test_jit_tells_the_two_kinds_of_integers_apart():
-    halve = tk.jit(lambda x: x / 2)
+    halve = tk.jit(lambda x: (x / 2, x + 1))
     for _ in range(3):
         for x in (torch.arange(3), tk.arange(3)):
-            assert halve(x).dtype == (x / 2).dtype
+            half, successor = halve(x)
+            assert half.dtype == (successor / 2).dtype == (x / 2).dtype
 
 
 def test_nn_lends_its_names(tmp_path):

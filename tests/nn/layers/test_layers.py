@@ -229,3 +229,11 @@ def test_packed_sequences_of_any_lengths_compile_once():
         for a, b in zip(compiled(tk.tensor(lengths)), encode(lengths), strict=True):
             np.testing.assert_allclose(a.numpy(), b.numpy(), atol=1e-6)
     assert compiled.compilations == 1
+
+
+def test_linear_takes_complex_numbers():
+    rng = np.random.default_rng(0)
+    x, weight = (rng.normal(size=(2, 3)) + 1j * rng.normal(size=(2, 3)) for _ in range(2))
+    np.testing.assert_allclose(F.linear(x, weight), x @ weight.T)
+    pairs = map(tk.view_as_real, (x, weight))
+    assert tk.gradcheck(lambda *parts: abs(F.linear(*map(tk.view_as_complex, parts))), *pairs)
