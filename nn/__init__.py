@@ -20,6 +20,7 @@ _register_library(__file__)
 _lend_names(sys.modules[__name__])
 
 if TYPE_CHECKING:
+    from nn import distributions as distributions
     from nn import tables as tables
     from nn.tables import NetClassifier as NetClassifier
     from nn.tables import NetRegressor as NetRegressor
@@ -29,9 +30,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        """What needs pandas and scikit-learn is loaded when first asked for."""
-        if name == "tables":
-            return importlib.import_module("nn.tables")
+        """What few programs need, or what needs pandas, is loaded when first asked for."""
+        if name in ("distributions", "tables"):
+            return importlib.import_module(f"nn.{name}")
         if name in ("NetClassifier", "NetRegressor", "TableModel", "TablePreparer", "read_table"):
             return getattr(importlib.import_module("nn.tables"), name)
         raise AttributeError(f"module 'nn' has no attribute {name!r}")

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 import tinygrad_ko as tk
-from nn.optim.optimizer import widened
+from nn.optim.optimizer import real_pairs, widened
 from tinygrad_ko import Array, Tensor, Value
 
 
@@ -23,6 +24,10 @@ def square_sum(x: Value) -> Value:
     """In float64, which has room for the square of any narrower float."""
     wide = x.astype(np.float64)
     return (wide * wide).sum()
+
+
+def _real_dtype(x: Tensor) -> np.dtype[Any]:
+    return np.finfo(x.dtype).dtype
 
 
 def _with_gradients(parameters: Tensor | Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
@@ -53,7 +58,7 @@ def clip_grad_norm_(
         norm: Tensor = functools.reduce(tk.maximum, [abs(grad).max() for grad in grads])
     else:
         powers = [
-            square_sum(grad) if order == 2 else (abs(grad).astype(float) ** order).sum()
+            square_sum(real_pairs(grad)) if order == 2 else (abs(grad).astype(float) ** order).sum()
             for grad in grads
         ]
         norm = functools.reduce(tk.add, powers) ** (1 / order)
@@ -63,8 +68,8 @@ def clip_grad_norm_(
     scale = tk.minimum(float(max_norm) / (norm + 1e-6), 1.0)
     for param, grad in pairs:
         wide = widened(grad)
-        param.grad = wide * scale.astype(wide.dtype, copy=False)
-    return norm.astype(np.result_type(*{grad.dtype for grad in grads}), copy=False)
+        param.grad = wide * scale.astype(_real_dtype(wide), copy=False)
+    return norm.astype(np.result_type(*set(map(_real_dtype, grads))), copy=False)
 
 
 @tk.no_grad()
@@ -76,4 +81,5 @@ def clip_grad_value_(
     if not limit >= 0:
         raise ValueError(f"clip_value must be at least 0, but is {clip_value}.")
     for param, grad in _with_gradients(parameters):
-        param.grad = tk.minimum(tk.maximum(grad, -limit), limit)
+        clipped = tk.minimum(tk.maximum(real_pairs(grad), -limit), limit)
+        param.grad = tk.view_as_complex(clipped) if grad.dtype.kind == "c" else clipped

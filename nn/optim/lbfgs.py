@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 import tinygrad_ko as tk
-from nn.optim.optimizer import Group, Optimizer, Parameters, parameters_of, widened
+from nn.optim.optimizer import Group, Optimizer, Parameters, parameters_of, real_pairs, widened
 from tinygrad_ko import Array, Tensor
 
 #: Wolfe's conditions: the share of the promised decrease to reach, and of the slope to leave.
@@ -67,7 +67,7 @@ class LBFGS(Optimizer):
         super().add_param_group(param_group)
 
     def _fits(self, shape: tk.Shape, param: Tensor) -> bool:
-        return shape in ((sum(p.size for p in parameters_of(self)),), ())
+        return shape in ((sum(map(_length, parameters_of(self))),), ())
 
     def step(self, closure: Callable[[], Tensor] | None = None) -> Tensor:
         """`closure` zeroes the gradients, computes the loss, calls `backward` and returns it.
@@ -122,8 +122,12 @@ def _as_number(loss: Tensor) -> float:
     return float(tk.as_tensor(loss).detach())
 
 
+def _length(param: Tensor) -> int:
+    return param.size * (2 if param.dtype.kind == "c" else 1)
+
+
 def _flat(tensors: list[Tensor]) -> Array:
-    return np.concatenate([widened(tensor.detach()).numpy().ravel() for tensor in tensors])
+    return np.concatenate([real_pairs(widened(x.detach())).numpy().ravel() for x in tensors])
 
 
 def _flat_gradient(params: list[Tensor]) -> Array:
@@ -131,9 +135,10 @@ def _flat_gradient(params: list[Tensor]) -> Array:
 
 
 def _assign(params: list[Tensor], flat: Array) -> None:
-    parts = np.split(flat, np.cumsum([param.size for param in params[:-1]], dtype=int))
+    parts = np.split(flat, np.cumsum([*map(_length, params[:-1])], dtype=int))
     for param, part in zip(params, parts, strict=True):
-        param.data = part.reshape(param.shape)
+        values = tk.view_as_complex(part.reshape(-1, 2)) if param.dtype.kind == "c" else part
+        param.data = values.reshape(param.shape)
 
 
 def _direction(state: dict[str, Any], gradient: Array, history_size: int) -> Array:

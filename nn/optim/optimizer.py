@@ -30,7 +30,14 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype.itemsize > 2 else x.astype(np.float32)
 
 
+def real_pairs(x: Tensor) -> Tensor:
+    """`x`, or for complex numbers (...) their parts (..., 2)."""
+    return tk.as_tensor(tk.view_as_real(x)) if x.dtype.kind == "c" else x
+
+
 def _state_dtype(param: Tensor) -> np.dtype[Any]:
+    if param.dtype.kind == "c":
+        return np.finfo(param.dtype).dtype
     return param.dtype if param.dtype.itemsize > 2 else np.dtype(np.float32)
 
 
@@ -128,7 +135,18 @@ class Optimizer:
                 grad = param.grad
                 if grad is not None:
                     grad = widened(grad)
-                    self.update(param, -grad if group.get("maximize") else grad, lr, group)
+                    update = self._update_pairs if param.dtype.kind == "c" else self.update
+                    update(param, -grad if group.get("maximize") else grad, lr, group)
+
+    def _update_pairs(self, param: Tensor, grad: Tensor, lr: Value, group: Group) -> None:
+        """To a rule, a complex parameter is real, with a last axis for its two parts."""
+        pairs = real_pairs(param).copy()
+        self.state[pairs] = self.state[param]
+        try:
+            self.update(pairs, real_pairs(grad), lr, group)
+        finally:
+            del self.state[pairs]
+        param.data = tk.view_as_complex(pairs)
 
     def update(self, param: Tensor, grad: Tensor, lr: Value, group: Group) -> None:
         """Set `param.data` to its next value. `lr` is for arithmetic, never for branching."""
@@ -209,7 +227,7 @@ class Optimizer:
 
     def _fits(self, shape: tk.Shape, param: Tensor) -> bool:
         """Whether a piece of the state of `param` can have this shape."""
-        return shape in (param.shape, ())
+        return shape in (param.shape + (2,) * (param.dtype.kind == "c"), ())
 
     def __repr__(self) -> str:
         groups = [

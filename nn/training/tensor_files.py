@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_ko import Array
+from tinygrad_ko import Array, view_as_real
 
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}"
@@ -25,6 +25,8 @@ _DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
 _DTYPES["C64"] = "complex64"
 _CODES = {name: code for code, name in _DTYPES.items()}
 _NOTES = "__metadata__"
+#: The format has no complex128. This note names the tensors stored as float64 of shape (..., 2).
+_PAIRED = "complex128"
 
 
 def _bytes_of(array: Array) -> memoryview:
@@ -39,7 +41,7 @@ def checksum_of(array: Array) -> int:
 
 
 def check_storable(name: str, array: Array) -> None:
-    if array.dtype.name not in _CODES:
+    if array.dtype.name not in _CODES and array.dtype != np.complex128:
         raise TypeError(f"A checkpoint holds arrays of numbers, but {name} is {array.dtype}.")
 
 
@@ -47,6 +49,9 @@ def serialize(
     arrays: Mapping[str, Array], notes: Mapping[str, str]
 ) -> Iterator[bytes | memoryview]:
     """A file's content, in pieces that share the arrays' memory."""
+    if paired := [name for name, array in arrays.items() if array.dtype == np.complex128]:
+        arrays = {**arrays, **{name: view_as_real(arrays[name]) for name in paired}}
+        notes = {**notes, _PAIRED: json.dumps(paired)}
     widest_first = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # keeps all aligned
     header: dict[str, Any] = {_NOTES: dict(notes), **dict.fromkeys(arrays)}
     end = 0
@@ -95,11 +100,15 @@ class StoredTensors(Mapping[str, Array]):
         start = 8 + int.from_bytes(memory[:8], "little")
         header = json.loads(memory[8:start])
         notes: dict[str, str] = header.pop(_NOTES, None) or {}
+        paired = json.loads(notes.pop(_PAIRED, "[]"))
         for name, entry in header.items():
             if name in self._entries:
                 raise ValueError(f"{name} is in {path} and in another shard too.")
             offset, dtype = start + entry["data_offsets"][0], _dtype(path, name, entry["dtype"])
-            self._entries[name] = _Entry(memory, offset, dtype, entry["shape"])
+            shape = entry["shape"]
+            if name in paired and dtype == np.float64 and shape[-1:] == [2]:
+                dtype, shape = np.dtype(np.complex128), shape[:-1]
+            self._entries[name] = _Entry(memory, offset, dtype, shape)
         return notes
 
     def __getitem__(self, name: str) -> Array:

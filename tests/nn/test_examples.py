@@ -42,3 +42,11 @@ def test_gpt2_with_small_random_weights(last_number, tmp_path):
     assert (
         last_number("distilgpt2.py", "w7", "--model", tmp_path, "--tokens", 9, "--compare") < 1e-4
     )
+
+
+def test_fourier_operator(last_number):
+    assert last_number("fourier_operator.py", "--steps", 400) < 0.05
+
+
+def test_gaussian_process(last_number):
+    assert last_number("gaussian_process.py") < 0.06

@@ -12,7 +12,7 @@ from tinygrad_ko.core.modes import current_mode, no_grad
 from tinygrad_ko.core.tensor import RAW_TYPES, Tensor, as_tensor, is_scalar
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.core.views import rebind
-from tinygrad_ko.methods import dispatch, shared
+from tinygrad_ko.methods import array_api, dispatch, shared
 from tinygrad_ko.methods.dispatch import defers_to
 from tinygrad_ko.methods.table import Methods, numpys
 from tinygrad_ko.methods.updates import overwrite
@@ -247,6 +247,16 @@ class Operators(Methods):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         return dispatch.call_ufunc(ufunc, method, inputs, kwargs)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *array_api.VERSIONS):
+            raise ValueError(f"The array API has no supported version {api_version!r}.")
+        return array_api
+
+    def to_device(self, device: Any, /, *, stream: None = None) -> Tensor:
+        """The Tensor itself: the array API's spelling of `cpu()`."""
+        ops.spellings.check_device(device)
+        return cast("Tensor", self)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return dispatch.call_function(function, args, kwargs)

@@ -110,7 +110,6 @@ class FourierRewriter(Rewriter):
         if (
             not blocks
             or len(differing) > 1
-            or any(block.region[i] != range(x.shape[i]) for block in blocks for i in others)
             or not all(math.prod(block.var.shape) for block in blocks)
         ):
             blocks, differing = [_Block(x, _whole(x))], []
@@ -127,9 +126,16 @@ class FourierRewriter(Rewriter):
         if transform.real == "output":
             order.sort(key=lambda i: i == axes[-1])
 
+        def filled_out(piece: Value, region: Region) -> Value:
+            """With zeros around it, along the axes that are not transformed."""
+            if all(region[i] == range(x.shape[i]) for i in others):
+                return piece
+            shape = tuple([x.shape[i] if i in others else n for i, n in enumerate(piece.shape)])
+            return embed(piece, keys=(_key(region, others),), shape=shape)
+
         def transformed(*pieces: Value) -> list[Value]:
-            y = concatenate(pieces, seam) if pieces[1:] else pieces[0]
-            y = y[tuple([_slice(wanted[i]) if i in others else slice(None) for i in range(y.ndim)])]
+            parts = list(map(filled_out, pieces, [block.region for block in blocks]))
+            y = (concatenate(parts, seam) if parts[1:] else parts[0])[_key(wanted, others)]
             for axis in order:
                 is_real = transform.real == "output" and axis == order[-1]
                 y = _times(y, axis, matrices[axis], is_real, dtype)
@@ -138,8 +144,10 @@ class FourierRewriter(Rewriter):
         return self.emit(transformed, [block.var for block in blocks])[0]
 
 
-def _slice(positions: range) -> slice:
-    return slice(positions.start, positions.stop if positions.stop >= 0 else None, positions.step)
+def _key(region: Region, axes: list[int]) -> tuple[slice, ...]:
+    """The index of `region` along `axes`, which takes all of the others."""
+    slices = [slice(x.start, x.stop if x.stop >= 0 else None, x.step) for x in region]
+    return tuple([entry if axis in axes else slice(None) for axis, entry in enumerate(slices)])
 
 
 def _matrix(transform: Transform, index: int, given: list[int], wanted: range) -> Array:
