@@ -156,7 +156,7 @@ class Optimizer:
         """The state `name` of `param`, shaped like it and filled with `start` at first."""
         state: dict[str, Tensor] = self.state[param]
         if name not in state:
-            state[name] = Tensor(np.full(param.shape, start, _state_dtype(param)))
+            state[name] = Tensor(np.broadcast_to(start, param.shape), dtype=_state_dtype(param))
         return state[name]
 
     def count_step(self, param: Tensor) -> Tensor:

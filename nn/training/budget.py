@@ -55,9 +55,14 @@ class Budget:
     eager_seconds: dict[str, float] = field(default_factory=dict)
     #: The kinds that are compiled, each with what its steps add to `credit`.
     compiled: dict[str, float] = field(default_factory=dict)
+    #: The families for which a second kind has been paid for.
+    prepaid: list[str] = field(default_factory=list)
 
-    def admits(self, kind: str, inputs: int, weight: float) -> bool:
-        """Count one step, of `weight` times a training step's work, and say if it is compiled."""
+    def admits(self, kind: str, family: str | None, inputs: int, weight: float) -> bool:
+        """Count one step, of `weight` times a training step's work, and say if it is compiled.
+
+        A kind that has a `family` pays for two, and the next kind of that family comes free.
+        """
         if kind in self.compiled:
             self.credit += self.compiled[kind]
             return True
@@ -67,9 +72,14 @@ class Budget:
         seconds, price = weight * (fixed + per_input * inputs), weight * compiling
         self.credit += _AFFORDED * seconds
         self.eager_seconds[kind] = self.eager_seconds.get(kind, 0.0) + seconds
-        if min(self.credit, self.eager_seconds[kind]) < price:  # a rare shape never gets there
+        price *= 1 if family is None else 2
+        if family is not None and family in self.prepaid:
+            self.prepaid.remove(family)
+        elif min(self.credit, self.eager_seconds[kind]) >= price:  # a rare shape never gets there
+            self.credit -= price
+            self.prepaid += [] if family is None else [family]
+        else:
             return False
-        self.credit -= price
         self.compiled[kind] = _AFFORDED * seconds
         del self.eager_seconds[kind]
         return True

@@ -20,9 +20,17 @@ def count_inputs(batch: Batch) -> int:
 
 
 def prepared(
-    function: Callable[..., Tensor], objective: Objective, compile: bool | Budget, weight: float = 1
+    function: Callable[..., Tensor],
+    objective: Objective,
+    compile: bool | Budget,
+    weight: float = 1,
+    is_large: bool = False,
 ) -> Callable[..., Tensor]:
-    """`function` of this rank's rows. `weight` is its work, as a share of a training step's."""
+    """`function` of this rank's rows. `weight` is its work, as a share of a training step's.
+
+    For a model that `is_large`, a short last batch is compiled along with the full ones. Compiled
+    steps keep the memory of their gradients, so an eager one among them would take it twice.
+    """
     if compile is False:
         return lambda *batch: function(*objective.own_rows(batch))
 
@@ -31,14 +39,15 @@ def prepared(
         return function(*[tk.gather(array, indices) for array in arrays])
 
     compiled = tk.jit(function, defer=False)
-    kinds: dict[tuple[tk.Shape, ...], tuple[str, int]] = {}
+    kinds: dict[tuple[tk.Shape, ...], tuple[str, str | None, int]] = {}
 
     def is_compiled(batch: Batch) -> bool:
         if isinstance(compile, bool):
             return compile
         shapes = tuple([part.shape for part in batch])
         if shapes not in kinds:
-            kinds[shapes] = f"{function.__name__} {shapes}", count_inputs(batch)
+            family = f"{[shape[1:] for shape in shapes]}" if is_large else None
+            kinds[shapes] = f"{function.__name__} {shapes}", family, count_inputs(batch)
         return compile.admits(*kinds[shapes], weight)
 
     def call(*batch: Any) -> Tensor:

@@ -104,13 +104,15 @@ class Stepper:
         compile = False if searches else compile  # a search branches on each loss
         self._budget = compile if isinstance(compile, Budget) else None
         self._function = _step_function(objective, optimizer, clip_norm, self.is_guarded)
-        self._run = prepared(self._function, objective, compile)
+        self._run = prepared(self._function, objective, compile, is_large=self.is_guarded)
         model = objective.model
         self._tensors = {tensor for _, tensor in model.named_buffers()}
         if not self.is_guarded:
             self._tensors |= {*model.parameters(), *trained}
 
     def step(self, *batch: Value) -> float:
+        if self.is_guarded:  # a compiled step would keep the last gradients until it ends
+            self.optimizer.zero_grad()
         try:
             if self._budget is not None and self._budget.costs is None:
                 return float(self._estimate_costs(self._budget, batch).item())

@@ -6,6 +6,7 @@ value, `evaluate` fills in the placeholders, and the kernels run from then on.
 
 from __future__ import annotations
 
+import mmap
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from tinygrad_ko.program.replay import replay
 from tinygrad_ko.program.shapes import shape_rule
 from tinygrad_ko.program.trace import Tracer
 
+_UNTOUCHED_BYTES = 1 << 18
+
 
 class _Placeholder(NamedTuple):
     """Where a result belongs. Views may keep that memory alive after the array itself has gone."""
@@ -37,6 +40,18 @@ class _Placeholder(NamedTuple):
 
 def _memory_of(array: Array) -> Array:
     return array.base if type(array.base) is np.ndarray else array
+
+
+def _untouched(result: Any, operands: Sequence[Value]) -> Any:
+    """A large new placeholder on pages of its own, which take no memory until they are written."""
+    if type(result) is not np.ndarray or result.nbytes < _UNTOUCHED_BYTES:
+        return result
+    memory = _memory_of(result)
+    is_view = any(np.may_share_memory(memory, raw(x)) for x in operands)
+    if is_view or memory.nbytes != result.nbytes or min(result.strides) <= 0:
+        return result
+    pages = mmap.mmap(-1, result.nbytes, access=mmap.ACCESS_COPY)
+    return np.ndarray(result.shape, result.dtype, pages, 0, result.strides)
 
 
 class AbstractTracer(Tracer):
@@ -63,7 +78,8 @@ class AbstractTracer(Tracer):
         if (op in registry or op.shape_rule) and not is_known and self._placeholders is not None:
             try:
                 with np.errstate(all="ignore"):
-                    return self._unshared(shape_rule(op)(*map(raw, operands), **params))
+                    result = shape_rule(op)(*map(raw, operands), **params)
+                return self._unshared(_untouched(result, operands))
             except (ValueError, IndexError, TypeError):
                 pass  # the kernel words the error, if the true values give one
         if not is_known:

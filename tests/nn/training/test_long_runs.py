@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import nn
+import tinygrad_ko as tk
 from tests.nn.training.problems import blobs, network, stateful_run, weights
 from tinygrad_ko.compiler.function import Compiled
 
@@ -218,3 +220,18 @@ def test_memory_stays_flat_over_100_000_steps(compile):
     nn.fit(model, blobs(10_000), optimizer=optimizer, epochs=20, on_epoch=note, **options)
     assert (pages[-1] - pages[1]) * 4096 < 2 * 2**20  # of which the step losses take 0.7 MB
     assert blocks[-1] - blocks[1] < 1000
+
+
+@pytest.mark.parametrize("compile", [False, True, None])
+def test_adam_on_a_large_model_takes_under_five_times_its_bytes(
+    compile, monkeypatch, compiled_calls
+):
+    monkeypatch.setattr(nn.training.budget, "_EAGER_STEP", 0.5)
+    x = np.full((10, 1200), 0.5, np.float32)
+    tk.jit(tk.exp)(x)  # loads the compiler
+    tracemalloc.start()
+    model = nn.Sequential(*[nn.Linear(1200, 1200) for _ in range(4)])
+    nn.fit(model, (x, x), batch_size=4, epochs=3, compile=compile, progress=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(compiled_calls) > 1 and peak < 5 * weights(model).nbytes

@@ -84,7 +84,10 @@ def _capture(call: Call) -> Capture:
                 raise JitError(
                     f"Two runs of {call.name} from the same state differ in {difference}. {ADVICE}"
                 )
-        return _combine(first, second)
+        captured = _combine(first, second)
+        for trial in trials:
+            trial.trace.forget_values()
+        return captured
     except BaseException:
         for trial in reversed(trials):
             trial.guards.undo()
@@ -231,7 +234,7 @@ def _combine(first: Trial, second: Trial) -> Capture:
             program.state.append(source.var)
         if source.kind == "grad":
             source = source._replace(holder=positions.get(source.holder, source.holder))
-        sources.append(source)
+        sources.append(source._replace(array=None) if source.kind == "tensor" else source)
         program.inputs.append(source.var)
 
     guards.keep_dtypes(but={source.holder for source in sources if source.kind == "tensor"})

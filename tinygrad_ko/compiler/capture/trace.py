@@ -267,3 +267,8 @@ class Trace(AbstractTracer, Journal):
         for reference in self._views:  # or later writes would go on updating them
             if (view := reference()) is not None:
                 view._view_of = None
+
+    def forget_values(self) -> None:
+        """A trace is part of a cycle, and would keep the state's old arrays until a collection."""
+        for held in (self.inputs, self._before, self.written, self._swapped, self.sources):
+            held.clear()
