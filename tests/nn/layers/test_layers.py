@@ -235,5 +235,8 @@ def test_linear_takes_complex_numbers():
     rng = np.random.default_rng(0)
     x, weight = (rng.normal(size=(2, 3)) + 1j * rng.normal(size=(2, 3)) for _ in range(2))
     np.testing.assert_allclose(F.linear(x, weight), x @ weight.T)
-    pairs = map(tk.view_as_real, (x, weight))
-    assert tk.gradcheck(lambda *parts: abs(F.linear(*map(tk.view_as_complex, parts))), *pairs)
+    gradients = [
+        tk.grad(lambda x, weight, f=f: abs(f(x, weight)).sum(), (0, 1))(x, weight)
+        for f in (F.linear, lambda x, weight: x @ weight.T)
+    ]
+    np.testing.assert_allclose(*gradients)
