@@ -66,10 +66,13 @@ def clip_grad_norm_(
         message = "The norm of the gradients is {}, so they cannot be clipped."
         norm = tk.require(norm, norm < math.inf, message, RuntimeError)
     scale = tk.minimum(float(max_norm) / (norm + 1e-6), 1.0)
-    for param, grad in pairs:
+    dtype = np.result_type(*set(map(_real_dtype, grads)))
+    grads.clear()
+    while pairs:  # each old gradient is freed as the new one comes
+        param, grad = pairs.pop()
         wide = widened(grad)
         param.grad = wide * scale.astype(_real_dtype(wide), copy=False)
-    return norm.astype(np.result_type(*set(map(_real_dtype, grads))), copy=False)
+    return norm.astype(dtype, copy=False)
 
 
 @tk.no_grad()

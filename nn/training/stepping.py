@@ -12,7 +12,7 @@ import tinygrad_ko as tk
 from nn.optim import Optimizer, clip_grad_norm_
 from nn.optim.clipping import square_sum
 from nn.optim.lr_scheduler import LRScheduler
-from nn.optim.optimizer import parameters_of
+from nn.optim.optimizer import parameters_of, real_pairs
 from nn.training.budget import Budget, costs_of
 from nn.training.compiling import count_inputs, prepared
 from nn.training.distributed import DistributedOptimizer
@@ -33,8 +33,8 @@ def _guarded(loss: Tensor, params: list[Tensor]) -> Tensor:
     total, limit = abs(loss).astype(np.float64).sum(), math.inf
     for param in params:
         if param.grad is not None:
-            total = total + square_sum(param.grad)
-            limit = min(limit, 3e38 if param.dtype.itemsize < 8 else math.inf)
+            total = total + square_sum(real_pairs(param.grad))
+            limit = min(limit, math.inf if param.dtype in (float, complex) else 3e38)
     checked: Tensor = tk.require(loss, (total < limit).reshape(loss.shape), "", _UpdateRefused)
     return checked
 
@@ -62,6 +62,8 @@ def _step_function(
     def step(*batch: Value, watch: Callable[[Tensor], None] | None = None) -> Tensor:
         loss = differentiate(batch, watch)
         rule.step()
+        if is_guarded and clip_norm is not None:  # or the clipped gradients would be stored too
+            rule.zero_grad()
         return loss
 
     def search(*batch: Value) -> Any:
