@@ -95,8 +95,10 @@ CHANGES = [
     OBJECT + "def f(x): return x * bool(o) ;; def change(i): C.__bool__ = lambda self: False",
     OBJECT + "C.k = property(lambda self: 2) ;; def f(x): return x * o.k ;; "
     "def change(i): C.k = property(lambda self: 3)",
-    OBJECT + "o.j = 1 ;; get = operator.attrgetter('j') ;; def f(x): return x * operator.attrgetter"
-    "('j'.lower())(o) ;; def change(i): o.j += 1",
+    OBJECT + "o.j = 1 ;; get = operator.attrgetter('j') ;; def f(x): return x * get(o) ;; "
+    "def change(i): o.j += 1",
+    OBJECT + "o.j = 1 ;; def f(x): return x * operator.attrgetter('J'.lower())(o) ;; "
+    "def change(i): o.j += 1",
     OBJECT + "o.j = 1 ;; get = getattr ;; def f(x): return x * get(o, 'J'.lower()) ;; "
     "def change(i): o.j += 1",
     OBJECT + "o.j = 1 ;; def f(x): return x * sum([getattr(a, b) for a, b in [(o, 'J'.lower())]]) "
@@ -130,6 +132,19 @@ CHANGES = [
     "k = [1] ;; class C: ;;  @tk.no_grad() ;;  def __call__(self, x): return x * k[0] ;; f = C() "
     ";; def change(i): k[0] += 1",
     "o = collections.UserDict(a=1) ;; def f(x): return x * o['a'] ;; def change(i): o['a'] += 1",
+    OBJECT + "def f(x): return x * float('{0.k}'.format(o)) ;; def change(i): C.k += 1",
+    OBJECT + "class E: k = 5 ;; def f(x): return x * o.k ;; def change(i): D.__bases__ = (E,)",
+    OBJECT + "o.j = 1 ;; def f(x): b = copy.copy(o); return x * sum(vars(b).values()) ;; "
+    "def change(i): o.j += 1",
+    "a, b = types.SimpleNamespace(k=1), types.SimpleNamespace(k=1) ;; "
+    "def f(x): return x * (a == b) ;; def change(i): a.k += 1",
+    "a = types.SimpleNamespace(k=1) ;; def f(x): return x * len(f'{a}') ;; "
+    "def change(i): a.k *= 10",
+    "a = np.ones(6) ;; v = a[:3] ;; def f(x): return x * v.base.sum() ;; def change(i): a[5] += 1",
+    "def g(): pass ;; def f(x): return x * len(g.__name__) ;; def change(i): g.__name__ += 'a'",
+    "def g(): pass ;; def f(x): return x * getattr(g, 'k', 1) ;; def change(i): g.k = i + 2",
+    "def f(x): ;;  try: return x * k ;;  except NameError: return x ;; "
+    "def change(i): global k; k = i + 2",
     "log = logging.Logger('a', 30) ;; def f(x): return x * log.getEffectiveLevel() ;; "
     "def change(i): log.setLevel(40 + i)",
 ]
@@ -152,6 +167,9 @@ UNKNOWN = [
     "local = threading.local() ;; local.k = 1 ;; def f(x): return x * local.k ;; "
     "def change(i): local.k += 1",
     "k = 1 ;; def f(x): return x * globals()['k'] ;; def change(i): global k; k += 1",
+    "r = np.random.default_rng(0) ;; def f(x): return x * r.spawn(1)[0].random()",
+    "lock = threading.Lock() ;; def f(x): return x * lock.locked() ;; "
+    "def change(i): lock.acquire(False)",
     "def f(x): return x * (time.time() > 0)",
     "def f(x): from time import perf_counter; return x * (perf_counter() > 0)",
     "def f(x): return x * (datetime.datetime.now().year > 0)",

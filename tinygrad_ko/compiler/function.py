@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
@@ -71,6 +71,7 @@ class Compiled(Generic[Arguments, Result]):
         self._variants: list[Variant] = []  # the most recently used first
         self._newest: Variant | None = None
         self._inputs, self._deferral, self._shared = Inputs(), Deferral(), Shared()
+        self._writes_state = False
         self._warnings: set[str] = set()
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
@@ -191,6 +192,7 @@ class Compiled(Generic[Arguments, Result]):
         captured.forget_arguments()
         self._deferral.note_compiled(kind, captured.program)
         kind.gives_arrays = captured.gives_arrays
+        self._writes_state |= variant.writes_state
         self.compilations += 1
         self._newest = variant
         self._put_first(variant)
@@ -229,19 +231,17 @@ class Compiled(Generic[Arguments, Result]):
 
     def _run_eagerly(self, args: Any, kwargs: Any, kind: Kind, failure: str | None) -> Any:
         """After a `failure` of compiled code, this raises the right error or finds the result."""
-        finder = arguments.TensorFinder()
-        with ExitStack() as stack:
-            if any(variant.writes_state for variant in self._variants):
-                stack.enter_context(self._shared.lock)
-            if failure:
-                stack.enter_context(all_or_nothing())
-            if kind.gives_arrays is None and self._involves_tensors(args, kwargs):
-                kind.gives_arrays = False
-            if kind.gives_arrays is None:
-                stack.enter_context(observing(finder))
+        if kind.gives_arrays is None and self._involves_tensors(args, kwargs):
+            kind.gives_arrays = False
+        finder = arguments.TensorFinder() if kind.gives_arrays is None else None
+        with (
+            self._shared.lock if self._writes_state else nullcontext(),
+            all_or_nothing() if failure else nullcontext(),
+            observing(finder) if finder else nullcontext(),
+        ):
             result = self._call_with_tensors(args, kwargs)
         self._fallbacks[failure or kind.reason] += 1
-        if kind.gives_arrays is None:
+        if finder is not None:
             kind.gives_arrays = not finder.found_any()
         return arguments.with_arrays(result) if kind.gives_arrays else result
 

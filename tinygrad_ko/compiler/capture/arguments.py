@@ -38,6 +38,8 @@ def is_container(value: Any) -> bool:
 
 def is_container_or_batch(value: Any) -> bool:
     """Also a dataclass that holds data, and otherwise only constants."""
+    if type(value) in (np.ndarray, Tensor):
+        return False
     if not hasattr(type(value), "__dataclass_fields__") or trees.is_container(value):
         return is_container(value)
     leaves = trees.flatten(trees.members_of(value))[0]
@@ -82,7 +84,10 @@ def call_with_tensors(function: Callable[..., Any], args: Any, kwargs: Any) -> A
     if not converted:
         return function(*args, **kwargs)
     copy = structure.build(given)
-    pairs = list(zip(branches((args, kwargs), structure), branches(copy, structure), strict=True))
+    pairs = []
+    if any(child.kind for part in structure.children for child in part.children):
+        found = (branches(tree, structure) for tree in ((args, kwargs), copy))
+        pairs = list(zip(*found, strict=True))
     result = function(*copy[0], **copy[1])
     for array, tensor, before in converted:
         if type(array) is np.ndarray and tensor._array is not before:
@@ -98,6 +103,8 @@ def call_with_tensors(function: Callable[..., Any], args: Any, kwargs: Any) -> A
 
 def with_arrays(result: Any) -> Any:
     """`result`, with each Tensor in it turned into an ndarray."""
+    if isinstance(result, Tensor):
+        return to_numpy(result)
 
     def holds_tensor(value: Any) -> bool:
         if not (trees.is_container(value) or is_record(value)) or id(value) in path:

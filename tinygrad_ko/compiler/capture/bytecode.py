@@ -42,6 +42,7 @@ class Line:
     #: The objects of which any attribute may be read. None is one that has no `Path`.
     opened: list[Path | None] = field(default_factory=list)
     compares_identity: bool = False  # by `is`, and not with a constant
+    compares_or_formats: bool = False  # by `==`, `in` or an f-string, and not with a constant
 
 
 class _Step(NamedTuple):
@@ -65,7 +66,9 @@ def lines_of(code: CodeType, file: str) -> dict[int | None, Line]:
         if path is not None:
             if step.kind == "global":
                 line.globals.append(GlobalUse(path, _arguments(steps, end)))
-            elif path.attributes and step.kind != "constant":
+            elif step.kind == "constant":
+                line.attributes.update(path.attributes)
+            elif path.attributes:
                 line.paths.append(path)
             if "__dict__" in path.attributes:
                 owner = path.attributes[: path.attributes.index("__dict__")]
@@ -80,7 +83,9 @@ def lines_of(code: CodeType, file: str) -> dict[int | None, Line]:
             line.assigned.add(step.value)
         if step.kind == "import":
             line.imports.append((step.value, steps[index - 2].value))
-        line.compares_identity |= step.kind == "is" and steps[index - 1].kind != "constant"
+        if steps[index - 1].kind != "constant":
+            line.compares_identity |= step.kind == "is"
+            line.compares_or_formats |= step.kind == "whole"
         index = end
     return dict(lines)
 
@@ -119,6 +124,9 @@ def _kind(instruction: dis.Instruction) -> str:
         return "cell" if name.startswith("LOAD") else "store cell"
     if name in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"):
         return "constant"
+    is_equality = name == "COMPARE_OP" and instruction.argval in ("==", "!=")
+    if is_equality or name == "CONTAINS_OP" or name.startswith("FORMAT_"):
+        return "whole"
     if instruction.opcode in _JUMPS:
         return "jump"
     kinds = {"CALL": "call", "PUSH_NULL": "null", "IS_OP": "is", "MATCH_CLASS": "match"}

@@ -9,7 +9,6 @@ from __future__ import annotations
 import array
 import builtins
 import datetime
-import decimal
 import functools
 import operator
 import os
@@ -27,7 +26,7 @@ import numpy as np
 #: Immutable, and equal if their `repr` is.
 ATOMS = (
     int, float, complex, bool, str, bytes, type(None), type(...), type(NotImplemented), range,
-    np.generic, np.dtype, re.Pattern, decimal.Decimal, datetime.timedelta,
+    np.generic, np.dtype, re.Pattern, datetime.timedelta,
 )  # fmt: skip
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 #: These never change, and do nothing but pass on to the objects that they refer to.
@@ -43,10 +42,15 @@ C_FUNCTIONS = (
 )  # fmt: skip
 #: These read attributes whose names are their arguments, or that read them all.
 BY_NAME, ALL_NAMES = (getattr, hasattr, setattr, delattr), (vars, dir)
-#: Attributes that lead to the interpreter's own state or to a file, whoever has them.
+#: Methods that read any attribute of their own object, and of any object.
+READING_OWN, READING_ANY = (
+    ("__reduce_ex__", "__getstate__"),
+    ("__getattribute__", "format", "format_map"),
+)
+#: Attributes that lead to state that has no guard, or to a file, whoever has them.
 UNSAFE_ATTRIBUTES = frozenset({
     "__globals__", "__builtins__", "__closure__", "__subclasses__", "__traceback__", "gi_frame",
-    "tofile", "ctypes",
+    "tofile", "ctypes", "locked", "spawn",
 })  # fmt: skip
 
 #: The C classes whose instances hold nothing that the guards cannot see.

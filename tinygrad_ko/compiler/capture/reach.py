@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from inspect import ismemberdescriptor
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ from tinygrad_ko.compiler.capture.walk import (
     ABSENT,
     ALL_OPEN,
     ALWAYS,
+    AS_A_WHOLE,
     LISTED,
     NAMED,
     Walk,
@@ -139,8 +140,10 @@ class Reach(Walk):
             return True
         if is_new:
             self._when(code, self._visit_running, function, code, cells, subject)
-        if vars(function):
-            self._visit_attributes(function, subject, NAMED)
+            name = partial(self._attribute, function, "__name__", function.__name__, subject, None)
+            self._when(("read", "__name__"), name)
+            event = ALWAYS if vars(function) else ("probe",)
+            self._when(event, self._visit_attributes, function, subject, NAMED)
         return True
 
     def _visit_running(
@@ -190,6 +193,9 @@ class Reach(Walk):
         if not (purity.is_standard(kind.__module__) or is_library[file]):
             undo = partial(_remove_members, kind, members)
             self.guards.keep_keys(vars(kind), members, subject, undo)
+            self.guards.require(
+                f"{self.guards.name(kind)}.__mro__ is {self.guards.name(kind.__mro__)}", subject
+            )
         else:
             self.guards.require(f"len({self.guards.name(vars(kind))}) == {len(members)}", subject)
         for key, member in members.items():
@@ -232,6 +238,10 @@ class Reach(Walk):
         if purity.is_trusted(kind.__module__) and "__wrapped__" in getattr(value, "__dict__", ()):
             self._reach([value.__wrapped__], subject, how)  # such as another compiled function
             return True
+        if kind is operator.attrgetter:
+            for attribute in ".".join(value.__reduce__()[1]).split("."):
+                self.attribute(attribute, None)
+            return True
         if not purity.is_transparent(kind):  # NumPy's functions are of classes of their own
             return callable(value) and purity.is_trusted(getattr(value, "__module__", None))
         if isinstance(value, np.memmap):  # too large to compare at each call
@@ -239,6 +249,7 @@ class Reach(Walk):
         if isinstance(value, np.ndarray):
             if is_new:
                 guards.keep_array(value, subject, place)
+            self._when(("read", "base"), self._reach, [value.base], f"{subject}.base", how)
             self._reach(value.flat if value.dtype.hasobject else (), f"{subject}[...]", how)
         elif isinstance(value, purity.CONTAINERS):
             self._visit_container(value, subject, how, is_new)
@@ -256,6 +267,8 @@ class Reach(Walk):
         elif isinstance(value, purity.WRAPPERS):
             self._reach(gc.get_referents(value), subject, how)
             return True
+        elif isinstance(value, SimpleNamespace):
+            self._when(AS_A_WHOLE, self.open, value, True)
         self._visit_attributes(value, subject, how)
         self._reach([kind], subject, how)
         return True
@@ -316,7 +329,7 @@ class Reach(Walk):
         values = tuple(
             map(guards.original, base.values(items) if is_dict else base.__iter__(items))
         )
-        keys = tuple(items) if is_dict else range(len(values))
+        keys = tuple(base.__iter__(items)) if is_dict else range(len(values))
         undo = partial(refill, items, dict(zip(keys, values, strict=True)) if is_dict else values)
         # Looking an item up must not run a subclass's code, nor a defaultdict's factory.
         is_short = len(values) <= (_SHORT_DICT if is_dict else _SHORT_LIST)
@@ -339,7 +352,9 @@ class Reach(Walk):
             guards.keys.update(key for key in base.__iter__(items) if isinstance(key, Tensor))
         if is_dict:
             factory = items.default_factory if isinstance(items, defaultdict) else None
-            self._reach([*keys, factory], f"a key of {subject}", how)
+            others = [key for key in keys if not isinstance(key, type)]  # as in a table by class
+            self._reach([*others, factory], f"a key of {subject}", how)
+            self._reach(keys, f"a key of {subject}", LISTED)
 
 
 def _module_of(function: FunctionType) -> Any:

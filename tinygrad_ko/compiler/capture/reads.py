@@ -15,7 +15,7 @@ from tinygrad_ko.compiler.capture import purity
 from tinygrad_ko.compiler.capture.bytecode import GlobalUse, Line, Path, lines_of
 from tinygrad_ko.compiler.capture.errors import Interruption, NeedsPlainValues, UnknownUse
 from tinygrad_ko.compiler.capture.reach import Reach
-from tinygrad_ko.compiler.capture.walk import is_library_code
+from tinygrad_ko.compiler.capture.walk import AS_A_WHOLE, is_library_code
 from tinygrad_ko.core.origin import Source
 from tinygrad_ko.core.tensor import TensorLike
 
@@ -100,6 +100,8 @@ class Reads:
         is_library = is_library_code(frame.f_code, frame.f_globals.get("__name__"))
         depends_on_variables = bool(line.opened or line.paths)
         self._reach.guards.compares_identity |= line.compares_identity and not is_library
+        if line.compares_or_formats and not is_library:
+            self._reach.notice(AS_A_WHOLE)
         for variable in line.cells:
             self._reach.notice(("cell", variable))
         for name, level in line.imports:
@@ -119,7 +121,9 @@ class Reads:
         for name in names:
             if name in purity.UNSAFE_ATTRIBUTES:
                 self._reach.refuse(f".{name}")
-            if name == "__getattribute__":
+            if name in purity.READING_OWN:
+                self._open(owner, is_library=False)
+            if name in purity.READING_ANY and not (is_library and name == "format"):
                 self._reach.open_all()
             self._reach.attribute(name, owner)
             if not is_library:
@@ -166,6 +170,8 @@ class Reads:
             for variable in frame.f_code.co_freevars:
                 self._reach.notice(("cell", variable))
         self._reach.guards.compares_identity |= value is id and not is_library
+        if not is_library and any(value is function for function in (repr, str, format)):
+            self._reach.notice(AS_A_WHOLE)
         arguments = None if attributes else use.arguments
         if any(value is accessor for accessor in (*purity.BY_NAME, *purity.ALL_NAMES)):
             values = [_value_at(frame, line, path) for path in arguments or [None]]

@@ -17,6 +17,8 @@ from tinygrad_ko.core.origin import is_library
 #: How an object was reached. A library that lists attributes only looks for its own kinds.
 LISTED, NAMED = range(2)
 ALWAYS, ALL_OPEN = ("always",), ("open", None)
+#: The function compares or formats some object, which may then read all its attributes in C.
+AS_A_WHOLE = ("as a whole",)
 ABSENT = object()
 
 
