@@ -1,8 +1,8 @@
 """A training step of the Fourier neural operator in docs/examples, beside PyTorch's."""
 
 import argparse
-import runpy
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -12,7 +12,9 @@ import torch
 import nn
 import tinygrad_ko as tk
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "docs/examples/fourier_operator.py"))
+sys.path.append(str(Path(__file__).parents[1] / "docs" / "examples"))
+
+from fourier_operator import FourierOperator, relative_error, solutions
 
 
 def our_step(model, start, end):
@@ -20,12 +22,13 @@ def our_step(model, start, end):
 
     def step(start, end):
         optimizer.zero_grad()
-        loss = EXAMPLE["relative_error"](model(start), end)
+        loss = relative_error(model(start), end)
         loss.backward()
         optimizer.step()
         return loss
 
     compiled = tk.jit(step)
+    compiled.explain(start, end)  # raises if the step cannot be compiled
     return lambda: compiled(start, end).item()
 
 
@@ -64,8 +67,8 @@ def seconds(call):
 
 def compare(points, width, modes):
     tk.manual_seed(0)
-    model = EXAMPLE["FourierOperator"](width, modes)
-    data = EXAMPLE["solutions"](20, points, np.random.default_rng(0))
+    model = FourierOperator(width, modes)
+    data = solutions(20, points, np.random.default_rng(0))
     theirs, ours = pytorch_step(model, *data), our_step(model, *data)
     for _ in range(3):
         np.testing.assert_allclose(ours(), theirs(), rtol=1e-3)

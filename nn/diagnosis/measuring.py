@@ -131,7 +131,7 @@ def _objective(logits: Tensor, output: Tensor, t: Any) -> tk.Value:
 
 
 def _rms(values: Array) -> float:
-    return float(np.sqrt(np.mean(np.square(values, dtype=float))))
+    return float(np.sqrt(np.mean(np.square(abs(values), dtype=float))))
 
 
 def _by_unit(values: Array, use: Use) -> Array:

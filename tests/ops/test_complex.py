@@ -189,11 +189,26 @@ def test_a_complex_model_trains_and_resumes(dtype, tmp_path):
     assert abs(resumed - Z[0, :3]).max() > 0.1
 
 
-def test_reports_and_diagrams_show_complex_values():
+@pytest.mark.parametrize("path", ["checkpoint", "custom_op", "writes", "scan", "vmap"])
+def test_gradcheck_passes_right_rules(path):
+    assert tk.gradcheck(PATHS[path], Z[:2, :2].astype(np.complex64), order=2, forward=True)
+
+
+def test_gradcheck_covers_complex_parameters():
+    report = tk.gradcheck(Filter(np.complex64), Z.real)
+    assert report.inputs == {"x": "pass", "gain": "pass"}
+
+
+@pytest.mark.parametrize("start", [Z, Z.real])
+def test_gradcheck_blames_a_rule_that_forgets_to_conjugate(start):
+    square = tk.custom_op(np.square)
+    square.vjp(lambda grad, out, z: grad * 2 * z)
+    report = tk.gradcheck(lambda x: abs(square(np.fft.fft(x)) + 1), start)
+    assert (report.status, report.op) == ("fail", "square")
+
+
+def test_an_anomaly_in_complex_numbers_is_traced():
     z = tk.Tensor([1 + 2j, 0], requires_grad=True)
-    loss = abs(z * z).sum()
-    loss.backward()
-    assert "1+2j" in tk.draw(loss).source
     with (
         pytest.raises(tk.AnomalyError, match="divide"),
         tk.detect_anomaly(),

@@ -91,7 +91,7 @@ class _Detector(Observer):
         parents = [self._non_finite.get(id(raw(x))) for x in operands]
         for result in results:
             # A comparison or an argmax does not dispose of a NaN: it turns it into a wrong answer.
-            if result.dtype.kind == "f":
+            if result.dtype.kind in "fc":
                 for parent in filter(None, parents):
                     self._unused.pop(parent, None)
             if not is_finite(result._array):

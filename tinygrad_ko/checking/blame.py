@@ -19,7 +19,7 @@ _HARMLESS = 0.5
 
 def is_finite(array: Any) -> bool:
     """Whether `array` holds neither NaN nor an infinity."""
-    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
+    return array.dtype.kind not in "fc" or bool(np.isfinite(array).all())
 
 
 @dataclass(eq=False)
@@ -75,8 +75,8 @@ def _lines_up(node: Node, shape: tuple[int, ...], result: tuple[int, ...]) -> bo
     return shape == result == node.value.shape and len(node.args) == 1
 
 
-def _spelled(number: float) -> str:
-    return "NaN" if math.isnan(number) else str(float(number))
+def _spelled(number: Any) -> str:
+    return "NaN" if np.isnan(number) else str(np.asarray(number).item() * 1.0)
 
 
 def _share(count: int, shape: tuple[int, ...]) -> str:
@@ -86,8 +86,9 @@ def _share(count: int, shape: tuple[int, ...]) -> str:
 def _summary(array: Array) -> str:
     if not array.shape:
         return f"{array.item():.6g}"
-    known = array[~np.isnan(array)].astype(float)
-    extent = f", from {known.min():.6g} to {known.max():.6g}" if known.size else ""
+    known, what = array[~np.isnan(array)], "of size " * (array.dtype.kind == "c")
+    known = (abs(known) if what else known).astype(float)
+    extent = f", {what}from {known.min():.6g} to {known.max():.6g}" if known.size else ""
     return f"in {array.dtype} of shape {array.shape}{extent}"
 
 

@@ -27,10 +27,12 @@ from tinygrad_ko.core.origin import Source, current_scope, current_source
 from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar, needs_grad, wrap
 from tinygrad_ko.core.types import Array, Value
 from tinygrad_ko.core.undo import dry_run
+from tinygrad_ko.ops.complex_numbers import as_pairs, from_pairs
 from tinygrad_ko.ops.elementwise import cast, stop_gradient, untracked_view
 from tinygrad_ko.ops.shapes import concatenate
 
 _AS_IS = nullcontext()
+_INEXACT = ("f", "c")
 
 
 class Cut(NamedTuple):
@@ -58,7 +60,7 @@ class _Float64Observer(Observer):
         for tensor in filter(needs_grad, operands):
             self.note_captured(tensor)
         if op is cast:
-            params = {**params, "dtype": np.dtype(float)}
+            params = {**params, "dtype": _double(params["dtype"])}
         # A view must stay tied to its base, and moving elements rounds nothing.
         return operands if op.write_back else [*map(_wide, operands)], params
 
@@ -68,7 +70,7 @@ class _Float64Observer(Observer):
         tracked = [x for x in operands if needs_grad(x)]
         if op is stop_gradient or op is untracked_view:
             self._note_cut(tracked, ".data" if op is untracked_view else ".detach()")
-        elif any(result.dtype.kind == "f" for result in results) and not is_grad_enabled():
+        elif any(result.dtype.kind in "fc" for result in results) and not is_grad_enabled():
             self._note_cut(tracked, "no_grad()")
 
     def read(self, tensor: Tensor, how: str) -> None:
@@ -88,9 +90,29 @@ class _Float64Observer(Observer):
 
 
 def _wide(x: Value) -> Value:
-    if not hasattr(x, "dtype") or x.dtype.kind != "f" or x.dtype.itemsize >= 8:
+    if not hasattr(x, "dtype") or x.dtype.char not in "efF":
         return x
-    return wrap(x._array.astype(float), x._node) if isinstance(x, Tensor) else x.astype(float)
+    dtype = _double(x.dtype)
+    return wrap(x._array.astype(dtype), x._node) if isinstance(x, Tensor) else x.astype(dtype)
+
+
+def _double(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(complex if dtype.kind == "c" else float)
+
+
+def in_reals(x: Value) -> Value:
+    """The checks know real numbers alone, so complex ones (...) are pairs (..., 2) to them."""
+    return as_pairs(x) if x.dtype.kind == "c" else x
+
+
+def from_reals(x: Tensor, like: Any) -> Tensor:
+    """The reverse of `in_reals`."""
+    return from_pairs(x) if like.dtype.kind == "c" else x
+
+
+def real_copy(x: Any) -> Array:
+    """`in_reals` as a new array of float64."""
+    return np.array(in_reals(np.asarray(x)), float, order="C")
 
 
 def _parameters(module: Any) -> list[tuple[str, Tensor]]:
@@ -140,9 +162,9 @@ class Recorded:
         if any(map(needs_grad, self._given)):
             self._choose(needs_grad)
         elif not self._takes_python_floats():
-            self._choose(lambda x: number_kind(x) == "f" and type(x) is not float)
+            self._choose(lambda x: number_kind(x) in _INEXACT and type(x) not in (float, complex))
         if not self.variables:  # then the numbers are the point itself, not settings or labels
-            self._choose(lambda x: number_kind(x) == "f")
+            self._choose(lambda x: number_kind(x) in _INEXACT)
         if not self.variables:
             self._choose(lambda x: number_kind(x) in ("i", "u"))
 
@@ -152,7 +174,7 @@ class Recorded:
             return False
         try:
             with using(differentiating=True):  # so that float() refuses
-                self._choose(lambda x: number_kind(x) == "f")
+                self._choose(lambda x: number_kind(x) in _INEXACT)
             leaves = leaves_at(self.values)
             output = self(leaves)
             reached = gradients_by_node(leaves, output, np.ones(output.shape))
@@ -189,17 +211,20 @@ class Recorded:
 
     def _take(self, found: dict[Tensor, str]) -> None:
         self.variables, self.names = list(found), distinct(found.values())
-        self.values = [tensor._array.astype(float) for tensor in found]
+        self.values = [real_copy(tensor._array) for tensor in found]
 
     def __call__(
         self, tensors: Sequence[Tensor], within: AbstractContextManager[Any] = _AS_IS
     ) -> Tensor:
         """The results when each variable has the numbers and the node of one of `tensors`."""
         with using(observers=()), dry_run(self.generators) as undo:
-            for variable, name, tensor in zip(self.variables, self.names, tensors, strict=True):
+            for leaf, name in zip(nodes_of(tensors), self.names, strict=True):
+                leaf.name = name
+            with using(records=True):
+                tensors = list(map(from_reals, tensors, self.variables))
+            for variable, tensor in zip(self.variables, tensors, strict=True):
                 assert tensor._node is not None
                 undo.remember(variable)
-                tensor._node.name = name
                 tensor._node.owner = getattr(variable._node, "owner", None)
                 variable._array, variable._node = tensor._array, tensor._node
                 variable._grad = variable._view_of = variable._views = None
@@ -209,7 +234,7 @@ class Recorded:
                 results = [as_tensor(y) for y in trees.flatten(returned)[0] if number_kind(y)]
                 if not results:
                     raise TypeError(f"gradcheck needs f to return numbers, not {returned!r}.")
-                floats = [y for y in results if y.dtype.kind == "f"] or results
+                floats = [in_reals(y) for y in results if y.dtype.kind in "fc"] or results
                 result = floats[0] if len(floats) == 1 else concatenate(floats, axis=None)
                 if result.requires_grad:
                     observer.note_captured(result)

@@ -23,7 +23,14 @@ from tinygrad_ko.checking.comparison import (
 )
 from tinygrad_ko.checking.epsilons import examine_allowing_epsilons
 from tinygrad_ko.checking.precision import precision_note, with_measured_precision
-from tinygrad_ko.checking.recorded import gradients_by_node, leaves_at, nodes_of
+from tinygrad_ko.checking.recorded import (
+    from_reals,
+    gradients_by_node,
+    in_reals,
+    leaves_at,
+    nodes_of,
+    real_copy,
+)
 from tinygrad_ko.checking.report import GradcheckReport, failure, listed, position
 from tinygrad_ko.checking.slopes import EPSILON
 from tinygrad_ko.core.modes import using
@@ -45,7 +52,7 @@ def problem_of(run: Run, inputs: list[Array], rtol: float) -> Problem:
         leaves = leaves_at(arrays)
         found = gradients_by_node(leaves, run(leaves), weights)
         # Each intermediate result is rounded, and its gradient says how much that matters.
-        rounding = [norm(grad * node.value) for node, grad in found.items() if node.op]
+        rounding = [norm(abs(grad * node.value)) for node, grad in found.items() if node.op]
         pairs = zip(nodes_of(leaves), arrays, strict=True)
         grads = [np.array(found[leaf]) if leaf in found else np.zeros(x.shape) for leaf, x in pairs]
         return Claim(grads, EPSILON * norm(np.array(rounding)))
@@ -86,11 +93,11 @@ class OneOp:
         assert node.op is not None
         self.node, self.op = node, node.op
         self.positions = [i for i, x in enumerate(node.inputs) if x in path and self.op.has_rule(i)]
-        self.inputs = [np.array(node.args[i], dtype=float, order="C") for i in self.positions]
+        self.inputs = [real_copy(node.args[i]) for i in self.positions]
         self.parents = [x for i in self.positions if (x := node.inputs[i]) is not None]
         self.names = [f"input {i}" if len(node.args) > 1 else "its input" for i in self.positions]
         self._generators: list[Any] = []
-        self.repeats = repeats(self, self.inputs, node.value)
+        self.repeats = repeats(self, self.inputs, in_reals(node.value))
         if not self.repeats:  # replaying costs more than most ops do
             self._generators = generators
             self.repeats = repeats(self, self.inputs, self(leaves_at(self.inputs))._array)
@@ -98,13 +105,19 @@ class OneOp:
     def operands(self, tensors: Sequence[Tensor]) -> list[Any]:
         """All the op's inputs, with `tensors` for those that vary."""
         varied = dict(zip(self.positions, tensors, strict=True))
-        return [varied.get(i, arg) for i, arg in enumerate(self.node.args)]
+        return [
+            from_reals(varied[i], x) if i in varied else x for i, x in enumerate(self.node.args)
+        ]
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         if not self._generators:
-            return self.node.pick(self.op(*self.operands(tensors), **self.node.params))  # type: ignore[no-any-return]
+            return self._run(tensors)
         with dry_run(self._generators), using(observers=()):
-            return self.node.pick(self.op(*self.operands(tensors), **self.node.params))  # type: ignore[no-any-return]
+            return self._run(tensors)
+
+    def _run(self, tensors: Sequence[Tensor]) -> Tensor:
+        result = self.node.pick(self.op(*self.operands(tensors), **self.node.params))
+        return in_reals(result)  # type: ignore[no-any-return]
 
 
 @dataclass
@@ -211,7 +224,8 @@ def _forward_failure(point: Point, one: OneOp) -> GradcheckReport | None:
         gradient = point.gradients[index].ravel()
 
         def pushed(direction: Array, leaf: Node = leaf, x: Array = x) -> float:
-            tangent = sweep_forward({leaf: direction.reshape(x.shape)}, [end], False).get(end, 0)
+            seeds, path = {leaf: direction.reshape(x.shape)}, between([leaf], [end])
+            tangent = sweep_forward(seeds, path, False).get(end, 0)
             return float(np.where(point.finite, point.weights * tangent, 0).sum())
 
         def miss(part: Array, index: int = index) -> float:

@@ -22,7 +22,14 @@ from tinygrad_ko.checking.comparison import (
     perturbed,
 )
 from tinygrad_ko.checking.epsilons import examine_allowing_epsilons
-from tinygrad_ko.checking.recorded import Cut, Recorded, gradients_by_node, leaves_at, nodes_of
+from tinygrad_ko.checking.recorded import (
+    Cut,
+    Recorded,
+    gradients_by_node,
+    leaves_at,
+    nodes_of,
+    real_copy,
+)
 from tinygrad_ko.checking.report import (
     REPEAT_ADVICE,
     GradcheckReport,
@@ -236,11 +243,11 @@ class WholeCheck:
             one = OneOp(node, path, self.function.generators)
             given = [grads[i] for i in one.positions]
             pairs = zip(given, one.inputs, strict=True)
-            claim = Claim([np.zeros(x.shape) if g is None else np.array(g) for g, x in pairs])
+            claim = Claim([np.zeros(x.shape) if g is None else real_copy(g) for g, x in pairs])
             problem = replace(
                 problem_of(one, one.inputs, self.rules.rtol),
                 backward=lambda *_, claim=claim: claim,
-                weights=np.asarray(incoming[node]),
+                weights=real_copy(incoming[node]),
                 can_move=False,
             )
             for finding in examine(problem):
