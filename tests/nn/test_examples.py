@@ -50,3 +50,13 @@ def test_fourier_operator(last_number):
 
 def test_gaussian_process(last_number):
     assert last_number("gaussian_process.py") < 0.06
+
+
+def test_pretrained_resnet18_gives_the_logits_of_pytorch(last_number):
+    hub, _, _ = map(pytest.importorskip, ("huggingface_hub", "torch", "PIL"))
+    try:
+        weights = hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except OSError:
+        pytest.skip("the weights are not cached, and Hugging Face is out of reach")
+    image = EXAMPLES.parent / "images" / "speed.png"
+    assert last_number("resnet18.py", image, "--model", weights, "--compare") < 1e-3
