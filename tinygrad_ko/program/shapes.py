@@ -7,7 +7,9 @@ of the kernel's result. The order matters, since it decides whether a later resh
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+import mmap
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from tinygrad_ko.ops.shapes import concatenated, embed, with_slice
 
 #: Up to this many elements, a kernel is quicker than working out what it would give.
 _SMALL = 4096
+_LEAST_MAPPED_BYTES = 1 << 20
 
 
 def shape_rule(op: Op) -> Callable[..., Any]:
@@ -42,12 +45,20 @@ def _corner(x: Any) -> Any:
     return x[(slice(2),) * x.ndim] if getattr(x, "ndim", 0) else x
 
 
+def _zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Fresh pages cost neither time nor memory until they are touched. The heap's are cleared."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LEAST_MAPPED_BYTES:
+        return np.zeros(shape, dtype)
+    return np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+
+
 def _enlarged(sample: Any, shape: Shape) -> Array:
     """Zeros of `shape`, with the dtype and the memory order of `sample`."""
     if sample.flags.c_contiguous:
-        return np.zeros(shape, sample.dtype)
+        return _zeros(shape, sample.dtype)
     order = sorted(range(len(shape)), key=lambda axis: -abs(sample.strides[axis]))
-    return np.zeros([shape[axis] for axis in order], sample.dtype).transpose(np.argsort(order))
+    return _zeros([shape[axis] for axis in order], sample.dtype).transpose(np.argsort(order))
 
 
 def _elementwise(op: Op, /, *args: Any, **params: Any) -> Any:
@@ -85,7 +96,7 @@ def _concatenate(*parts: Array, axis: int) -> Array:
 def _embed(*pieces: Array, keys: Any, shape: Shape) -> Array:
     first, dtype = pieces[0], np.result_type(*{piece.dtype for piece in pieces})
     if first.flags.c_contiguous or first.ndim != len(shape):
-        return np.zeros(shape, dtype)
+        return _zeros(shape, dtype)
     return _enlarged(np.zeros_like(_corner(first), dtype), shape)
 
 
@@ -115,7 +126,7 @@ _RULES: dict[Op, Callable[..., Any]] = {
     embed: _embed,
     with_slice: _assign,
     gather: _gather,
-    scatter_add: lambda values, *indices, shape: np.zeros(shape, values.dtype),
+    scatter_add: lambda values, *indices, shape: _zeros(shape, values.dtype),
     last_writer: lambda *indices, shape: np.zeros(shape, np.int64),
     requirement: lambda x, holds, **wording: np.zeros_like(x),
 }
