@@ -73,9 +73,13 @@ def padded(x: Value, margins: Margins, fill: float = 0) -> Value:
         x = x[(..., *kept)]
     if max(map(max, margins)) <= 0:
         return x
-    out = tk.embed(x, keys=((..., *place),), shape=x.shape[: -len(margins)] + lengths)
-    if fill == 0:
-        return out
-    border = np.full(lengths, fill, x.dtype)
-    border[tuple(place)] = 0
-    return out + border
+    pieces, keys, leading = [x], [(..., *place)], x.shape[: -len(margins)]
+    for axis, inside in enumerate(place if fill != 0 else ()):
+        for margin in (slice(0, inside.start), slice(inside.stop, lengths[axis])):
+            key = (*place[:axis], margin, *(slice(0, n) for n in lengths[axis + 1 :]))
+            shape = leading + tuple(
+                len(range(n)[part]) for n, part in zip(lengths, key, strict=True)
+            )
+            pieces.append(np.broadcast_to(np.array(fill, x.dtype), shape))
+            keys.append((..., *key))
+    return tk.embed(*pieces, keys=tuple(keys), shape=leading + lengths)

@@ -83,6 +83,7 @@ class Contraction(NamedTuple):
     adds: bool  # to what the result holds already
     split: Literal["outer", "rows", "columns"]  # whose first axis is cut into tasks
     reports_nan: bool  # since eager mode may owe a zero there
+    streams: bool  # whether `b` is too large to wait in the L2 cache
 
     @property
     def height(self) -> int:

@@ -86,7 +86,7 @@ def profile(executable: Executable, capture: Capture, seconds: float = 0.3) -> P
     ticks = np.zeros((plan.threads, len(launches) + 32), np.int64)  # last reading, idle, kernels
 
     def tick(launch: Launch | None) -> list[int]:
-        places = [0, 1 if launch is None else columns[launch]]
+        places = [0, 1 if launch is None else columns.get(launch, 1)]
         pointers = [
             [executable.externals + 1, ticks.ctypes.data + 8 * i, 0, ticks.strides[0]]
             for i in places

@@ -40,6 +40,7 @@ class _TileEmitter:
         self.kernel, self.target, self.dtype = kernel, target, kernel.dtype
         self.writer = Writer(4)
         self.lanes = target.lanes(kernel.dtype.itemsize)
+        self.tiles_done = self.writer.value("alloca i64")  # of the present panel
 
     def emit(self) -> Code:
         inside = self._panels if self.kernel.panel else self._dot_products
@@ -143,6 +144,7 @@ class _TileEmitter:
 
         def panel(at: Pointers, width: int, _: list[Vector]) -> None:
             counts = [min(self.lanes, width - start) for start in range(0, width, self.lanes)]
+            self.writer.lines.append(f"store i64 0, ptr {self.tiles_done}")
             most = min((self.target.registers - len(counts) - 1) // len(counts), 14)
             self._row_tiles(at, most, lambda at, rows: self._outer_tile(at, rows, counts))
 
@@ -154,8 +156,28 @@ class _TileEmitter:
             step=Axis(0, kernel.column.a * kernel.panel, kernel.panel_stride, kernel.panel),
         )
 
+    def _next_panel(self) -> str | None:
+        """How far from `b` to prefetch. The first tiles each fetch a strip of the next panel."""
+        kernel, writer = self.kernel, self.writer
+        distance = kernel.panel_stride
+        if kernel.column.length <= kernel.panel and kernel.split != "columns":
+            distance = kernel.outer[-1].b if kernel.outer else 0
+        if not (distance and kernel.streams):
+            return None
+        line = 64 // self.dtype.itemsize
+        done = writer.value(f"load i64, ptr {self.tiles_done}")
+        following = writer.value(f"add i64 {done}, {line}")
+        writer.lines.append(f"store i64 {following}, ptr {self.tiles_done}")
+        is_due = writer.value(f"icmp ult i64 {done}, {kernel.panel}")
+        place = writer.value(f"add i64 {done}, {distance}")
+        return writer.value(f"select i1 {is_due}, i64 {place}, i64 0")
+
     def _outer_tile(self, at: Pointers, rows: Rows, counts: list[int]) -> None:
-        stride = self.kernel.inner[-1].a
+        stride, ahead = self.kernel.inner[-1].a, self._next_panel()
+        if self.kernel.adds:  # the sums so far are needed only at the end
+            for _, out in rows:
+                for start in range(0, sum(counts), 64 // self.dtype.itemsize):
+                    self.writer.prefetch(self.writer.moved(at.out, self.dtype, out + start))
 
         def step(at: Pointers, sums: list[Vector]) -> list[Vector]:
             columns = [self._load(at.b, i * self.lanes, count) for i, count in enumerate(counts)]
@@ -163,6 +185,8 @@ class _TileEmitter:
                 self.writer.prefetch(
                     self.writer.moved(at.a, self.dtype, rows[-1][0] + _STEPS_AHEAD * stride)
                 )
+            if ahead is not None:
+                self.writer.prefetch(self.writer.moved(at.b, self.dtype, 1, ahead), level=2)
             pending, updated = iter(sums), list[Vector]()
             for offset, _ in rows:
                 if self.kernel.column.a:

@@ -403,7 +403,7 @@ class Writer:
             ]
             self.lines.append(self.call("void", f"llvm.masked.store.{vector.suffix}.p0", operands))
 
-    def prefetch(self, pointer: str) -> None:
+    def prefetch(self, pointer: str, level: int = 1) -> None:
         """A hint, which never faults, wherever it points."""
-        operands = [f"ptr {pointer}", "i32 0", "i32 3", "i32 1"]
+        operands = [f"ptr {pointer}", "i32 0", f"i32 {4 - level}", "i32 1"]
         self.lines.append(self.call("void", "llvm.prefetch.p0", operands))

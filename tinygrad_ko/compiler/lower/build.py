@@ -53,6 +53,9 @@ class Builder:
 
     def add(self, kind: str, op: str, target: View, *sources: View, detail: Any = None) -> None:
         self.statements.append(Statement(kind, op, target, sources, self.call, detail))
+        read = [x.buffer for x in sources if x.buffer.constant is None]
+        if read and self.steady.issuperset(read):
+            self.steady.add(target.buffer)
 
     def add_jobs(
         self,

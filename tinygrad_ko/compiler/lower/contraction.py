@@ -14,23 +14,29 @@ from tinygrad_ko.compiler.lower.contraction_costs import (
     Method,
     Problem,
     cheapest_method,
+    is_streamed,
+    longest_run,
     loop_order,
     partial_sums,
+    row_block,
     should_split_columns,
 )
 from tinygrad_ko.compiler.lower.winograd import lower_winograd
 from tinygrad_ko.compiler.lower.winograd_costs import cheapest_tiling
 
-#: The longest inner product taken in one go: a panel of this many rows stays in the L2 cache.
-_LONGEST_RUN = 1024
 #: So many rows are better shared among tasks than an outer axis of the columns is.
 _TALL = 128
+
+Axes = tuple[Axis, ...]
 
 
 def lower_contraction(builder: Builder, problem: Problem, zero_wins: bool) -> View:
     """The result of `contract`."""
     key = (problem[:5], zero_wins)
     if key not in builder.made:
+        problem = problem._replace(
+            steady=frozenset({problem.a.buffer, problem.b.buffer} & builder.steady)
+        )
         builder.made[key] = _lower(builder, problem, zero_wins)
     return builder.made[key]  # type: ignore[no-any-return]
 
@@ -42,12 +48,16 @@ def _lower(builder: Builder, problem: Problem, zero_wins: bool) -> View:
         return _as_loop(builder, problem, zero_wins)
     if found := cheapest_tiling(builder, problem, method.cycles):
         return lower_winograd(builder, *found)
-    terms, run = problem.count(inner), _LONGEST_RUN * (1 if method.form == "outer" else 4)
+    terms, run = (
+        problem.count(inner),
+        longest_run(builder.target) * (1 if method.form == "outer" else 4),
+    )
     label, blocks = inner[0], partial_sums(method.problem, builder.threads, run)
     length = problem.dim(label)[0]
     if blocks == 1:
         # Rows a multiple of 1 KiB apart compete for a few sets of the cache.
         crowded = method.problem.dims(inner)[-1][1] * problem.a.dtype.itemsize % 1024 == 0
+        crowded &= not row_block(method, builder.target)
         step = math.ceil(length / math.ceil(terms / (run // 4 if crowded else run)))
         ranges = [(start, min(start + step, length)) for start in range(0, length, step)]
         return _as_tiles(
@@ -100,6 +110,12 @@ def _as_tiles(builder: Builder, parts: list[Problem], method: Method, zero_wins:
 
         column_axes = axes(columns[: -len(joined)]) + axes(joined)
         outer, row_axes = axes(batch) + column_axes[:-1], axes(rows)
+        inner_axes = axes(inner) or (Axis(1, 1, 1, 0),)
+        a = problem.a
+        if block := row_block(method, builder.target):
+            a, outer, row_axes, inner_axes = _packed_rows(
+                builder, a, outer, row_axes[0], inner_axes, block
+            )
         if problem.along and problem.count(rows) > builder.target.registers:
             # No operand is worth keeping in the cache, so the image is read in order.
             outer, row_axes = outer + row_axes[:-1], row_axes[-1:]
@@ -109,16 +125,30 @@ def _as_tiles(builder: Builder, parts: list[Problem], method: Method, zero_wins:
             outer,
             row_axes,
             column_axes[-1],
-            axes(inner) or (Axis(1, 1, 1, 0),),
+            inner_axes,
             panel,
             panel_stride,
             adds=index > 0,
             split="outer" if by_outer else "columns" if splits_columns else "rows",
             reports_nan=zero_wins,
+            streams=not problem.along and is_streamed(method.problem.b, builder.target),
         )
-        sources = (problem.a, problem.b, out) if index else (problem.a, problem.b)
+        sources = (a, problem.b, out) if index else (a, problem.b)
         builder.add("contract", method.form, out, *sources, detail=kernel)
     return out
+
+
+def _packed_rows(
+    builder: Builder, a: View, outer: Axes, row: Axis, inner: Axes, block: int
+) -> tuple[View, Axes, Axes, Axes]:
+    """A transposed `a` copied in blocks of rows, in each of which the terms follow closely."""
+    blocks = Axis(row.length // block, block, 0, block * row.out)
+    axes = [*outer, blocks, *inner, row._replace(length=block)]
+    copy = builder.relaid(a.with_dims([(x.length if x.a else 1, x.a) for x in axes]))
+    builder.statements[-1].waits |= builder.statements[-1].target.buffer is copy.buffer
+    axes = [x._replace(a=x.a and stride) for x, stride in zip(axes, copy.strides, strict=True)]
+    count = len(outer)
+    return copy, tuple(axes[:count]), (axes[count], axes[-1]), tuple(axes[count + 1 : -1])
 
 
 def _joined_columns(problem: Problem) -> list[str]:

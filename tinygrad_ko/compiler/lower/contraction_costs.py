@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tinygrad_ko.compiler.ir import View, merged
+from tinygrad_ko.compiler.ir import Buffer, View, merged
 from tinygrad_ko.compiler.lower.build import Builder
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.core.types import Shape
@@ -28,11 +29,12 @@ class Problem(NamedTuple):
     b_uses: int
     #: A batch axis that counts as the last of the columns, as a depthwise convolution's channels.
     along: str = ""
+    #: The buffers of those operands that are packed once for many calls.
+    steady: frozenset[Buffer] = frozenset()
 
     def swapped(self) -> Problem:
-        return Problem(
-            self.b, self.a, self.b_labels, self.a_labels, self.out_labels, self.b_uses, self.a_uses
-        )
+        labels = (self.b_labels, self.a_labels, self.out_labels)
+        return Problem(self.b, self.a, *labels, self.b_uses, self.a_uses, self.along, self.steady)
 
     def dim(self, label: str) -> tuple[int, int, int]:
         """The length of an axis, and its strides in `a` and `b`."""
@@ -47,7 +49,9 @@ class Problem(NamedTuple):
         """The labels of the batch, rows, columns and inner axes, each outermost in memory first."""
         a = [self.a_labels[i] for i in self.a.order() if self.a.shape[i] > 1]
         b = [self.b_labels[i] for i in self.b.order() if self.b.shape[i] > 1]
-        larger = a if self.a.size >= self.b.size else b
+        # Windows overlap, so a copy would grow. The other operand can be packed in any order.
+        sizes = [(x.distinct > x.buffer.size, x.size) for x in (self.a, self.b)]
+        larger = a if sizes[0] >= sizes[1] else b
         shared = [label for label in larger if label in a and label in b and label != self.along]
         return [
             [label for label in shared if label in self.out_labels],
@@ -74,7 +78,7 @@ class Problem(NamedTuple):
         mark = "#" * bool(blocks)
         a, b = cut(self.a, self.a_labels), cut(self.b, self.b_labels)
         labels = (mark + self.a_labels, mark + self.b_labels, mark + self.out_labels)
-        return Problem(a, b, *labels, 1, 1, self.along)
+        return Problem(a, b, *labels, 1, 1, self.along, self.steady)
 
 
 class Method(NamedTuple):
@@ -83,6 +87,30 @@ class Method(NamedTuple):
     problem: Problem
     vectors: int = 0  # across a panel of `b`
     packs: bool = False
+
+
+def longest_run(target: Target) -> int:
+    """How many terms to sum in one go, so that a task's rows and a panel share the L2 cache."""
+    return min(max(target.l2_bytes >> 10, 256), 1024)
+
+
+def is_streamed(operand: View, target: Target) -> bool:
+    """Whether its panels come from beyond the L2 cache, and so should be asked for ahead."""
+    return min(operand.distinct, operand.buffer.size) * operand.dtype.itemsize > target.l2_bytes
+
+
+def row_block(method: Method, target: Target) -> int:
+    """In blocks of how many rows to copy `a`, if its terms compete for a few sets of the cache."""
+    problem = method.problem
+    batch, rows, columns, inner = problem.groups()
+    if method.form != "outer" or [dim[1] for dim in problem.dims(rows)] != [1]:
+        return 0
+    height, step = problem.count(rows), problem.dims(inner)[-1][1] * problem.a.dtype.itemsize
+    is_reused = problem.count(columns) >= 8 * target.lanes(problem.a.dtype.itemsize)
+    if not is_reused or step % 512 or problem.count(inner) * step < target.l2_bytes // 2:
+        return 0
+    divisors = [n for n in range(20, 100) if height % n == 0]
+    return min(divisors, key=lambda n: (n % 6 > 0, abs(n - 24)), default=0)
 
 
 def partial_sums(problem: Problem, threads: int, run: int) -> int:
@@ -118,7 +146,7 @@ def should_split_columns(builder: Builder, problem: Problem, panel: int) -> bool
     if not rows or (height < 24 and width > 2 * height):
         return True
     # Weights change with each step, so a thread that needs them all must fetch them all.
-    b_changes = problem.b.buffer in builder.state
+    b_changes = problem.b.buffer in builder.state or problem.b.buffer in problem.steady
     moved_by_rows = width * terms / max(problem.b_uses // 2, 1) if b_changes else 0
     moved_by_columns = height * width + height * terms * (problem.a.buffer.external is None)
     share = math.ceil(math.ceil(width / (panel or 1)) / builder.threads) * (panel or 1)
@@ -174,12 +202,18 @@ def widest_panel(target: Target) -> int:
     return 4 if target.registers > 16 else 2
 
 
-def panel_cycles(height: int, across: int, vectors: int, target: Target) -> float:
+def panel_cycles(rows: Sequence[int], across: int, vectors: int, target: Target) -> float:
     """For one term of one row that is `across` vectors wide, in panels of `vectors`."""
 
     def panel(n: int) -> float:
-        tall = min(height, (target.registers - n - 1) // max(n, 1), 12)
-        return max(tall * n / 2, (tall + n) / 1.7, 4) / tall if n else 0
+        most, tall = min((target.registers - n - 1) // max(n, 1), 14), 1.0
+        for length in reversed(rows):  # short axes go into a tile whole, and one more in even parts
+            parts = math.ceil(length / (most // tall))
+            tall *= length / parts
+            if parts > 1:
+                break
+        # A vector of `b` comes from the L2 cache, more slowly than an element of `a`.
+        return max(tall * n / 2, (tall + n) / 1.7, 2.4 * n * (tall > 2), 4) / tall if n else 0
 
     return across // vectors * panel(vectors) + panel(across % vectors)
 
@@ -194,7 +228,7 @@ def _outer_method(problem: Problem, target: Target) -> Method:
     across = math.ceil(width / lanes)
 
     def step_cycles(vectors: int) -> float:
-        return panel_cycles(height, across, vectors, target)
+        return panel_cycles([dim[0] for dim in problem.dims(rows)], across, vectors, target)
 
     widest = widest_panel(target) * (2 if height <= 2 else 1)
     vectors = min(range(min(widest, across), 0, -1), key=step_cycles)
@@ -202,12 +236,13 @@ def _outer_method(problem: Problem, target: Target) -> Method:
     cycles = repeats * height * (terms * step_cycles(vectors) + across) + _layout_cycles(problem)
     # A panel that is read many times is copied if its rows straddle cache lines or share sets.
     step = abs(problem.dims(inner)[-1][2]) * itemsize
-    awkward = height >= 384 if step % 64 else step % 2048 == 0 and height >= 48 and terms > 128
+    awkward = height >= 384 or (step % 2048 == 0 and height >= 48 and terms > 128)
     is_large = across > vectors and terms * step > 1 << 17 and len(column_dims) == 1
     packs = stride != 1 or (is_large and awkward)
     if packs:
         rate = _COPY if stride == 1 else _TRANSPOSE if 1 in problem.b.strides else _GATHER
-        cycles += problem.b.size * rate / max(problem.b_uses // 2, 1)
+        shares = 8 if problem.b.buffer in problem.steady else max(problem.b_uses // 2, 1)
+        cycles += problem.b.size * rate / shares
     is_cramped = len(column_dims) > 1 and across < 2 * widest  # as along the rows of an image
     return Method(cycles * (1.5 if is_cramped else 1), "outer", problem, vectors, packs)
 

@@ -16,6 +16,7 @@ import numpy as np
 from tinygrad_ko.compiler.ir import Buffer, View, dense_strides, merged
 from tinygrad_ko.compiler.kernels import Axis, Contraction, Matrix, Transform
 from tinygrad_ko.compiler.lower.build import Builder
+from tinygrad_ko.compiler.lower.contraction_costs import is_streamed
 from tinygrad_ko.compiler.lower.winograd_costs import Correlation, Tiling
 from tinygrad_ko.core.types import Shape
 
@@ -256,6 +257,7 @@ class _Winograd:
             adds=False,
             split=split,
             reports_nan=False,
+            streams=is_streamed(b, self.builder.target),
         )
         self.builder.add("contract", "outer", out, a, b, detail=kernel)
 

@@ -174,12 +174,12 @@ class _Estimates:
 
     def _product(self, height: int, depth: int, across: int, vectors: int) -> float:
         return height * (
-            1.1 * depth * panel_cycles(height, across, vectors, self.target) + 2 * across
+            1.1 * depth * panel_cycles([height], across, vectors, self.target) + 2 * across
         )
 
     def _convolutions(self, tiles: int, points: int) -> Iterator[Tiling]:
         c = self.correlation
-        is_steady = c.problem.b.buffer in self.builder.steady
+        is_steady = c.problem.b.buffer in c.problem.steady
         image = tiles * points * self.image_vectors
         for vectors in range(min(widest_panel(self.target), self.out_vectors), 0, -1):
             panel, panels = vectors * self.lanes, math.ceil(self.out_vectors / vectors)
@@ -216,7 +216,7 @@ class _Estimates:
     def _gradients(self, tiles: int, points: int) -> Iterator[Tiling]:
         c, across = self.correlation, math.ceil(self.channels / self.lanes)
         widths = range(min(widest_panel(self.target), across), 0, -1)
-        vectors = min(widths, key=lambda n: panel_cycles(self.outputs, across, n, self.target))
+        vectors = min(widths, key=lambda n: panel_cycles([self.outputs], across, n, self.target))
         panel, filters = vectors * self.lanes, points * self.outputs * across
         both = tiles * points * (self.image_vectors + self.out_vectors)
         fixed = 0.0 if c.axes(c.b_only)[0].b == 1 else both * _TRANSPOSE / 4

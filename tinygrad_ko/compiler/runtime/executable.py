@@ -17,6 +17,7 @@ from tinygrad_ko.compiler.lower.primitives import lower
 from tinygrad_ko.compiler.runtime.pool import shared_pool
 from tinygrad_ko.compiler.schedule.fuse import fuse
 from tinygrad_ko.compiler.schedule.memory import aligned_empty, plan_memory
+from tinygrad_ko.compiler.schedule.preparation import PREPARED, set_apart
 from tinygrad_ko.compiler.schedule.stages import Stage, schedule
 from tinygrad_ko.compiler.schedule.updates import Roles, segments
 from tinygrad_ko.compiler.target import Target
@@ -34,11 +35,14 @@ class Plan:
         self, program: Program, target: Target, threads: int, roles: Roles | None = None
     ) -> None:
         self.program, self.target = program, target
+        roles = roles or Roles()
         self.lowered = lower(program, target, threads)
+        self.preparation, statements = set_apart(self.lowered.statements, roles.steady)
         alarm = self.lowered.alarm
         self.stages: list[Stage] = []
-        *parts, self.updates = segments(self.lowered.statements, alarm, target, roles or Roles())
-        #: Where the early, the late and the undoing stages end.
+        *parts, self.updates = segments(statements, alarm, target, roles)
+        parts.append(fuse(self.preparation.statements, alarm, target))
+        #: Where the early, the late, the undoing and the preparing stages end.
         self.ends = [self._add_stages(launches, threads) for launches in parts]
         self.threads = max((stage.threads for stage in self.stages), default=1)
         self.memory = plan_memory(self.stages, alarm)
@@ -73,7 +77,9 @@ class Plan:
 
 
 class Executable:
-    """Base addresses are numbered: the external arrays, the workspace, zero, then loops' own."""
+    """Base addresses are numbered: the external arrays, the workspace, zero, the prepared
+    weights, then loops' own.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.pool = plan, shared_pool()
@@ -87,7 +93,7 @@ class Executable:
             if stage.loop is not None:
                 windows = stage.launches[0].statements[0].detail.windows
                 for key in (stage.loop, *[window.buffer for window in windows]):
-                    self.moving.setdefault(key, self.externals + 2 + len(self.moving))
+                    self.moving.setdefault(key, self.externals + 3 + len(self.moving))
         self.tables = self.write_tables()
 
     def write_tables(self, after: Callable[[Launch | None], list[int]] | None = None) -> Array:
@@ -136,6 +142,8 @@ class Executable:
         (buffer, start), memory = pointer.buffer.home(), self.plan.memory
         offset = (start + pointer.offset) * buffer.dtype.itemsize
         step *= buffer.dtype.itemsize
+        if buffer.external == PREPARED:
+            return [self.externals + 2, self.plan.preparation.offsets[buffer] + offset, step, 0]
         if buffer.external is not None:
             return [self.moving.get(buffer, buffer.external), offset, step, 0]
         if buffer.constant is not None:

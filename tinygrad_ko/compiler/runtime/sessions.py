@@ -87,6 +87,7 @@ class Sessions:
         shareable = self._bytes + sum(var.nbytes for var in grads)
         self._shares = shareable >= _WORTH_SHARING_BYTES
         self.bytes_each = 2 * sum(var.nbytes for var in state) + shareable * (not self._shares)
+        self.bytes_each += executable.plan.preparation.nbytes
         self.take = self._take_with_arena if self._shares else self.idle.pop
         self.give_back = self._give_back_with_arena if self._shares else self.idle.append
 

@@ -28,6 +28,8 @@ from tinygrad_ko.program.ir import Var
 
 #: For less, keeping track costs more than a second copy.
 _LEAST_BYTES = 32 << 10
+#: Prepared weights are a second copy, for which a larger model may have no room.
+_MOST_STEADY_BYTES = 128 << 20
 #: To a window: the Tensor's, the launcher's variable and list, and here the call's. To its block:
 #: the old window's and the new one's. To both: the watch list's, and that of the count itself.
 _OWN_REFERENCES = [6, 4]
@@ -47,7 +49,7 @@ def _new_array(like: Array, skew: int) -> Array:
 def roles_of(capture: Capture) -> Roles:
     """Which outputs are the next values of large Tensors, and which tell the path taken."""
     if capture.differentiable:  # the backward pass of a result needs the inputs as they were
-        return Roles()
+        return Roles(steady=_steady_inputs(capture))
     inputs, given, positions = capture.program.inputs, capture.call.inputs(), {}
     for position, source in enumerate(capture.sources):
         tensor = given[source.holder] if source.kind == "argument" else source.holder
@@ -60,7 +62,24 @@ def roles_of(capture: Capture) -> Roles:
             if kind != "grad" and holder in positions and var[1:] == inputs[positions[holder]][1:]:
                 replaces[after] = positions[holder]
             after += 1
-    return Roles(replaces, inspects=range(after, after + len(capture.branches)))
+    return Roles(
+        replaces,
+        inspects=range(after, after + len(capture.branches)),
+        steady=_steady_inputs(capture),
+    )
+
+
+def _steady_inputs(capture: Capture) -> list[int]:
+    """The Tensors that the function finds, and neither changes nor trains."""
+    changed = {effect.holder for effect in capture.effects}
+    trains = any(x.params.get("zero_wins") for x in capture.program.equations)  # as gradients do
+    steady = {
+        position: source.var.nbytes
+        for position, source in enumerate(capture.sources)
+        if source.kind == "tensor" and source.holder not in changed
+        if not (trains and source.holder.requires_grad)
+    }
+    return list(steady) if sum(steady.values()) <= _MOST_STEADY_BYTES else []
 
 
 def adopt(tensor: Tensor, skew: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from ctypes import c_char
 from typing import Any
@@ -12,10 +13,20 @@ import numpy as np
 from tinygrad_ko.compiler.ir import MOVING, Statement, View
 from tinygrad_ko.compiler.runtime.executable import Executable
 from tinygrad_ko.compiler.schedule.memory import aligned_empty
+from tinygrad_ko.compiler.schedule.preparation import PREPARED
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.program.ir import Var
 
 _ALARM, _POOL, _FIRST_STAGE = 4, 5, 6  # places in the header
+
+
+class Prepared:
+    """Folded, transformed and packed weights. Holding the arrays keeps them from changing."""
+
+    def __init__(self) -> None:
+        self.weights: list[Array] = []
+        self.memory: Array | None = None
+        self.address = 0
 
 
 class Workspace:
@@ -30,16 +41,20 @@ class Workspace:
     ) -> None:
         self._executable, self._tables = executable, executable.tables if tables is None else tables
         self.memory: Array = allocate((executable.plan.workspace_bytes,), np.dtype(np.uint8))
-        self._bases = np.zeros(executable.externals + 2 + len(executable.moving), np.int64)
+        self._bases = np.zeros(executable.externals + 3 + len(executable.moving), np.int64)
         self._bases[executable.externals] = self._address = alarm = self.memory.ctypes.data
         stages, pool = executable.plan.stages, executable.pool
         rest = [self._bases.ctypes.data, executable.externals, alarm, pool.address, 0]
-        self.header, self.late_header, self.undo_header = (
+        self.header, self.late_header, self.undo_header, self._preparing_header = (
             np.array([self._tables.ctypes.data + 32 * first, end - first, *rest], np.int64)
             for first, end in itertools.pairwise([0, *executable.plan.ends])
         )
         needs_numpy = any(stage.launches[0].is_numpy for stage in stages)
-        self.run = self._run_with_numpy if needs_numpy else pool.run
+        self._run = self.run = self._run_with_numpy if needs_numpy else pool.run
+        #: A caller whose weights take turns may keep one for each, and swap them in here.
+        self.prepared = Prepared()
+        if executable.plan.preparation.statements:
+            self.run = self._run_prepared
 
     def borrow(self, address: int, memory: Array | None = None) -> None:
         """Run in the memory at `address` from now on. NumPy steps and updates need `memory` too."""
@@ -52,6 +67,21 @@ class Workspace:
         """Whether later runs of the early stages, or of the late, may use the pool's workers."""
         pool, header = self._executable.pool, self.late_header if late else self.header
         header[_POOL] = pool.address if among_threads else pool.always_busy.ctypes.data
+
+    def _run_prepared(self, call: tuple[Any, ...]) -> int:
+        executable, prepared = self._executable, self.prepared
+        preparation = executable.plan.preparation
+        weights = [call[position + 1] for position in preparation.inputs]
+        if prepared.memory is None:
+            prepared.memory = aligned_empty((preparation.nbytes,), np.dtype(np.uint8))
+            prepared.address = prepared.memory.ctypes.data
+        self._bases[executable.externals + 2] = prepared.address
+        if not (prepared.weights and all(map(operator.is_, weights, prepared.weights))):
+            prepared.weights = []  # in case of a Ctrl-C
+            self._preparing_header[[_ALARM, _POOL]] = self.header[[_ALARM, _POOL]]
+            executable.pool.run((self._preparing_header, *call[1:]))
+            prepared.weights = weights
+        return self._run(call)
 
     def _run_with_numpy(self, call: tuple[Any, ...]) -> int:
         """The driver stops at each stage that needs NumPy, and goes on after it."""
@@ -83,6 +113,10 @@ class Workspace:
             address = int(self._bases[self._executable.moving[buffer]])
             memory: Any = (c_char * buffer.nbytes).from_address(address)
             return view.over(np.frombuffer(memory, buffer.dtype))
+        if buffer.external == PREPARED:
+            assert self.prepared.memory is not None
+            start = self._executable.plan.preparation.offsets[buffer]
+            return view.over(self.prepared.memory[start : start + buffer.nbytes].view(buffer.dtype))
         if buffer.external is not None:
             return view.over(arrays[buffer.external].reshape(-1).view(buffer.dtype))
         if buffer.constant is not None:

@@ -246,5 +246,14 @@ def _cut(stage: Stage, threads: int) -> None:
     line = line if size >= 4 * line else 1
     candidates = range(math.ceil(size / line) * line, size * 2 // 3, -line)
     even = (n for n in candidates if stage.units % (n * stage.threads) == 0)
-    stage.units_per_task = min(next(even, candidates[0]), stage.units)
+    size = next(even, candidates[0])
+
+    def longest_share(size: int) -> int:
+        whole, rest = divmod(stage.units, size)
+        return math.ceil(whole / stage.threads) * size + rest * (whole % stage.threads == 0)
+
+    if longest_share(size) * stage.threads > 1.05 * stage.units:  # a few tasks, and an odd one
+        nearby = sorted(range(math.ceil(size / 2), 2 * size + 2), key=lambda n: abs(n - size))
+        size = min([n for n in nearby if n % line == 0], key=longest_share)
+    stage.units_per_task = min(size, stage.units)
     stage.threads = min(stage.threads, stage.tasks)

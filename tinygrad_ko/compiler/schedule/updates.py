@@ -33,12 +33,14 @@ class Update(NamedTuple):
 
 
 class Roles(NamedTuple):
-    """What the caller does with some outputs, by their positions among the externals."""
+    """What the caller does with some arrays, by their positions among the externals."""
 
     #: The input that each supersedes.
     replaces: Mapping[int, int] = {}
     #: Those that it inspects before it accepts any.
     inspects: Collection[int] = ()
+    #: The inputs that seldom change. An array's identity must stand for its values.
+    steady: Collection[int] = ()
 
 
 class Segments(NamedTuple):
