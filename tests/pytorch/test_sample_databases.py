@@ -26,7 +26,7 @@ AGREES, AMBIGUOUS, REFUSED, DIFFERS, CRASHES = (
     "DIFFERS",
     "CRASHES",
 )
-REFUSALS = (TypeError, ValueError, IndexError, NotImplementedError, np.linalg.LinAlgError)
+REFUSALS = (TypeError, ValueError, NotImplementedError, np.linalg.LinAlgError)
 
 
 def converted(value, made):

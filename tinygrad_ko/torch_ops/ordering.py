@@ -99,7 +99,7 @@ def _ranks(input: Tensor, start: int, stop: int, dim: int, descending: bool = Fa
     if not 0 <= start <= stop <= lines.shape[axis]:
         raise ValueError(f"Cannot take {stop} elements from axis {axis} of shape {input.shape}.")
     if not descending:
-        return cut(like(input, ops.argsort(lines, axis)), axis, start, stop)
+        return cut(ops.argsort(lines, axis), axis, start, stop)
     # Cutting before any arithmetic lets compiled code sort no further than it must.
     order = ops.flip(ops.argsort(ops.flip(lines, axis), axis), axis)
     return lines.shape[axis] - 1 - cut(order, axis, start, stop)
