@@ -6,6 +6,7 @@ import pytest
 import nn
 import tinygrad_ko as tk
 from tinygrad_ko.compiler import deferral
+from tinygrad_ko.compiler.routines import Jobs
 
 X = np.arange(24.0).reshape(2, 12)
 
@@ -219,3 +220,17 @@ def test_a_great_many_tiny_parameters_are_compiled_only_after_many_calls(monkeyp
     for _ in range(4):
         step()
     assert (step.fallbacks, step.compilations, weights[-1].item()) == (3, 1, -4)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_of_another_length_needs_no_new_machine_code(masked):
+    def gradients(q, k, v, *masks):
+        return tk.grad(lambda qkv: (tk.attention(*qkv, *masks) ** 2).sum())((q, k, v))
+
+    compiled, rng, bodies = tk.jit(gradients, threads=1, defer=False), np.random.default_rng(0), []
+    for length in (93, 189):
+        arrays = [*rng.standard_normal((3, 2, length, 8)), *[np.tri(length, dtype=bool)] * masked]
+        np.testing.assert_allclose(compiled(*arrays), gradients(*arrays), atol=1e-10)
+        code = compiled.explain(*arrays)._plan.code
+        bodies.append([code[launch][0].body for launch in code if type(launch.kernel) is Jobs])
+    assert len(bodies[0]) == 2 and bodies[0] == bodies[1]

@@ -55,7 +55,7 @@ class Attention(NamedTuple):
     """Attention, or its gradients, for the `members` query matrices that share keys and values.
 
     The first source is a table with a row for each member: the job's first block of queries,
-    then the offset of each operand. A job takes every `parts`-th block.
+    the offset of each operand, and then `sizes`. A job takes every `parts`-th block.
     """
 
     dtype: DType
@@ -79,9 +79,16 @@ class Attention(NamedTuple):
         return self.members * self.blocks.number > self.parts
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """All that depends on the lengths. The code reads it, so that one serves any length."""
+        sequence = -(-self.keys * self.features.length // 16) * 16
+        masks = {x.name: x.row for x in self.operands if x.name.startswith("mask")}
+        return {"queries": self.queries, "keys": self.keys, "sequence": sequence, **masks}
+
+    @property
     def scratch(self) -> dict[str, int]:
         """The elements of each part of the scratch memory."""
-        block, sequence = self.blocks.width * self.features.length, self.keys * self.features.length
+        block, sequence = self.blocks.width * self.features.length, self.sizes["sequence"]
         scores = KEY_BLOCK * self.blocks.width
         sizes = {"flag": 16, "rows": block, "query": block, "sums": block, "scores": scores}
         if self.packs:

@@ -59,13 +59,22 @@ class _Job:
         self.routine, self.writer, self.pointers = routine, writer, pointers
         self.registers, self.lanes = target.registers, routine.blocks.lanes
         self.block = routine.blocks._replace(number=1)
-        self.table = Matrix(writer, pointers[0], INDEX, len(routine.operands) + 1)
+        first_size = len(routine.operands) + 1
+        self.table = Matrix(writer, pointers[0], INDEX, first_size + len(routine.sizes))
+        self.sizes = {
+            name: self.table.get(0, i) for i, name in enumerate(routine.sizes, first_size)
+        }
         self.scratch: dict[str, Matrix] = {}
         place = Matrix(writer, pointers[-1], routine.dtype, 0)
-        for name, size in routine.scratch.items():
+        for name in routine.scratch:
             by_query = name in ("query", "grad", "sums", "scores", "for scores")
             row = self.block.width if by_query else routine.features.length
-            self.scratch[name], place = place._replace(row=row), place.at(0, size)
+            self.scratch[name], place = place._replace(row=row), place.at(0, self._room(name))
+
+    def _room(self, name: str) -> Count:
+        """The elements of this part of the scratch memory."""
+        by_key = name in ("key", "value", "for key", "for value")
+        return self.sizes["sequence"] if by_key else self.routine.scratch[name]
 
     def write(self) -> None:
         writer, flag = self.writer, self.scratch["flag"].pointer
@@ -109,23 +118,23 @@ class _Job:
         width = routine.key_width if name == "key" else routine.value_width
         if not routine.packs or given.row == width:
             return given
-        copy_rows(self.scratch[name], given, routine.keys, width, self.lanes)
+        copy_rows(self.scratch[name], given, self.sizes["keys"], width, self.lanes)
         return self.scratch[name]
 
     def _member(self, member: Vector) -> None:
-        routine, size = self.routine, self.block.width
+        routine, size, queries = self.routine, self.block.width, self.sizes["queries"]
 
         def block(first: Vector) -> None:
-            self.first, self.count = first, first.like(routine.queries) - first
+            self.first, self.count = first, queries - first
             self.count = self.count.intrinsic("smin", size)
             self.attend()
 
-        self.writer.span((self.enter(member) * size, routine.queries, routine.parts * size), block)
+        self.writer.span((self.enter(member) * size, queries, routine.parts * size), block)
 
     # Moving blocks of queries in and out
 
     def clear(self, name: str) -> None:
-        clear(self.scratch[name], self.routine.scratch[name], self.lanes)
+        clear(self.scratch[name], self._room(name), self.lanes)
 
     def read(self, name: str, through: str, width: int, factor: float = 1) -> None:
         """Copy this block's rows of the operand `name`, and transpose them."""
@@ -144,15 +153,15 @@ class _Job:
         total = copy_rows(target, source, rows, width, self.lanes, factor)
         self.writer.raise_alarm(total.is_nan(), self.scratch["flag"].pointer)
 
-    def by_query(self, name: str, row: Count = 0) -> Matrix:
-        return self.given[name].at(row, self.first)
+    def by_query(self, name: str) -> Matrix:
+        return self.given[name].at(0, self.first)
 
     # Scores
 
     def for_visible_keys(self, body: Callable[[Vector, Vector], None]) -> None:
         """`body(first key, count)` for each block, less the hidden keys at its end."""
         routine, writer = self.routine, self.writer
-        end = writer.index(routine.keys)
+        end = self.sizes["keys"]
         if routine.causal:
             end = end.intrinsic("smin", self.first + self.count)
 
@@ -174,7 +183,8 @@ class _Job:
 
     def _masks(self, key: Vector) -> tuple[list[Vector], list[list[Vector]]]:
         """Which queries see `key`, and what is added to their scores."""
-        masks = [self.by_query(name, key).load_panel(self.block) for name in self._mask_names]
+        rows = [self.given[x]._replace(row=1).at(key * self.sizes[x]) for x in self._mask_names]
+        masks = [row.at(0, self.first).load_panel(self.block) for row in rows]
         biases = [mask for mask in masks if mask[0].dtype.kind == "f"]
         tests = [mask for mask in masks if mask[0].dtype.kind == "b"]
         tests += [[x.compare("ne", -math.inf) for x in bias] for bias in biases]
@@ -295,7 +305,7 @@ class _Backward(_Job):
         routine = self.routine
         self.enter(0)
         for name, width in (("for key", routine.key_width), ("for value", routine.value_width)):
-            self.write_rows(self.given[name], self.scratch[name], routine.keys, width)
+            self.write_rows(self.given[name], self.scratch[name], self.sizes["keys"], width)
 
     def _pull(self, start: Vector, count: Vector) -> None:
         routine, scratch, block = self.routine, self.scratch, self.block

@@ -21,5 +21,5 @@ def emit_jobs(kernel: Jobs, target: Target) -> Code:
         else:
             write_attention(kernel.routine, writer, [*pointers, scratch], target)
 
-    writer.loop(kernel.length, job)
-    return writer.finish()
+    writer.loop(2, job)  # a loop even for one job, so that any number has the same code
+    return writer.finish()._replace(trips=kernel.length)

@@ -146,14 +146,13 @@ class AttentionLowering:
             dropout=self.dropout,
             is_backward="grad" in sources,
         )
-        table = self._table(list(views.values()), parts).reshape(
-            -1, routine.members * (len(views) + 1)
-        )
+        table = self._table(list(views.values()), parts, list(routine.sizes.values()))
+        table = table.reshape(-1, routine.members * table.shape[-1])
         steps = [table.shape[1]] + [0] * len(views)
         rows = View.of(Buffer(INDEX, table.size, table.ravel()), table.shape)
         self.builder.add_jobs(routine, len(table), [rows, *views.values()], steps, 1 + len(sources))
 
-    def _table(self, views: list[View], parts: int) -> Array:
+    def _table(self, views: list[View], parts: int, sizes: list[int]) -> Array:
         """Its axes are the keys' batch axes, the parts, the axes that share keys, and the words."""
         shape = (parts, *self.batch)
         positions = np.indices(shape, INDEX, sparse=True)
@@ -161,6 +160,6 @@ class AttentionLowering:
         for view in views:
             strides = view.broadcast(shape + view.shape[-2:]).strides
             columns.append(sum(map(np.multiply, positions, strides)))
-        table = np.stack([np.broadcast_to(column, shape) for column in columns], -1)
+        table = np.stack([np.broadcast_to(column, shape) for column in columns + sizes], -1)
         own = [axis + 1 for axis in range(len(self.batch)) if axis not in self.shared]
         return table.transpose(*own, 0, *(axis + 1 for axis in self.shared), -1)
