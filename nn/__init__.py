@@ -10,6 +10,7 @@ from nn import init as init
 from nn import optim as optim
 from nn import utils as utils
 from nn.diagnosis import *
+from nn.export import *
 from nn.layers import *
 from nn.module import *
 from nn.torch_names import lend_names as _lend_names

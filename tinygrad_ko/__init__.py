@@ -74,6 +74,7 @@ _PYTORCH_NAMES = {
 }  # fmt: skip
 
 if TYPE_CHECKING:
+    from tinygrad_ko import onnx as onnx
     from tinygrad_ko import testing as testing
     from tinygrad_ko import torch as torch
     from tinygrad_ko.checking import *
@@ -83,7 +84,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name in ("testing", "torch"):
+        if name in ("onnx", "testing", "torch"):
             return importlib.import_module(f"{__name__}.{name}")
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version(__name__)
@@ -96,4 +97,4 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")
 
     def __dir__():
-        return [*globals(), "testing", "torch", *" ".join(_LOADED_ON_USE.values()).split()]
+        return [*globals(), "onnx", "testing", "torch", *" ".join(_LOADED_ON_USE.values()).split()]

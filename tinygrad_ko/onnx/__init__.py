@@ -1,0 +1,7 @@
+"""A function as an ONNX model: trace it, find which lengths vary, and translate op by op."""
+
+from tinygrad_ko.onnx.converting import convert
+from tinygrad_ko.onnx.graph import ExportError, Graph, Row, Symbol
+from tinygrad_ko.onnx.lengths import Length
+
+__all__ = ["ExportError", "Graph", "Length", "Row", "Symbol", "convert"]
