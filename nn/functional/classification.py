@@ -64,7 +64,7 @@ def one_hot(tensor: Value, num_classes: int = -1) -> Value:
             [0, 0, 1]])
     """
     labels = tk.as_array(tensor)
-    if labels.dtype.kind == "f":
+    if labels.dtype.kind not in "biu":
         raise TypeError(f"one_hot takes integer labels, not {labels.dtype}.")
     classes = int(labels.max()) + 1 if num_classes == -1 else num_classes
     hits = _hits(_checked(labels, classes=classes), classes)
@@ -80,7 +80,7 @@ def _as_rows(loss: str, x: Value, target: Value) -> tuple[Value, Value, tk.Shape
             f"{loss}: scores of shape {x.shape} have their classes on axis {axis}, so the target "
             f"is labels of shape {shape} or probabilities of shape {x.shape}, not {target.shape}."
         )
-    if target.shape == shape and target.dtype.kind == "f":
+    if target.shape == shape and target.dtype.kind not in "biu":
         raise TypeError(f"{loss}: labels are integers, not {target.dtype}. Use .astype(int).")
     if x.ndim == 2:
         return x, target, shape

@@ -63,6 +63,9 @@ def _embedding(weight: Value, indices: Value) -> Value:
     return tk.gather(weight, indices)
 
 
+_linear.widens = _embedding.widens = False  # a bfloat16 weight is read as it is, never copied
+
+
 def embedding(input: Value, weight: Value, padding_idx: int | None = None) -> Value:
     """The rows of `weight` (V, D) at integer indices (...): (..., D).
 

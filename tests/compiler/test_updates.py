@@ -225,6 +225,7 @@ def test_a_cache_costs_by_its_rows_and_is_restored_on_failure(stacked):
         np.testing.assert_equal([cache.numpy().copy() for cache in caches], before)
     assert stays_in_place(caches, lambda: step(x[8], 8, np.array(99)))
     assert max(loop_sizes(step, x[8], 9, np.array(99))) <= 200
+    assert "attention" in str(step.profile(x[8], 9, np.array(99)))
 
 
 def loop_sizes(compiled, *args):

@@ -14,7 +14,7 @@ from tinygrad_ko.core.modes import observing
 from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import Tensor, as_array, check_dtype, is_numeric, needs_grad
-from tinygrad_ko.core.types import Array, Rule, Shape, Value
+from tinygrad_ko.core.types import INEXACT_KINDS, Array, Rule, Shape, Value
 
 #: Forward mode through a rule that only takes ndarrays calls it once per element of the result.
 MAX_PROBES = 10_000
@@ -81,7 +81,11 @@ class CustomOp(Op):
                     "pass anything else by keyword."
                 )
         result = super().__call__(*inputs, *arrays.values(), **params)
-        return result.detach() if needs_grad(result) and result.dtype.kind not in "fc" else result
+        return (
+            result.detach()
+            if needs_grad(result) and result.dtype.kind not in INEXACT_KINDS
+            else result
+        )
 
     def __reduce__(self) -> str:
         return str(vars(self)["__qualname__"])  # pickled by name, as the function would be
@@ -122,7 +126,7 @@ class CustomOp(Op):
                 "tuple, with None for an input that has no gradient."
             )
         for index, value in enumerate(inputs):
-            if grads[index] is None or value.dtype.kind not in "fc":
+            if grads[index] is None or value.dtype.kind not in INEXACT_KINDS:
                 grads[index] = None
                 continue
             grad = as_array(grads[index])

@@ -21,7 +21,7 @@ from tinygrad_ko.autodiff.reverse import seed_for, sweep
 from tinygrad_ko.core.modes import is_grad_enabled, is_traced, using
 from tinygrad_ko.core.node import Node, ancestors, between, new_leaf, next_serial
 from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar, needs_grad, raw, to_numpy, wrap
-from tinygrad_ko.core.types import Value
+from tinygrad_ko.core.types import INEXACT_KINDS, Value
 from tinygrad_ko.ops.elementwise import as_float, identity
 from tinygrad_ko.ops.shapes import concatenate, moveaxis
 
@@ -170,7 +170,9 @@ def _or_zeros(found: Value, like: Tensor) -> Tensor:
 def _seeds(given: list[Any], tensors: list[Tensor]) -> dict[int, Tensor]:
     pairs = enumerate(zip(given, tensors, strict=True))
     return {
-        i: seed_for(x, seed) for i, (seed, x) in pairs if seed is not None and x.dtype.kind in "fc"
+        i: seed_for(x, seed)
+        for i, (seed, x) in pairs
+        if seed is not None and x.dtype.kind in INEXACT_KINDS
     }
 
 

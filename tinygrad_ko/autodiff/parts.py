@@ -12,7 +12,14 @@ import numpy as np
 
 from tinygrad_ko.core.node import Node
 from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.ops.elementwise import astype
 from tinygrad_ko.ops.shapes import Key, embed
+
+
+def added(a: Value, b: Value) -> Value:
+    """The sum of two gradients of one array, in its dtype: bfloat16 alone would become float32."""
+    total = a + b
+    return total if total.dtype is a.dtype else astype(total, a.dtype, copy=False)
 
 
 class Parts:
@@ -51,7 +58,7 @@ class Parts:
         if self.whole is None:
             self.whole, self.is_private = whole, is_private
         elif whole is not None:
-            self.whole = self.whole + whole
+            self.whole = added(self.whole, whole)
         return self
 
     def total(self) -> Value:
@@ -61,4 +68,4 @@ class Parts:
                 self.whole[key] += piece
             return self.whole
         pieces = embed(*self.pieces, keys=tuple(self.keys), shape=self.shape)
-        return pieces if self.whole is None else self.whole + pieces
+        return pieces if self.whole is None else added(self.whole, pieces)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.autodiff.parts import Parts
+from tinygrad_ko.autodiff.parts import Parts, added
 from tinygrad_ko.core.modes import current_mode, using
 from tinygrad_ko.core.node import KEPT_SIZE, Node, ResultNode, between
 from tinygrad_ko.core.op import Op
@@ -109,7 +109,7 @@ class _Pending:
         elif type(earlier) is Parts:
             grad = earlier.add(grad)
         else:
-            grad = grad.add(earlier) if type(grad) is Parts else earlier + grad
+            grad = grad.add(earlier) if type(grad) is Parts else added(earlier, grad)
         self.sums[node] = grad
 
     def is_next(self, siblings: list[Any]) -> bool:

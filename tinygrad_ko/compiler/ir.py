@@ -16,12 +16,17 @@ from numpy.lib.stride_tricks import as_strided
 from tinygrad_ko.core.types import Array, Shape
 
 DType: TypeAlias = np.dtype[Any]
-BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
+BOOL, INDEX, SINGLE = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float32)
 
 #: In place of `Buffer.external`, for the buffer of a `Window`.
 MOVING = -1
 
 _ONE_BYTE = np.zeros(1, np.uint8)
+
+
+def is_half(dtype: DType) -> bool:
+    """Whether `dtype` is float16 or bfloat16."""
+    return dtype.itemsize == 2 and dtype.kind not in "iu"
 
 
 @dataclass(slots=True, eq=False)

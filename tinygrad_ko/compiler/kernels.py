@@ -84,6 +84,7 @@ class Contraction(NamedTuple):
     split: Literal["outer", "rows", "columns"]  # whose first axis is cut into tasks
     reports_nan: bool  # since eager mode may owe a zero there
     streams: bool  # whether `b` is too large to wait in the L2 cache
+    stored: tuple[DType, DType] | None = None  # of `a` and `b`, if either is of half precision
 
     @property
     def height(self) -> int:

@@ -82,11 +82,13 @@ def profile(executable: Executable, capture: Capture, seconds: float = 0.3) -> P
     launches = [
         x for stage in plan.stages[: plan.ends[1]] for x in stage.launches if x in plan.code
     ]
-    columns = {launch: column for column, launch in enumerate(launches, 2)}
+    columns: dict[Launch | None, int] = {
+        launch: column for column, launch in enumerate(launches, 2)
+    }
     ticks = np.zeros((plan.threads, len(launches) + 32), np.int64)  # last reading, idle, kernels
 
     def tick(launch: Launch | None) -> list[int]:
-        places = [0, 1 if launch is None else columns.get(launch, 1)]
+        places = [0, columns.get(launch, 1)]
         pointers = [
             [executable.externals + 1, ticks.ctypes.data + 8 * i, 0, ticks.strides[0]]
             for i in places

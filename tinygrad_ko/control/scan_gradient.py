@@ -14,7 +14,7 @@ from tinygrad_ko.core.modes import is_grad_enabled, using
 from tinygrad_ko.core.node import new_leaf
 from tinygrad_ko.core.op import Op
 from tinygrad_ko.core.tensor import Tensor, needs_grad
-from tinygrad_ko.core.types import Value
+from tinygrad_ko.core.types import INEXACT_KINDS, Value
 from tinygrad_ko.ops.contraction import contract
 from tinygrad_ko.ops.elementwise import add
 from tinygrad_ko.ops.reductions import summed
@@ -154,7 +154,9 @@ class _BackwardStep:
                     self.originals[tracer.var_of(value)] = original
             seeds = []
             for index, var in enumerate([*body.outputs, *loop.kept]):
-                if grads[index] is not None or (index < loop.carries and var.dtype.kind in "fc"):
+                if grads[index] is not None or (
+                    index < loop.carries and var.dtype.kind in INEXACT_KINDS
+                ):
                     self.seeds[index] = tracer.add_input(seed := placeholder(var, create_graph))
                     if needs_grad(values.get(var)):
                         seeds.append((values[var]._node, seed))

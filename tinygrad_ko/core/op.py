@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from sys import _getframe
+from sys import _getframe, modules
 from typing import Any, overload
 from weakref import WeakKeyDictionary
 
@@ -30,6 +30,10 @@ from tinygrad_ko.core.tensor import (
 from tinygrad_ko.core.types import Params, Rule, Value
 
 _COPIES = frozenset({"identity", "detach", "astype", "assign"})
+_MOVES = _COPIES | {
+    "data", "with_data", "require", "reshape", "transpose", "broadcast_to", "index", "embed",
+    "concatenate", "gather", "scatter", "windows", "cond", "while_loop", "scan",
+}  # fmt: skip
 
 
 class Family(Enum):
@@ -71,6 +75,8 @@ class Op:
     #: Whether the rules of a complex result multiply by the plain derivative, as for real numbers.
     #: The sweep then conjugates around them. Other rules give the finished gradient.
     is_holomorphic: bool = False
+    #: Whether bfloat16 operands become float32 first. `register` sets it for all that compute.
+    widens: bool = False
 
     @overload
     def __call__(self, first: Tensor, /, *rest: Value, **params: Any) -> Tensor: ...
@@ -88,6 +94,8 @@ class Op:
                 if type(self.kernel) is ufunc and _only_stand_for_raw(operands):
                     return self.kernel(*operands, **params)
                 return Op.__call__(self, *map(as_operand, operands), **params)
+        if self.widens and "ml_dtypes" in modules:  # without it there is no bfloat16
+            operands = tuple(map(widened, operands))
         if not has_tensor:
             value = self.accelerator and self.accelerator.forward(operands, params)
             return self.kernel(*operands, **params) if value is None else value
@@ -120,8 +128,13 @@ registry: WeakKeyDictionary[Op, None] = WeakKeyDictionary()
 
 def register(op: Op) -> Op:
     """Add `op` to the registry."""
-    registry[op] = None
+    registry[op], op.widens = None, op.name not in _MOVES
     return op
+
+
+def widened(x: Value) -> Value:
+    """`x` in float32 if it is in bfloat16, which is only for storage."""
+    return x.astype(np.float32) if type(x) not in NUMBER_TYPES and x.dtype.kind == "V" else x
 
 
 def _only_stand_for_raw(operands: Sequence[Value]) -> bool:

@@ -20,7 +20,7 @@ from tinygrad_ko.core.cuts import Reading, is_formatting, is_live
 from tinygrad_ko.core.modes import current_mode, no_grad
 from tinygrad_ko.core.node import Node, new_leaf
 from tinygrad_ko.core.origin import is_library
-from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.core.types import INEXACT_KINDS, Array, Shape, Value
 from tinygrad_ko.core.views import ViewOf, rebind
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ class Tensor(Operators):
         return self
 
     def _become_leaf(self, requires_grad: bool, name: str | None) -> None:
-        if requires_grad and self.dtype.kind not in "fc":
+        if requires_grad and self.dtype.kind not in INEXACT_KINDS:
             raise TypeError(
                 f"Only floating-point Tensors can require a gradient, and this is {self.dtype}: "
                 "integers have no derivative. Write 1.0 for 1, or pass dtype=float."
@@ -211,7 +211,7 @@ class Tensor(Operators):
 
     def cast_(self, dtype: DTypeLike) -> Self:
         """Change this Tensor's dtype, and its gradient's, keeping its identity."""
-        if self.requires_grad and np.dtype(dtype).kind not in "fc":
+        if self.requires_grad and np.dtype(dtype).kind not in INEXACT_KINDS:
             raise TypeError(f"A Tensor that requires a gradient cannot become {np.dtype(dtype)}.")
         with no_grad():
             rebind(self, self.astype(dtype))
@@ -412,8 +412,13 @@ def to_numpy(tensor: Tensor) -> Any:
 
 def is_numeric(value: Any) -> bool:
     """Whether `value` is a number, or an array of them."""
-    kind = getattr(getattr(value, "dtype", None), "kind", None)
-    return isinstance(value, numbers.Complex) or kind in ("f", "c", "i", "u", "b")
+    return isinstance(value, numbers.Complex) or holds_numbers(getattr(value, "dtype", None))
+
+
+def holds_numbers(dtype: Any) -> bool:
+    """Whether a Tensor can have `dtype`."""
+    kind = getattr(dtype, "kind", None)
+    return kind in ("f", "c", "i", "u", "b") or (kind == "V" and dtype.name == "bfloat16")
 
 
 def is_scalar(value: Any) -> bool:
@@ -430,7 +435,7 @@ def unmasked(data: Any) -> Any:
 
 def check_dtype(dtype: np.dtype[Any]) -> None:
     """Refuse what is not numbers."""
-    if dtype.kind not in "fciub":
+    if dtype.kind not in "fciub" and not holds_numbers(dtype):
         raise TypeError(f"Expected numbers or booleans, but got data of dtype {dtype}.")
 
 

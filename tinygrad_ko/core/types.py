@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from tinygrad_ko.core.tensor import Tensor
 
 Array: TypeAlias = NDArray[Any]
+#: Values of `dtype.kind`. The one dtype of kind "V" that a Tensor can have is bfloat16.
+INEXACT_KINDS = "fVc"
 Shape: TypeAlias = tuple[int, ...]
 #: Whatever can be made an array: a Tensor, an ndarray, a number or nested lists of them.
 ArrayLike: TypeAlias = Union["Tensor", "numpy.typing.ArrayLike"]

@@ -13,7 +13,7 @@ import numpy as np
 from tinygrad_ko import ops, trees
 from tinygrad_ko.core.modes import is_grad_enabled
 from tinygrad_ko.core.op import Op
-from tinygrad_ko.core.tensor import Tensor, as_array, needs_grad
+from tinygrad_ko.core.tensor import Tensor, as_array, holds_numbers, needs_grad
 from tinygrad_ko.core.types import Array, Value
 from tinygrad_ko.ops import writing
 from tinygrad_ko.ops.elementwise import promoted_for
@@ -72,7 +72,7 @@ def defers_to(other: Any) -> bool:
         return True
     if isinstance(other, list | tuple) or hasattr(other, "__array__"):
         return False
-    return np.asarray(other).dtype.kind not in "biufc"
+    return not holds_numbers(np.asarray(other).dtype)
 
 
 def call_ufunc(ufunc: Any, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:
@@ -111,7 +111,7 @@ def call_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """`Tensor.__array_function__`."""
     if function in _BLIND:
         return _on_arrays(
-            function, args, kwargs, lambda x: np.broadcast_to(x.dtype.type(), x.shape)
+            function, args, kwargs, lambda x: np.broadcast_to(x.dtype.type(0), x.shape)
         )
     op = _op_for(function)
     options = {key: value for key, value in kwargs.items() if value is not _NOT_GIVEN}

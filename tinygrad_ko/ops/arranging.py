@@ -305,7 +305,7 @@ def _margins(x: Value, axis: int, widths: list[int], mode: Any, fill: Value) -> 
         values = [fill[axis, 0], fill[axis, 1]]
     elif mode in _PAD_STATISTICS:
         value = _PAD_STATISTICS[mode](x, axis, keepdims=True)
-        values = [astype(value if value.dtype == x.dtype else rint(value), x.dtype)] * 2
+        values = [astype(rint(value) if x.dtype.kind in "biu" else value, x.dtype)] * 2
     else:
         sources = np.pad(np.arange(x.shape[axis]), widths, mode)
         ends = sources[: widths[0]], sources[len(sources) - widths[1] :]

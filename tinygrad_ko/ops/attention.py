@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_ko.core.modes import is_grad_enabled
-from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.op import Family, Op, widened
 from tinygrad_ko.core.tensor import Tensor, as_array
 from tinygrad_ko.core.types import Array, Shape, Value
 from tinygrad_ko.ops import random
@@ -204,7 +204,7 @@ def _block_of(
         pairs = zip(arrays, (batch, own, own), strict=True)
         arrays = [broadcast(x, shape=shape + x.shape[-2:]) for x, shape in pairs]
     shape, fitted = (*batch, q.shape[-2], k.shape[-2]), []
-    for mask in map(as_array, masks):
+    for mask in map(widened, map(as_array, masks)):
         if mask.dtype.kind not in "bf":
             raise TypeError(
                 f"An attention mask holds booleans, or floats to add, not {mask.dtype}."

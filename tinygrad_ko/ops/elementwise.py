@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.op import Family, Op, widened
 from tinygrad_ko.core.tensor import (
     NUMBER_TYPES,
     Tensor,
@@ -18,7 +18,7 @@ from tinygrad_ko.core.tensor import (
     check_cast,
     check_dtype,
 )
-from tinygrad_ko.core.types import Value
+from tinygrad_ko.core.types import INEXACT_KINDS, Value
 from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.define import composite, elementwise, primitive
 
@@ -214,12 +214,12 @@ def astype(x: Value, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = 
     check_cast(x.dtype, dtype)
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"Cannot store {x.dtype} values as {dtype} without loss. Cast with astype.")
-    return (cast if dtype.kind in "fc" else cast_to_integer)(x, dtype=dtype)
+    return (cast if dtype.kind in INEXACT_KINDS else cast_to_integer)(x, dtype=dtype)
 
 
 def as_float(x: Value) -> Value:
-    """`x`, with integers and booleans as float64."""
-    x = as_array(x)
+    """`x`, with integers and booleans as float64, and bfloat16 as float32."""
+    x = widened(as_array(x))
     return x if x.dtype.kind in "fc" else cast(x, dtype=np.dtype(np.float64))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.op import Family, Op, widened
 from tinygrad_ko.core.tensor import as_array, as_operand
 from tinygrad_ko.core.types import Rule, Value
 from tinygrad_ko.ops.complex_numbers import from_parts
@@ -239,7 +239,7 @@ def clip(
     a: Value, a_min: Value = None, a_max: Value = None, *, min: Value = None, max: Value = None
 ) -> Value:
     """`a` held between the bounds that are given. On a bound, the gradient goes to `a`."""
-    a = as_array(a)
+    a = widened(as_array(a))
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if a.dtype.kind == "f":
         return clipped(a, -math.inf if low is None else low, math.inf if high is None else high)
@@ -254,7 +254,7 @@ def clip(
 
 def round(a: Value, decimals: int = 0) -> Value:
     """`a` rounded to `decimals` places, halves to even."""
-    a, scale = as_array(a), 10.0 ** math.fabs(decimals)
+    a, scale = widened(as_array(a)), 10.0 ** math.fabs(decimals)
     if decimals < 0:
         return astype(rint(divide(a, scale)) * scale, a.dtype, copy=False)
     if a.dtype.kind not in "fc":
@@ -346,7 +346,7 @@ def nan_to_num(
     x: Value, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Value:
     """`x` with NaN and the infinities replaced, by default by 0 and the largest floats."""
-    x = as_array(x)
+    x = widened(as_array(x))
     if x.dtype.kind == "c":
         return from_parts(
             *[nan_to_num(part, nan=nan, posinf=posinf, neginf=neginf) for part in (x.real, x.imag)]

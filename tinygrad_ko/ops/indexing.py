@@ -13,7 +13,7 @@ from tinygrad_ko.core import views
 from tinygrad_ko.core.modes import current_mode
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import Tensor, as_array, is_scalar, wrap
-from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.core.types import INEXACT_KINDS, Array, Shape, Value
 from tinygrad_ko.ops import inplace, kernels
 from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.elementwise import astype, maximum, minimum, where
@@ -129,7 +129,7 @@ def _entry(item: Any) -> Any:
     if issubclass(type(item), np.integer):
         return int(item)
     array = as_index(item)
-    if array.dtype.kind in "fc":
+    if array.dtype.kind in INEXACT_KINDS:
         if array.size or isinstance(item, np.ndarray | Tensor):
             raise IndexError(f"An index must hold integers or booleans, not {array.dtype}.")
         return astype(array, np.int64)
@@ -273,7 +273,7 @@ def _fitted(value: Value, shape: Shape) -> Value:
 def _storable(x: Value, entries: Key, value: Value) -> Value:
     """`value` in the dtype of `x`; for a basic index, with no more axes than its place."""
     value = as_array(value)
-    if isinstance(value, Tensor) and value.requires_grad and x.dtype.kind not in "fc":
+    if isinstance(value, Tensor) and value.requires_grad and x.dtype.kind not in INEXACT_KINDS:
         raise TypeError(
             f"Storing into a Tensor of {x.dtype} would lose the gradient. Make it float."
         )

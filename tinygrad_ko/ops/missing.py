@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tinygrad_ko.core.op import widened
 from tinygrad_ko.core.tensor import as_array
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops import reductions
@@ -49,7 +50,7 @@ def nanstd(a: Value, axis: Any = None, *, ddof: float = 0, keepdims: bool = Fals
 
 
 def _nan_extreme(extreme: Any, loser: float, a: Value, axis: Any, keepdims: bool) -> Value:
-    if (a := as_array(a)).dtype.kind not in "fc":
+    if (a := widened(as_array(a))).dtype.kind not in "fc":
         return extreme(a, axis, keepdims=keepdims)
     result = extreme(where(isnan(a), loser, a), axis, keepdims=keepdims)
     return where(reductions.all(isnan(a), axis, keepdims=keepdims), math.nan, result)

@@ -17,7 +17,7 @@ from tinygrad_ko.core.modes import using
 from tinygrad_ko.core.node import new_leaf
 from tinygrad_ko.core.op import Op, record, registry
 from tinygrad_ko.core.tensor import Tensor, raw, wrap
-from tinygrad_ko.core.types import Array, Params, Shape, Value
+from tinygrad_ko.core.types import INEXACT_KINDS, Array, Params, Shape, Value
 from tinygrad_ko.program.ir import Equation, Program, Var
 from tinygrad_ko.program.replay import replay
 from tinygrad_ko.program.shapes import shape_rule
@@ -185,5 +185,5 @@ class AbstractTracer(Tracer):
 
 def placeholder(like: Any, differentiable: bool) -> Tensor:
     """Zeros with the shape and the dtype of `like`, as an input to trace a function on."""
-    is_tracked = differentiable and like.dtype.kind in "fc"
+    is_tracked = differentiable and like.dtype.kind in INEXACT_KINDS
     return wrap(np.zeros(like.shape, like.dtype), new_leaf() if is_tracked else None)

@@ -16,14 +16,14 @@ from tinygrad_ko.compiler.capture import purity
 from tinygrad_ko.compiler.capture.guards import is_atom, same_items
 from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.op import Op
-from tinygrad_ko.core.tensor import Tensor, as_tensor, needs_grad, to_numpy
+from tinygrad_ko.core.tensor import Tensor, as_tensor, is_numeric, needs_grad, to_numpy
 from tinygrad_ko.core.types import Params, Value
 
 
 def is_array(value: Any) -> bool:
     kind = type(value)
     return issubclass(kind, Tensor) or (
-        issubclass(kind, np.ndarray | np.generic) and value.dtype.kind in "fiubc"
+        issubclass(kind, np.ndarray | np.generic) and is_numeric(value)
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tinygrad_ko.compiler.cpu.halves import widened
 from tinygrad_ko.compiler.cpu.transposition import turned
 from tinygrad_ko.compiler.cpu.writer import Vector, Writer
 from tinygrad_ko.compiler.ir import DType
@@ -42,7 +43,7 @@ class Matrix(NamedTuple):
         self.writer.store_scalar(value, self.at(row).pointer)
 
     def load(self, lanes: int, count: int = 0) -> Vector:
-        return self.writer.load(self.pointer, self.dtype, lanes, count, self.column)
+        return widened(self.writer.load(self.pointer, self.dtype, lanes, count, self.column))
 
     def store(self, vector: Vector, count: int = 0) -> None:
         self.writer.store(vector, self.pointer, count, self.column)
@@ -76,7 +77,7 @@ def copy_rows(
         totals = writer.span((0, whole, lanes), lambda i, x: copy(row, i, lanes, x), [total])
         return copy(row, whole, columns - whole, *totals) if whole < columns else totals
 
-    return writer.span((0, rows, 1), copy_row, [writer.splat(0, source.dtype, lanes)])[0]
+    return writer.span((0, rows, 1), copy_row, [writer.splat(0, target.dtype, lanes)])[0]
 
 
 def transpose(target: Matrix, source: Matrix, rows: int, columns: int, lanes: int) -> None:
@@ -149,5 +150,5 @@ class Product(NamedTuple):
                     updated.append(more)
             return updated
 
-        zeros = [a.writer.splat(0, a.dtype, panels.lanes)] * (height * panels.vectors)
+        zeros = [a.writer.splat(0, b.dtype, panels.lanes)] * (height * panels.vectors)
         return a.writer.span((0, self.terms, 1), step, zeros)

@@ -10,8 +10,9 @@ from collections.abc import Callable
 import numpy as np
 
 from tinygrad_ko.compiler.cpu import maths
+from tinygrad_ko.compiler.cpu.halves import narrowed, widened
 from tinygrad_ko.compiler.cpu.writer import Vector
-from tinygrad_ko.compiler.ir import DType
+from tinygrad_ko.compiler.ir import SINGLE, DType, is_half
 
 Emitter = Callable[..., Vector]
 
@@ -152,6 +153,10 @@ def cycles_of(op: str, lanes: int) -> float:
 
 def cast(x: Vector, dtype: DType) -> Vector:
     """`x.astype(dtype)`."""
+    if is_half(x.dtype):
+        return widened(x) if dtype == SINGLE else cast(widened(x), dtype)
+    if is_half(dtype):
+        return narrowed(x if x.dtype.kind == "f" else cast(x, SINGLE), dtype)
     grows = dtype.itemsize > x.dtype.itemsize or x.dtype.kind == "b"
     if dtype.kind == "b":
         return x.compare("ne", 0)

@@ -69,7 +69,7 @@ class _LoopEmitter(LoopNest):
     def __init__(self, loop: Loop, target: Target) -> None:
         super().__init__(loop)
         self.last, self.root = len(loop.shape) - 1, loop.body[-1]
-        floats = [step.dtype.itemsize for step in loop.body if step.dtype.kind == "f"]
+        floats = [max(step.dtype.itemsize, 4) for step in loop.body if step.dtype.kind == "f"]
         self.lanes = min(target.lanes(min(floats, default=4)), power_of_two_above(loop.shape[-1]))
         if loop.carried and self.last not in loop.carried and len(loop.body) <= 4:
             # Going down the columns, a strip of several cache lines suits the prefetchers.

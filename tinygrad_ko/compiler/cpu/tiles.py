@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tinygrad_ko.compiler.cpu.halves import widened
 from tinygrad_ko.compiler.cpu.loops import power_of_two_above
 from tinygrad_ko.compiler.cpu.writer import Code, Vector, Writer
 from tinygrad_ko.compiler.kernels import Axis, Contraction
@@ -13,6 +14,7 @@ from tinygrad_ko.compiler.target import Target
 
 #: Hardware prefetchers lose track of steps this long, so the code asks for its data ahead.
 _FAR_BYTES, _STEPS_AHEAD = 512, 12
+_A, _B = 0, 1
 
 
 class Pointers(NamedTuple):
@@ -38,6 +40,7 @@ def _block_length(length: int, most: int) -> int:
 class _TileEmitter:
     def __init__(self, kernel: Contraction, target: Target) -> None:
         self.kernel, self.target, self.dtype = kernel, target, kernel.dtype
+        self.dtypes = (*(kernel.stored or (kernel.dtype,) * 2), kernel.dtype)
         self.writer = Writer(4)
         self.lanes = target.lanes(kernel.dtype.itemsize)
         self.tiles_done = self.writer.value("alloca i64")  # of the present panel
@@ -52,10 +55,8 @@ class _TileEmitter:
     # Loops
 
     def _moved(self, at: Pointers, axis: Axis, by: int, index: str | None = "1") -> Pointers:
-        steps = zip(at, axis[1:], strict=True)
-        return Pointers(
-            *[self.writer.moved(p, self.dtype, stride * by, index) for p, stride in steps]
-        )
+        steps = zip(at, self.dtypes, axis[1:], strict=True)
+        return Pointers(*[self.writer.moved(p, kind, step * by, index) for p, kind, step in steps])
 
     def _nest(
         self,
@@ -117,10 +118,11 @@ class _TileEmitter:
         self._nest(axes, at, [], blocks)
         return None
 
-    def _load(self, pointer: str, offset: int, count: int = 0, stride: int = 1) -> Vector:
-        return self.writer.load(
-            self.writer.moved(pointer, self.dtype, offset), self.dtype, self.lanes, count, stride
-        )
+    def _load(
+        self, at: Pointers, side: int, offset: int, count: int = 0, stride: int = 1
+    ) -> Vector:
+        place, dtype = self.writer.moved(at[side], self.dtypes[side], offset), self.dtypes[side]
+        return widened(self.writer.load(place, dtype, self.lanes, count, stride))
 
     def _save(self, at: Pointers, results: list[tuple[Vector, int, int]]) -> None:
         """Store each vector at its offset, as many lanes as are given."""
@@ -180,21 +182,21 @@ class _TileEmitter:
                     self.writer.prefetch(self.writer.moved(at.out, self.dtype, out + start))
 
         def step(at: Pointers, sums: list[Vector]) -> list[Vector]:
-            columns = [self._load(at.b, i * self.lanes, count) for i, count in enumerate(counts)]
+            columns = [self._load(at, _B, i * self.lanes, count) for i, count in enumerate(counts)]
             if abs(stride) * self.dtype.itemsize >= _FAR_BYTES:
                 self.writer.prefetch(
-                    self.writer.moved(at.a, self.dtype, rows[-1][0] + _STEPS_AHEAD * stride)
+                    self.writer.moved(at.a, self.dtypes[_A], rows[-1][0] + _STEPS_AHEAD * stride)
                 )
             if ahead is not None:
-                self.writer.prefetch(self.writer.moved(at.b, self.dtype, 1, ahead), level=2)
+                self.writer.prefetch(self.writer.moved(at.b, self.dtypes[_B], 1, ahead), level=2)
             pending, updated = iter(sums), list[Vector]()
             for offset, _ in rows:
                 if self.kernel.column.a:
                     lefts = [
-                        self._load(at.a, offset + i * self.lanes, n) for i, n in enumerate(counts)
+                        self._load(at, _A, offset + i * self.lanes, n) for i, n in enumerate(counts)
                     ]
                 else:
-                    lefts = [self._load(at.a, offset, stride=0)] * len(counts)
+                    lefts = [self._load(at, _A, offset, stride=0)] * len(counts)
                 updated += map(Vector.multiply_add, lefts, columns, pending)
             return updated
 
@@ -224,11 +226,11 @@ class _TileEmitter:
         *outer, last = self.kernel.inner
 
         def step(at: Pointers, count: int, sums: list[Vector]) -> list[Vector]:
-            lefts, updated = [self._load(at.a, offset, count) for offset, _ in rows], list(sums)
+            lefts, updated = [self._load(at, _A, offset, count) for offset, _ in rows], list(sums)
             if count == 1:  # a lone element is loaded into all lanes
                 lefts = [self.writer.first_lanes(1, self.lanes).select(left, 0) for left in lefts]
             for j in range(width):
-                right = self._load(at.b, j * self.kernel.column.b, count)
+                right = self._load(at, _B, j * self.kernel.column.b, count)
                 if count == 1:
                     right = self.writer.first_lanes(1, self.lanes).select(right, 0)
                 for i, left in enumerate(lefts):

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_ko.compiler.ir import BOOL, INDEX, DType
+from tinygrad_ko.compiler.ir import BOOL, INDEX, DType, is_half
 
 _BYTE = np.dtype(np.uint8)
 
 
 def element_type(dtype: DType) -> str:
-    if dtype.kind == "f":
+    if dtype.kind == "f" and not is_half(dtype):
         return "float" if dtype.itemsize == 4 else "double"
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
 
@@ -29,6 +29,8 @@ def _in_memory(dtype: DType) -> DType:
 
 
 def _number(value: Any, dtype: DType) -> str:
+    if is_half(dtype):
+        return str(np.array(value, dtype).view(np.uint16))
     if dtype.kind == "f":
         return "0x" + struct.pack(">d", float(dtype.type(value))).hex()
     return str(bool(value)).lower() if dtype.kind == "b" else str(int(value))
@@ -52,9 +54,8 @@ class Vector:
     @property
     def suffix(self) -> str:
         """How the names of intrinsics spell this type."""
-        element = (
-            f"f{8 * self.dtype.itemsize}" if self.dtype.kind == "f" else element_type(self.dtype)
-        )
+        element = element_type(self.dtype)
+        element = {"float": "f32", "double": "f64"}.get(element, element)
         return f"v{self.lanes}{element}" if self.lanes else element
 
     def __str__(self) -> str:

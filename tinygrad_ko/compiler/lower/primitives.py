@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_ko.compiler.cpu.elementwise import supports
-from tinygrad_ko.compiler.ir import BOOL, INDEX, Buffer, DType, Statement, View
+from tinygrad_ko.compiler.ir import BOOL, INDEX, Buffer, DType, Statement, View, is_half
 from tinygrad_ko.compiler.lower.assemble import Assembler
 from tinygrad_ko.compiler.lower.attention import AttentionLowering
 from tinygrad_ko.compiler.lower.build import Builder
 from tinygrad_ko.compiler.lower.complex_split import without_complex
 from tinygrad_ko.compiler.lower.contraction import lower_contraction
 from tinygrad_ko.compiler.lower.contraction_costs import Problem
+from tinygrad_ko.compiler.lower.halves import converts, in_single_precision
 from tinygrad_ko.compiler.lower.loops import LOOPS
 from tinygrad_ko.compiler.lower.overwriting import Edit, Overwriter
 from tinygrad_ko.compiler.lower.simplify import simplify
@@ -68,10 +69,6 @@ def lower(program: Program, target: Target, threads: int) -> Lowered:
             buffer = lowering.copy_of(var).buffer
         buffer.external = position
     return Lowered(simplify(lowering), lowering.alarm)
-
-
-def _is_native(dtype: DType) -> bool:
-    return dtype.isnative and (dtype.kind in "biu" or dtype.itemsize in (4, 8))
 
 
 class Lowering(Builder):
@@ -127,6 +124,11 @@ class Lowering(Builder):
         inner.run(self.call)
         return inner
 
+    def is_native(self, dtype: DType) -> bool:
+        if is_half(dtype):
+            return dtype.isnative and converts(self.target, dtype)
+        return dtype.isnative and (dtype.kind in "biu" or dtype.itemsize in (4, 8))
+
     def view_of(self, var: Var) -> View:
         if var not in self.views:
             self.views[var] = self.constant(self.program.constants[var])
@@ -134,7 +136,7 @@ class Lowering(Builder):
 
     def copy_of(self, var: Var) -> View:
         view = self.view_of(var)
-        if not _is_native(view.dtype):
+        if not self.is_native(view.dtype):
             return self._through_numpy(Equation(identity, (var,), {}, (var,)), [view])[0]
         copy = self.empty(view.shape, view.dtype)
         self.write(copy, view)
@@ -146,12 +148,12 @@ class Lowering(Builder):
     def lower_all(self, equation: Equation) -> Sequence[View | None]:
         """A view for each result, or None for one that nothing uses."""
         if equation.op in LOOPS and all(
-            _is_native(x.dtype) for x in (*equation.variables, *equation.results)
+            self.is_native(x.dtype) for x in (*equation.variables, *equation.results)
         ):
             return LOOPS[equation.op](self, equation, self.operands(equation))
         operands = self.operands(equation)
         if equation.op is attention_gradients and all(
-            x.size and _is_native(x.dtype) for x in operands
+            x.size and self.is_native(x.dtype) for x in operands
         ):
             attention = AttentionLowering(self, operands[2:], **equation.params)
             return attention.gradients(*operands[:2])
@@ -168,21 +170,29 @@ class Lowering(Builder):
         if known and op.write_back is None and math.prod(out.shape) <= _FOLDED_SIZE:
             with np.errstate(all="ignore"):
                 return self.constant(op.kernel(*map(_constant_value, operands), **equation.params))
-        method: Callable[..., View] | None = getattr(self, f"_lower_{op.name}", None)
+        dtypes = [out.dtype, *(x.dtype for x in views)]
         try:
-            if not all(map(_is_native, [out.dtype, *(x.dtype for x in views)])):
+            if not all(map(self.is_native, dtypes)):
                 raise _Unsupported
             if not all(x.size for x in views) and op.name not in _SKIP_EMPTY_OPERANDS:
                 raise _Unsupported
-            if method is not None:
-                return method(equation, *operands, **equation.params)
-            if op.name in _COMBINERS:
-                return self._combine(equation, *operands, **equation.params)
-            if op.family is Family.ELEMENTWISE and isinstance(op.kernel, np.ufunc):
-                return self._ufunc(op.kernel, out.dtype, operands)
+            if any(map(is_half, dtypes)) and (op.widens or op.name == "embed"):  # pieces may add up
+                wide = self._natively(*in_single_precision(self, equation, operands))
+                return self.cast(wide, out.dtype)
+            return self._natively(equation, operands)
         except (_Unsupported, OverflowError):
-            pass
-        return self._through_numpy(equation, operands)[0]
+            return self._through_numpy(equation, operands)[0]
+
+    def _natively(self, equation: Equation, operands: list[Any]) -> View:
+        op = equation.op
+        method: Callable[..., View] | None = getattr(self, f"_lower_{op.name}", None)
+        if method is not None:
+            return method(equation, *operands, **equation.params)
+        if op.name in _COMBINERS:
+            return self._combine(equation, *operands, **equation.params)
+        if op.family is Family.ELEMENTWISE and isinstance(op.kernel, np.ufunc):
+            return self._ufunc(op.kernel, equation.result.dtype, operands)
+        raise _Unsupported
 
     def _through_numpy(self, equation: Equation, operands: list[Any]) -> list[View]:
         results = [self.empty(var.shape, var.dtype) for var in equation.results]
@@ -202,7 +212,7 @@ class Lowering(Builder):
         ]
         dtypes = ufunc.resolve_dtypes((*kinds, None))[:-1]
         name = ufunc.__name__
-        if len(set(dtypes)) > 1 or not _is_native(dtypes[0]):
+        if len(set(dtypes)) > 1 or is_half(dtypes[0]) or not self.is_native(dtypes[0]):
             raise _Unsupported
         views = [self._typed(x, dtypes[0]) for x in operands]
         simpler = self._simplified(name, out, views)

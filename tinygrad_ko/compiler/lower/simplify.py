@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from tinygrad_ko.compiler.ir import Buffer, Statement, View, dense_strides
 from tinygrad_ko.compiler.lower.build import Builder
+from tinygrad_ko.compiler.lower.halves import read_halves_directly
 from tinygrad_ko.compiler.lower.recompute import recomputed
 from tinygrad_ko.compiler.lower.sorting import shorten_sorts
 
 
 def simplify(builder: Builder) -> list[Statement]:
+    read_halves_directly(builder.statements)
     statements = _without_dead(builder.statements, builder.alarm)
     statements = recomputed(statements, builder.state, builder.target)
     statements = _sliced_early(_without_dead(statements, builder.alarm))
