@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +52,7 @@ class _Unsupported(Exception):
     pass
 
 
-def lower(program: Program, target: Target, threads: int) -> Lowered:
+def lower(program: Program, target: Target, threads: int, steady: Collection[int] = ()) -> Lowered:
     """Statements that fill the external buffers: first the inputs, then the outputs."""
     program = without_complex(program)
     views = {
@@ -61,6 +61,7 @@ def lower(program: Program, target: Target, threads: int) -> Lowered:
     }
     lowering = Lowering(program, views, program.outputs, target, threads)
     lowering.state = {views[var].buffer for var in program.state}
+    lowering.steady = {views[program.inputs[position]].buffer for position in steady}
     lowering.run()
     for position, var in enumerate(program.outputs, len(program.inputs)):
         view = lowering.view_of(var)
