@@ -333,6 +333,10 @@ class Module:
         """`to(np.float16)`."""
         return self.to(np.float16)
 
+    def bfloat16(self) -> Self:
+        """`to(tk.bfloat16)`."""
+        return self.to(tk.bfloat16)
+
     def cpu(self) -> Self:
         """The module itself: there is no other device."""
         return self

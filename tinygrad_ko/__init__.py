@@ -81,11 +81,14 @@ if TYPE_CHECKING:
     from tinygrad_ko.diagrams import *
 
     __version__: str
+    bfloat16: type[float32]
 else:
 
     def __getattr__(name):
         if name in ("onnx", "testing", "torch"):
             return importlib.import_module(f"{__name__}.{name}")
+        if name == "bfloat16":
+            return importlib.import_module("ml_dtypes").bfloat16
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version(__name__)
         for module, names in _LOADED_ON_USE.items():
@@ -97,4 +100,11 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice}")
 
     def __dir__():
-        return [*globals(), "onnx", "testing", "torch", *" ".join(_LOADED_ON_USE.values()).split()]
+        return [
+            *globals(),
+            "bfloat16",
+            "onnx",
+            "testing",
+            "torch",
+            *" ".join(_LOADED_ON_USE.values()).split(),
+        ]

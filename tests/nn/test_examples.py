@@ -60,3 +60,35 @@ def test_pretrained_resnet18_gives_the_logits_of_pytorch(last_number):
         pytest.skip("the weights are not cached, and Hugging Face is out of reach")
     image = EXAMPLES.parent / "images" / "speed.png"
     assert last_number("resnet18.py", image, "--model", weights, "--compare") < 1e-3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_llama_with_small_random_weights(last_number, tmp_path, dtype):
+    torch, transformers, tokenizers = map(
+        pytest.importorskip, ("torch", "transformers", "tokenizers")
+    )
+    config = transformers.LlamaConfig(
+        vocab_size=50, hidden_size=48, intermediate_size=20, num_hidden_layers=2,
+        num_attention_heads=6, num_key_value_heads=2, tie_word_embeddings=True,
+        initializer_range=0.3, eos_token_id=None,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{i}": i for i in range(50)}, "w0")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    options = ("--model", tmp_path, "--dtype", dtype, "--tokens", 9, "--compare")
+    assert last_number("smollm2.py", "w7 w3 w11", *options) < 1e-4
+
+
+def test_smollm2_answers_a_question(monkeypatch, capsys):
+    hub, _ = map(pytest.importorskip, ("huggingface_hub", "tokenizers"))
+    weights = hub.try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    if not isinstance(weights, str):
+        pytest.skip("run docs/examples/smollm2.py once, to download its model")
+    options = ["--model", str(Path(weights).parent), "--dtype", "bfloat16", "--tokens", "12"]
+    monkeypatch.setattr(sys, "argv", ["smollm2.py", "What is the capital of France?", *options])
+    runpy.run_path(str(EXAMPLES / "smollm2.py"), run_name="__main__")
+    assert "Paris" in capsys.readouterr().out

@@ -259,3 +259,26 @@ def check_eager(example):
         check_derivatives(example)
         if example.arrays:
             check_vmap(example)
+
+
+def check_bfloat16(example):
+    """Values and gradients are those of float32, rounded where they are stored as bfloat16."""
+    narrow = [
+        x.astype(tk.bfloat16) if i in example.floats else x for i, x in enumerate(example.nudged())
+    ]
+    runs = []
+    for arrays in (narrow, [x.astype(np.float32) if x.dtype == tk.bfloat16 else x for x in narrow]):
+        inputs = [tk.Tensor(x, i in example.floats) for i, x in enumerate(arrays)]
+        with np.errstate(all="ignore"):
+            results = [tk.as_tensor(y) for y in example.ours(*(x.copy() for x in inputs))]
+            for y in results:
+                if y.requires_grad:
+                    y.real.sum().backward(retain_graph=True)
+        assert all(x.grad.dtype == x.dtype for x in inputs if x.grad is not None)
+        runs.append([y.numpy() for y in (*results, *(x.grad for x in inputs)) if y is not None])
+    for index, (found, expected) in enumerate(zip(*runs, strict=True)):
+        is_rounded = found.dtype == tk.bfloat16
+        assert is_rounded or found.dtype == expected.dtype, index
+        size = np.abs(expected[np.isfinite(expected)].astype(complex)).max(initial=1)
+        tolerance = size * (2**-6 if is_rounded else 1e-5)
+        np.testing.assert_allclose(found.astype(complex), expected, rtol=0, atol=tolerance)

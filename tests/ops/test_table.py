@@ -78,6 +78,11 @@ def test_a_function_of_real_numbers_refuses_complex_ones(row):
         example.ours(*properties.tensors(example.with_floats(lambda x: x + 0.1j)))
 
 
+@each_row
+def test_bfloat16_gives_the_values_of_float32(row):
+    properties.check_bfloat16(row.samples[0])
+
+
 def test_every_public_op_has_a_row():
     modules = {"fft", "linalg", "random", "special"}
     inner = {f"{m}.{name}" for m in modules - {"random"} for name in getattr(tk, m).__all__}
