@@ -24,6 +24,8 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     tk.manual_seed(0)
     namespace = {"__name__": "__main__"}
     for code, expected in EXAMPLE.findall(page.read_text("utf-8")):
+        if "export_onnx(" in code:
+            pytest.importorskip("onnx")
         lines = code.splitlines(keepends=True)
         monkeypatch.setitem(linecache.cache, "example.py", (len(code), None, lines, "example.py"))
         exec(compile(code, "example.py", "exec"), namespace)

@@ -95,6 +95,16 @@ def test_any_graph_lays_out_without_overlaps(program, module_size, depth):
             )
 
 
+@needs_graphviz
+@pytest.mark.slow
+@settings(max_examples=12)
+@given(bodies, st.integers(0, 4), st.sampled_from([None, "TB"]), st.sampled_from([8, 60]))
+def test_any_graph_makes_a_page(tmp_path_factory, program, module_size, direction, budget):
+    path = tmp_path_factory.mktemp("page") / "g.html"
+    drawn = tk.draw(run(program[:100], module_size), to=path, direction=direction, max_nodes=budget)
+    assert path.read_text("utf-8") == drawn.html != ""
+
+
 def recurrence(steps):
     w = tk.Tensor(0.5, requires_grad=True)
     h = tk.Tensor(1.0, requires_grad=True, name="h0")

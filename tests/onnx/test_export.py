@@ -25,6 +25,7 @@ def with_statistics(model, x):
     return model.eval()
 
 
+@pytest.mark.slow
 def test_resnet_18(export):
     model = with_statistics(GALLERY["ResNet"](), noise(2, 3, 64, 64))
     exported = export(model, noise(1, 3, 64, 64))

@@ -31,6 +31,7 @@ def test_ops(row, tmp_path):
     assert_agrees_or_is_refused(tmp_path / "f.onnx", example.ours, *arrays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", LAYERS, ids=str)
 def test_layers(row, tmp_path):
     rng = row.rng()
