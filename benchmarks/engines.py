@@ -152,6 +152,7 @@ def ours(workload, compiled):
     import tinygrad_ko as tk
 
     model = _model(workload, nn, np.asarray)
+    model = model.bfloat16() if workload.in_bfloat16 else model
     optimizer = _optimizer(workload, nn.optim, model)
     objective = _objective(
         workload, model, nn.functional, lambda y, x: tk.gradients(y, [x], create_graph=True)[0]

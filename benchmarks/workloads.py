@@ -17,6 +17,7 @@ class Workload(NamedTuple):
     dtype: str = "float32"
     trains: bool = True
     best_peer: str = "jax"  # as last measured; `--quick` times no other
+    in_bfloat16: bool = False  # we store the weights so, and the peers get the same values
 
     def batches(self, count=4):
         """Inputs and targets, the same for every engine."""
@@ -41,6 +42,9 @@ class Workload(NamedTuple):
                 weights[name] = (rng.standard_normal(shape) / np.prod(shape[1:]) ** 0.5).astype(
                     self.dtype
                 )
+        if self.in_bfloat16:
+            for weight in weights.values():
+                weight.view(np.uint32)[...] &= 0xFFFF0000
         return weights
 
 
@@ -205,6 +209,9 @@ def _inference(name, size):
 
 
 VARIANTS = [
+    next(w for w in LARGE if w.name == "decode")._replace(
+        name="decode-bfloat16", in_bfloat16=True, target=1.9
+    ),
     *(_inference(name, size) for name in ("mlp", "cnn") for size in (1, 1000)),
     *(
         _BY_NAME[name]._replace(name=f"{name}-float64", dtype="float64", target=2)
