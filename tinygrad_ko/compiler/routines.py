@@ -75,8 +75,11 @@ class Attention(NamedTuple):
 
     @property
     def packs(self) -> bool:
-        """Whether keys and values are read often enough to be worth a dense copy."""
-        return self.members * self.blocks.number > self.parts
+        """Whether keys and values have gaps, and are read often enough to be worth a dense copy."""
+        widths = {"key": self.key_width, "value": self.value_width}
+        found = [x for x in self.operands if x.name in widths]
+        is_dense = all((x.row, x.dtype) == (widths[x.name] or x.row, self.dtype) for x in found)
+        return self.members * self.blocks.number > self.parts and not is_dense
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -159,7 +159,8 @@ def _pieces(rows: int, call_cost: int) -> tuple[int, ...]:
     above = 1 << (rows - 1).bit_length()
     if above == rows or above - rows <= call_cost:
         return (above,)
-    split = (above // 2, *[max(n, above // 16) for n in _pieces(rows - above // 2, call_cost)[:3]])
+    least = max(above // 16, min(above // 2, 64))  # each size takes a kernel
+    split = (above // 2, *[max(n, least) for n in _pieces(rows - above // 2, call_cost)[:3]])
     is_better = rows <= sum(split) <= above - call_cost * (len(split) - 1)
     return split if is_better and sum(split[:-1]) < rows else (above,)
 
