@@ -116,7 +116,7 @@ class _Job:
     def _dense(self, name: str) -> Matrix:
         routine, given = self.routine, self.given.get(name, self.given["key"])
         width = routine.key_width if name == "key" else routine.value_width
-        if not routine.packs or given.row == width:
+        if not routine.packs or (given.row, given.dtype) == (width, routine.dtype):
             return given
         copy_rows(self.scratch[name], given, self.sizes["keys"], width, self.lanes)
         return self.scratch[name]
@@ -206,6 +206,9 @@ class _Job:
         product = Product(
             self.keys.at(start), self.scratch["query"], count, routine.key_width, self.block
         )
+        if not routine.packs and routine.blocks.length <= 16:  # in decoding, they come from afar
+            keys = self.keys.at(start + KEY_BLOCK // 4), routine.key_width
+            product = product._replace(upcoming=[keys, (self.values.at(start), routine.value_width)])
         product.write(scores, self.registers, None)
 
         def mask(row: Vector) -> None:

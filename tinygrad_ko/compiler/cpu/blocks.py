@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tinygrad_ko.compiler.cpu.halves import widened
@@ -47,6 +47,14 @@ class Matrix(NamedTuple):
 
     def store(self, vector: Vector, count: int = 0) -> None:
         self.writer.store(vector, self.pointer, count, self.column)
+
+    def prefetch(self, rows: int, columns: int) -> None:
+        def fetch(row: Vector) -> None:
+            start = self.at(row)
+            for column in range(0, columns, 64 // self.dtype.itemsize):
+                self.writer.prefetch(start.at(0, column).pointer)
+
+        self.writer.span((0, rows, 1), fetch)
 
     def load_panel(self, panels: Panels) -> list[Vector]:
         return [self.at(0, i).load(panels.lanes) for i in range(0, panels.width, panels.lanes)]
@@ -100,6 +108,8 @@ class Product(NamedTuple):
     rows: Count
     terms: Count
     panels: Panels
+    #: Other matrices, each with its width, whose rows to prefetch along with those of `a`.
+    upcoming: Sequence[tuple[Matrix, int]] = ()
 
     def write(
         self,
@@ -121,6 +131,8 @@ class Product(NamedTuple):
         tiled = tiled if careful is None else careful.select(0, tiled)
 
         def tile(row: Vector, column: Vector, count: int) -> None:
+            for matrix, width in self.upcoming:
+                matrix.at(row).prefetch(count, width)
             zero_wins = count == 1 and careful is not None
             sums = self._sums(self.a.at(row), self.b.at(0, column), count, zero_wins)
             corner = out.at(row, column)

@@ -14,6 +14,7 @@ from tinygrad_ko.compiler.target import Target
 
 #: Hardware prefetchers lose track of steps this long, so the code asks for its data ahead.
 _FAR_BYTES, _STEPS_AHEAD = 512, 12
+_STREAM_BYTES = 32 << 10
 _A, _B = 0, 1
 
 
@@ -224,6 +225,9 @@ class _TileEmitter:
 
     def _dot_tile(self, at: Pointers, rows: Rows, width: int) -> None:
         *outer, last = self.kernel.inner
+        # Few rows read `b` only once, in runs that are too short for the hardware's prefetchers.
+        size = self.kernel.multiply_adds // self.kernel.height * self.dtypes[_B].itemsize
+        ahead = width * self.kernel.column.b * (self.kernel.height <= 8 and size >= _STREAM_BYTES)
 
         def step(at: Pointers, count: int, sums: list[Vector]) -> list[Vector]:
             lefts, updated = [self._load(at, _A, offset, count) for offset, _ in rows], list(sums)
@@ -231,6 +235,9 @@ class _TileEmitter:
                 lefts = [self.writer.first_lanes(1, self.lanes).select(left, 0) for left in lefts]
             for j in range(width):
                 right = self._load(at, _B, j * self.kernel.column.b, count)
+                if ahead:
+                    offset = j * self.kernel.column.b + ahead
+                    self.writer.prefetch(self.writer.moved(at.b, self.dtypes[_B], offset))
                 if count == 1:
                     right = self.writer.first_lanes(1, self.lanes).select(right, 0)
                 for i, left in enumerate(lefts):
