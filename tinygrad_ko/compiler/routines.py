@@ -43,10 +43,10 @@ class Panels(NamedTuple):
         return self.number * self.width
 
     @classmethod
-    def covering(cls, length: int, lanes: int, registers: int) -> Panels:
+    def covering(cls, length: int, lanes: int, registers: int, most: int = 4) -> Panels:
         """Wide panels need fewer loads, and narrow ones less padding."""
         across = math.ceil(length / lanes)
-        widths = range(4 if registers > 16 else 3, 0, -1)
+        widths = range(min(most, 4 if registers > 16 else 3), 0, -1)
         vectors = min(widths, key=lambda n: math.ceil(across / n) * (n + 0.4))
         return cls(math.ceil(across / vectors), vectors, lanes)
 

@@ -208,7 +208,9 @@ class _Job:
         )
         if not routine.packs and routine.blocks.length <= 16:  # in decoding, they come from afar
             keys = self.keys.at(start + KEY_BLOCK // 4), routine.key_width
-            product = product._replace(upcoming=[keys, (self.values.at(start), routine.value_width)])
+            product = product._replace(
+                upcoming=[keys, (self.values.at(start), routine.value_width)]
+            )
         product.write(scores, self.registers, None)
 
         def mask(row: Vector) -> None:

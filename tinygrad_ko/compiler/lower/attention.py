@@ -43,7 +43,9 @@ class AttentionLowering:
 
         target = builder.target
         lanes = min(target.lanes(self.query.dtype.itemsize), max(power_of_two_above(queries), 4))
-        self.blocks = Panels.covering(queries, lanes, target.registers)
+        # Half of each block on the diagonal is wasted, so short causal sequences take narrow ones.
+        most = 4 if not causal or queries > 64 * lanes else 2 if queries > 4 * lanes else 1
+        self.blocks = Panels.covering(queries, lanes, target.registers, most)
         widest = max(self.key.shape[-1], self.value.shape[-1])
         self.features = Panels.covering(widest, lanes, target.registers)
 
