@@ -83,5 +83,5 @@ if __name__ == "__main__":
     threads = parser.parse_args().threads
     tk.set_num_threads(threads), torch.set_num_threads(threads)
     print("| Points | Width | Frequencies | jit | PyTorch | Ratio |\n" + "|---" * 6 + "|")
-    for size in ((256, 32, 16), (1024, 64, 16), (1024, 32, 128)):
+    for size in ((256, 32, 16), (1024, 64, 16), (1024, 32, 128), (4096, 16, 256)):
         compare(*size)

@@ -44,7 +44,7 @@ def _log_gamma_draws(concentration: Tensor, shape: Shape) -> Tensor:
     """Logarithms of draws of rate 1, in float64. The draws themselves may underflow."""
     wide = tk.broadcast_to(concentration.astype(_DOUBLE), shape)
     larger: Tensor = gamma_quantile(wide + 1, open_uniform(shape, _DOUBLE))
-    return tk.log(open_uniform(shape, _DOUBLE)) / wide + tk.log(larger)
+    return tk.log(larger) + tk.log(open_uniform(shape, _DOUBLE)) / tk.as_tensor(wide)
 
 
 def _above_zero(x: Tensor, dtype: np.dtype[Any]) -> Tensor:

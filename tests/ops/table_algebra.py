@@ -70,13 +70,20 @@ def complex_eig(a):
     return [part.astype(np.result_type(a, 1j)) for part in np.linalg.eig(a)]
 
 
-def by_eigenvalue(function, a):
+def in_any_order(function, a):
     """LAPACK's order of the eigenvalues may change under a small change too."""
     results = function(a)
     values, *vectors = results if isinstance(results, tuple | list) else [results]
-    order = np.argsort(values.real + values.imag / 9, -1)
-    vectors = [np.take_along_axis(x, order[..., None, :], -1) ** 2 for x in vectors]
-    return np.take_along_axis(values, order, -1), *vectors
+    squares = [(x * x * values[..., None, :]).sum(-1) for x in vectors]
+    return values.sum(-1), (values**2).sum(-1), (1 / (values + 9j)).sum(-1), *squares
+
+
+def with_real_diagonal(solve, factor, b, lower):
+    """LAPACK takes the diagonal of a Cholesky factor to be real."""
+    real = factor * 1
+    for i in range(factor.shape[-1]):
+        real[..., i, i] = factor[..., i, i].real
+    return solve((real, lower), b)
 
 
 def rotations():
@@ -147,6 +154,10 @@ ROWS = [
     Row("convolve", calls(VECTOR, VECTOR, MODES)),
     Row("correlate", calls(VECTOR, VECTOR, MODES)),
     Row("polyval", calls(VECTOR, array(0, 2))),
+    Row("polyadd", calls(VECTOR, VECTOR)),
+    Row("polysub", calls(VECTOR, VECTOR)),
+    Row("polyder", calls(VECTOR, st.integers(0, 2))),
+    Row("polyint", calls(VECTOR, st.integers(0, 2))),
     Row("vander", calls(VECTOR, one_of(None, 0, 3), FLAG)),
     linalg("solve", calls(matrices(), right_sides)),
     linalg(
@@ -160,8 +171,7 @@ ROWS = [
         reference=lambda pair, b: stack_by_stack(
             lambda c, b: scipy_linalg.cho_solve((c, pair[1]), b)
         )(pair[0], b),
-        # LAPACK takes the diagonal of a Cholesky factor to be real.
-        via=lambda solve, c, b, lower: solve((np.where(np.eye(c.shape[-1]), c.real, c), lower), b),
+        via=with_real_diagonal,
     ),
     linalg(
         "cho_factor",
@@ -174,12 +184,12 @@ ROWS = [
         calls(st.integers(1, 3).flatmap(lambda n: arrays((2, n, n), Domain(-1, 1)))),
         reference=lambda a: scipy_linalg.expm(a),
     ),
-    linalg("eig", calls(matrices() | rotations()), reference=complex_eig, via=by_eigenvalue),
+    linalg("eig", calls(matrices() | rotations()), reference=complex_eig, via=in_any_order),
     linalg(
         "eigvals",
         calls(matrices() | rotations()),
         reference=lambda a: complex_eig(a)[0],
-        via=by_eigenvalue,
+        via=in_any_order,
     ),
     linalg("cond", calls(matrices(), one_of(None, -2, "fro", 1, math.inf)), kinks=True),
     linalg("tensorinv", calls(SQUARE_OF_FOUR.map(lambda a: a.reshape(2, 2, 4)))),

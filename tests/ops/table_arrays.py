@@ -149,7 +149,9 @@ def ordered(x, kth, axis):
 
 
 def with_a_gap(function, x, *args, **kwargs):
-    return function(np.where(np.arange(x.size).reshape(x.shape) == 1, np.nan, x), *args, **kwargs)
+    x = x * 1
+    x[(0,) * (x.ndim - 1) + (1,)] = np.nan
+    return function(x, *args, **kwargs)
 
 
 SPREAD = array(1, 2, min_side=2)
@@ -198,6 +200,12 @@ ROWS = [
     Row("diff", calls(array(1), st.integers(0, 3), axis_in)),
     Row("diff", calls(LINES, axis=axis_in, prepend=arrays(()), append=alike)),
     Row("trapezoid", calls(LINES, lambda y: st.none() | alike(y), axis=axis_in)),
+    Row("ediff1d", calls(array(), st.none() | array(0, 1), st.none() | arrays(()))),
+    Row(
+        "geomspace",
+        calls(arrays(2, POSITIVE), arrays((), POSITIVE), st.integers(1, 4), FLAG, axis=-1),
+        lambda *ends, **how: np.geomspace(*(x * np.float64(1) for x in ends[:2]), *ends[2:], **how),
+    ),
     Row("trapezoid", calls(LINES, lambda y: arrays(len(y)), axis=0)),
     Row("gradient", calls(SPREAD, one_of(1, 0.5), axis=axis_or_none)),
     Row("gradient", calls(SPREAD, lambda y: ascending(len(y)), axis=0), integers=False),

@@ -28,7 +28,7 @@ def side_by_side(z):
 ROWS = [
     *rows("negative positive exp exp2 expm1 sin cos sinh cosh tanh arctan arcsinh", REALS),
     *rows("square deg2rad rad2deg sinc copy isnan isinf isfinite signbit logical_not", REALS),
-    *rows("absolute fabs sign floor ceil trunc rint nan_to_num", REALS, kinks=True),
+    *rows("absolute fabs sign floor ceil trunc rint nan_to_num modf", REALS, kinks=True),
     *rows("log log2 log10 log1p sqrt", POSITIVE),
     *rows("arcsin arccos arctanh tan", UNIT),
     *rows("arccosh", Domain(1.1, 4)),
@@ -43,6 +43,13 @@ ROWS = [
         lambda x: x[..., 0] + 1j * x[..., 1],
         via=lambda f, x: f(x * 1.0),
         complex=False,
+    ),
+    *rows("isposinf isneginf", REALS, complex=False),
+    Row(
+        "piecewise",
+        calls(array(), one_of([np.sin, 2], [lambda x: x * x, np.exp, -1])),
+        kinks=True,
+        via=lambda piecewise, x, pieces: piecewise(x, [x.real < 1, x.real < -1], pieces),
     ),
     *rows("cbrt", NONZERO),
     *rows("reciprocal", NONZERO, integers=False),

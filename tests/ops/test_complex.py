@@ -112,6 +112,7 @@ def spectral_layer(x, w):
         (spectral_layer, set()),
         (lambda x, w: np.fft.irfft(np.fft.rfft(x)[:, :3, 8:0:-2] * w, 141, norm="ortho"), set()),
         (lambda x, w: np.fft.fft(x)[..., 1:].imag * w.real.sum(), {"fft"}),
+        (lambda x, w: np.fft.irfft(x * w[0, 0], 500), {"fft"}),
     ],
 )
 def test_arithmetic_and_transforms_of_few_frequencies_are_native(function, through_numpy):

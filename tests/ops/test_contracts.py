@@ -114,3 +114,36 @@ def test_a_gradient_that_sums_a_million_rows(run, make, x):
 )
 def test_a_sum_of_a_million_tenths(run, total):
     assert_allclose(run(total)(tk.full((10**6, 2), 0.1, np.float32)), 1e5, rtol=2e-5)
+
+
+@eager_and_compiled
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("f2", 1e3), ("f4", 1e30), ("f4", 1e-30), ("f8", 1e200), ("f8", 1e-200)]
+)
+def test_norm_and_std_where_the_squares_leave_the_range(run, dtype, size):
+    x = (np.array([3, -4]) * size).astype(dtype)
+    for function, value, slopes in ((np.linalg.norm, 5, [0.6, -0.8]), (np.std, 3.5, [0.5, -0.5])):
+        got, grad = run(tk.value_and_grad(function))(x)
+        assert_allclose([got.item() / size, *grad.tolist()], [value, *slopes], 2e-3)
+
+
+@pytest.mark.parametrize("vectors", [lambda a: np.linalg.eigh(a)[1], lambda a: np.linalg.svd(a)[0]])
+def test_vectors_of_a_null_space_have_no_finite_gradient(vectors):
+    rank_one, weights = np.outer(X[0], X[0]), np.arange(9.0).reshape(3, 3)
+    assert not np.isfinite(tk.grad(lambda a: (vectors(a) * weights).sum())(rank_one)).all()
+
+
+@eager_and_compiled
+@pytest.mark.parametrize(
+    ("function", "x", "slope"),
+    [
+        (special.log_ndtr, -1e6, 1e6),
+        (special.erfcx, 1e6, -1e-12 / np.pi**0.5),
+        (special.i1, 0, 0.5),
+        (special.i1e, 0, 0.5),
+        (lambda y: special.xlogy(0, y), 0, 0),
+        (lambda x: special.xlog1py(x, -1), 0, 0),
+    ],
+)
+def test_special_functions_where_the_plain_derivative_fails(run, function, x, slope):
+    assert_allclose(run(tk.grad(function))(np.array(x, float)), slope, 1e-9)

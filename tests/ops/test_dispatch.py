@@ -57,8 +57,8 @@ def test_numpy_code_differentiates_unchanged(call):
     ("call", "name"),
     [
         (np.unique, "np.unique"),
-        (np.modf, "np.modf"),
-        (special.dawsn, "scipy.special.dawsn"),
+        (np.frexp, "np.frexp"),
+        (special.spence, "scipy.special.spence"),
         (lambda x: np.linalg.pinv(x, hermitian=False, rtol=0.1), "np.linalg.pinv with rtol="),
         (np.lib.scimath.sqrt, "np.lib.scimath.sqrt"),
         (lambda x: np.interp(x, [0, 1], [0, 2], period=3), "np.interp with period="),

@@ -25,9 +25,9 @@ from tinygrad_ko.ops.elementwise import (
 from tinygrad_ko.ops.functions import clip
 from tinygrad_ko.ops.indexing import take
 from tinygrad_ko.ops.reductions import reduced_shape
-from tinygrad_ko.ops.shapes import broadcast, concatenate, cut
+from tinygrad_ko.ops.shapes import broadcast, concatenate, cut, ravel
 
-__all__ = ["diff", "gradient", "interp", "trapezoid", "unwrap"]
+__all__ = ["diff", "ediff1d", "gradient", "interp", "trapezoid", "unwrap"]
 
 
 def diff(
@@ -46,6 +46,13 @@ def diff(
         later, earlier = cut(a, axis, 1, None), cut(a, axis, None, -1)
         a = later != earlier if a.dtype == bool else later - earlier
     return a
+
+
+def ediff1d(ary: Value, to_end: Value = None, to_begin: Value = None) -> Value:
+    """The differences of the flattened array, between `to_begin` and `to_end`."""
+    steps = diff(ravel(ary))
+    parts = [part for part in (to_begin, steps, to_end) if part is not None]
+    return concatenate([astype(part, steps.dtype, casting="same_kind") for part in parts], None)
 
 
 def unwrap(

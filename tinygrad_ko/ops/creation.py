@@ -11,12 +11,13 @@ from numpy.typing import DTypeLike
 
 from tinygrad_ko.core.tensor import Tensor, as_array, as_operand
 from tinygrad_ko.core.types import Value
-from tinygrad_ko.ops.elementwise import astype, multiply
+from tinygrad_ko.ops.elementwise import as_double, astype, multiply
 from tinygrad_ko.ops.shapes import as_shape, broadcast_to, moveaxis, reshape, with_slice
 
 __all__ = [
     "arange", "array", "asarray", "empty", "empty_like", "eye", "from_numpy", "full", "full_like",
-    "identity", "linspace", "logspace", "ones", "ones_like", "tensor", "tri", "zeros", "zeros_like",
+    "geomspace", "identity", "linspace", "logspace", "ones", "ones_like", "tensor", "tri", "zeros",
+    "zeros_like",
 ]  # fmt: skip
 
 
@@ -141,3 +142,18 @@ def logspace(
 ) -> Tensor:
     """`base` to the powers that `linspace` gives."""
     return asarray(base ** linspace(start, stop, num, endpoint, axis=axis), dtype)
+
+
+def geomspace(
+    start: Value,
+    stop: Value,
+    num: int = 50,
+    endpoint: bool = True,
+    dtype: DTypeLike | None = None,
+    axis: int = 0,
+) -> Tensor:
+    """`num` numbers from `start` to `stop`, each the same multiple of the one before."""
+    start = as_double(start)
+    ratio, shares = stop / start, np.linspace(0, 1, num, endpoint)
+    points = start * ratio ** shares.reshape((-1,) + (1,) * ratio.ndim)
+    return asarray(moveaxis(points, 0, axis), dtype)

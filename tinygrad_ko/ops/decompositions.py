@@ -34,12 +34,18 @@ def _halved_lower(x: Value) -> Value:
     return chain((np.tri(x.shape[-1]) - _eye(x) / 2).astype(x.dtype), x)
 
 
+def _are_distinct(values: Value) -> Value:
+    """Values that only rounding parts repeat: dividing by such a gap would give finite noise."""
+    sizes, double = absolute(values[..., None]), float(np.finfo(np.float64).eps)
+    noise = max(64 * double, float(np.finfo(values.dtype).eps)) * sizes
+    if values.size:  # LAPACK's own error, in double precision, is relative to the largest
+        noise = noise + 4 * double * reductions.max(sizes, -2, keepdims=True)
+    return absolute(values[..., None, :] - values[..., None]) > noise
+
+
 def _over_gaps(x: Value, values: Value) -> Value:
     """x[i, j] / (values[j] - values[i]) off the diagonal. Zero stays zero where values repeat."""
-    gaps = values[..., None, :] - values[..., None]
-    # Values that only rounding parts repeat too: dividing by such a gap would give finite noise.
-    precision = max(64 * np.finfo(np.float64).eps, np.finfo(values.dtype).eps)
-    gaps = masked(gaps, absolute(gaps) > float(precision) * absolute(values[..., None]))
+    gaps = masked(values[..., None, :] - values[..., None], _are_distinct(values))
     return chain(x, 1 / where(_eye(x), math.inf, gaps))
 
 
@@ -195,7 +201,7 @@ def _svd_side(basis: Value, grad: Value, s: Value) -> tuple[Value, Value]:
         grad = grad[..., :k] - basis[..., k:] @ (adjoint(grad[..., k:]) @ basis[..., :k])
         basis = basis[..., :k]
     inside = adjoint(basis) @ grad
-    turn = _over_gaps(inside, s * s)
+    turn = chain(_over_gaps(inside, s), 1 / (s[..., None, :] + s[..., None]))
     result = basis @ ((turn + adjoint(turn)) * s[..., None, :])
     if basis.shape[-2] > k:
         result = result + chain(grad - basis @ inside, 1 / s[..., None, :])

@@ -65,7 +65,7 @@ def _fourier(x: Array, transform: Transform) -> Array:
     counts = transform.multiplicities().astype(x.real.dtype).reshape(-1, *[1] * (-1 - axes[-1]))
     if real == "output":
         x = x.conj() if sign < 0 else x
-        return np.fft.irfftn(x if doubles else x / counts, lengths, axes, inverse)  # type: ignore[arg-type]
+        return np.fft.irfftn(x if doubles else x * (1 / counts), lengths, axes, inverse)  # type: ignore[arg-type]
     half = np.fft.rfftn(x, lengths, axes, forward)  # type: ignore[arg-type]
     if doubles:
         half *= counts

@@ -55,9 +55,10 @@ __all__ = [
     "arctanh", "around", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "clip", "copysign",
     "cosh", "deg2rad", "degrees", "divmod", "erf", "exp2", "expit", "expm1", "fabs", "fix",
     "float_power", "fmax", "fmin", "fmod", "heaviside", "hypot", "isclose", "isfinite", "isinf",
-    "isnan", "log10", "log1p", "log2", "logaddexp", "logaddexp2", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "mod", "nan_to_num", "pow", "rad2deg", "radians", "reciprocal",
-    "round", "rsqrt", "signbit", "sinc", "sinh", "square", "tan", "true_divide",
+    "isnan", "isneginf", "isposinf", "log10", "log1p", "log2", "logaddexp", "logaddexp2",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "mod", "modf", "nan_to_num", "pow",
+    "rad2deg", "radians", "reciprocal", "round", "rsqrt", "signbit", "sinc", "sinh", "square",
+    "tan", "true_divide",
 ]  # fmt: skip
 
 _LN2 = math.log(2)
@@ -285,6 +286,12 @@ def divmod(x1: Value, x2: Value) -> tuple[Value, Value]:
     return floor_divide(x1, x2), remainder(x1, x2)
 
 
+@_typed_as(np.modf)
+def modf(x: Value) -> tuple[Value, Value]:
+    """The fractional and the whole part, both with the sign of `x`."""
+    return where(isinf(x), 0, x) - where(isinf(x), 0, trunc(x)), trunc(x)
+
+
 @_typed_as(np.deg2rad)
 def deg2rad(x: Value) -> Value:
     """Degrees as radians."""
@@ -330,6 +337,16 @@ def isinf(x: Value) -> Value:
 def isfinite(x: Value) -> Value:
     """Whether x is neither infinite nor NaN."""
     return greater(math.inf, absolute(x))
+
+
+def isposinf(x: Value) -> Value:
+    """Whether x is +inf."""
+    return equal(as_real(x, "isposinf"), math.inf)
+
+
+def isneginf(x: Value) -> Value:
+    """Whether x is -inf."""
+    return equal(as_real(x, "isneginf"), -math.inf)
 
 
 def isclose(

@@ -12,18 +12,18 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError as LinAlgError
 
-from tinygrad_ko.core.op import Family, Op
+from tinygrad_ko.core.op import Op
 from tinygrad_ko.core.tensor import as_array
-from tinygrad_ko.core.types import Shape, Value
+from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops import decompositions, matrices, products, reductions
 from tinygrad_ko.ops.complex_numbers import adjoint, squared_magnitude
 from tinygrad_ko.ops.contraction import matmul
-from tinygrad_ko.ops.define import composite
-from tinygrad_ko.ops.elementwise import absolute, as_float, chain, sign, sqrt, where
+from tinygrad_ko.ops.elementwise import absolute, as_float, sign, where
 from tinygrad_ko.ops.matrices import matrix_transpose
 from tinygrad_ko.ops.products import tensordot, vecdot
-from tinygrad_ko.ops.reductions import axes_of, reduced_shape, summed, with_kept_axes
+from tinygrad_ko.ops.reductions import axes_of, reduced_shape
 from tinygrad_ko.ops.shapes import broadcast, concatenate, moveaxis, reshape
+from tinygrad_ko.ops.statistics import euclidean_norm
 
 __all__ = [
     "cho_factor", "cho_solve", "cholesky", "cond", "cross", "det", "diagonal", "eig", "eigh",
@@ -219,15 +219,6 @@ def matrix_power(a: Value, n: int) -> Value:
 def multi_dot(arrays: Sequence[Value]) -> Value:
     """The product of the matrices, from left to right."""
     return functools.reduce(matmul, arrays)
-
-
-def _norm_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
-    return chain(with_kept_axes(chain(grad, 1 / where(out == 0, math.inf, out)), x, axis), x)
-
-
-@composite(_norm_rule, family=Family.REDUCTION, name="norm")
-def euclidean_norm(x: Value, axis: Shape, keepdims: bool) -> Value:
-    return sqrt(summed(squared_magnitude(x), axis=axis, keepdims=keepdims))
 
 
 def vector_norm(x: Value, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Value:

@@ -9,10 +9,11 @@ import numpy as np
 
 from tinygrad_ko.core.tensor import as_array
 from tinygrad_ko.core.types import Value
+from tinygrad_ko.ops.arranging import atleast_1d, pad
 from tinygrad_ko.ops.elementwise import add, as_double, multiply, where
 from tinygrad_ko.ops.linalg import lstsq, vector_norm
 
-__all__ = ["polyfit", "polyval", "vander"]
+__all__ = ["polyadd", "polyder", "polyfit", "polyint", "polysub", "polyval", "vander"]
 
 
 def polyval(p: Value, x: Value) -> Value:
@@ -21,6 +22,34 @@ def polyval(p: Value, x: Value) -> Value:
     return functools.reduce(
         lambda y, c: add(multiply(y, x), c), as_array(p), np.zeros(x.shape, x.dtype)
     )
+
+
+def polyadd(a1: Value, a2: Value) -> Value:
+    """The sum of two polynomials."""
+    a1, a2 = atleast_1d(a1, a2)
+    length = max(len(a1), len(a2))
+    return pad(a1, (length - len(a1), 0)) + pad(a2, (length - len(a2), 0))
+
+
+def polysub(a1: Value, a2: Value) -> Value:
+    """The difference of two polynomials."""
+    return polyadd(a1, -as_array(a2))
+
+
+def polyder(p: Value, m: int = 1) -> Value:
+    """The `m`-th derivative."""
+    p = as_array(p)
+    if m < 0:
+        raise ValueError(f"polyder cannot be of the negative order {m}.")
+    return polyder(p[:-1] * np.arange(len(p) - 1, 0, -1), m - 1) if m else p
+
+
+def polyint(p: Value, m: int = 1) -> Value:
+    """The `m`-th antiderivative that is zero at zero."""
+    p = as_array(p)
+    if m < 0:
+        raise ValueError(f"polyint cannot be of the negative order {m}.")
+    return polyint(pad(p / np.arange(len(p), 0, -1), (0, 1)), m - 1) if m else p
 
 
 def vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:

@@ -14,7 +14,7 @@ from tinygrad_ko.ops import elementwise
 from tinygrad_ko.ops.indexing import in_range, scatter_add, take
 from tinygrad_ko.ops.shapes import ravel
 
-__all__ = ["bincount", "choose", "compress", "extract", "nonzero", "select", "where"]
+__all__ = ["bincount", "choose", "compress", "extract", "nonzero", "piecewise", "select", "where"]
 
 
 def nonzero(a: Value) -> tuple[Value, ...]:
@@ -37,6 +37,22 @@ def select(condlist: Sequence[Value], choicelist: Sequence[Value], default: Valu
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         default = elementwise.where(condition, choice, default)
     return default
+
+
+def piecewise(x: Value, condlist: Any, funclist: Sequence[Any], *args: Any, **kw: Any) -> Value:
+    """Each function or number where its condition holds, and a further one where none does.
+
+    The last condition that holds wins. Unlike in NumPy, each function gets all of `x`.
+    """
+    x = as_array(x)
+    conditions = condlist if isinstance(condlist, list | tuple) else [condlist]
+    if len(funclist) - len(conditions) not in (0, 1):
+        raise ValueError(f"piecewise got {len(conditions)} conditions for {len(funclist)} pieces.")
+    with np.errstate(all="ignore"):
+        pieces = [piece(x, *args, **kw) if callable(piece) else piece for piece in funclist]
+    otherwise = pieces[-1] if len(pieces) > len(conditions) else 0
+    chosen = select(conditions[::-1], pieces[: len(conditions)][::-1], otherwise)
+    return elementwise.astype(chosen, x.dtype)
 
 
 def choose(a: Value, choices: Any, *, mode: str = "raise") -> Value:

@@ -18,10 +18,10 @@ from tinygrad_ko.ops.functions import erf, expit, expm1, isnan, log1p, logaddexp
 from tinygrad_ko.ops.softmax import log_softmax, logsumexp, softmax
 
 __all__ = [
-    "beta", "betaln", "digamma", "entr", "erf", "erfc", "erfcinv", "erfcx", "erfinv", "expit",
-    "expm1", "gamma", "gammaln", "i0", "i0e", "i1", "i1e", "j0", "j1", "log1p", "log_expit",
-    "log_ndtr", "log_softmax", "logit", "logsumexp", "multigammaln", "ndtr", "ndtri", "polygamma",
-    "psi", "rel_entr", "sinc", "softmax", "xlog1py", "xlogy",
+    "beta", "betaln", "dawsn", "digamma", "entr", "erf", "erfc", "erfcinv", "erfcx", "erfinv",
+    "exp1", "expi", "expit", "expm1", "gamma", "gammaln", "i0", "i0e", "i1", "i1e", "j0", "j1",
+    "kl_div", "log1p", "log_expit", "log_ndtr", "log_softmax", "logit", "logsumexp", "multigammaln",
+    "ndtr", "ndtri", "polygamma", "psi", "rel_entr", "sinc", "softmax", "xlog1py", "xlogy",
 ]  # fmt: skip
 
 _ROOT_PI, _ROOT_TWO_PI = math.sqrt(math.pi), math.sqrt(2 * math.pi)
@@ -101,6 +101,9 @@ erfc = _op("erfc", lambda out, x: -2 / _ROOT_PI * exp(-(x * x)))
 erfcx: Op = _op("erfcx", _erfcx_slope)
 erfinv = _op("erfinv", lambda out, x: _ROOT_PI / 2 * exp(out * out))
 erfcinv = _op("erfcinv", lambda out, x: -_ROOT_PI / 2 * exp(out * out))
+dawsn = _op("dawsn", lambda out, x: 1 - 2 * x * out)
+exp1 = _op("exp1", lambda out, x: -exp(-x) / x)
+expi = _op("expi", lambda out, x: exp(x) / x)
 ndtr = _op("ndtr", lambda out, x: exp(-0.5 * x * x) / _ROOT_TWO_PI)
 log_ndtr = _op("log_ndtr", _log_ndtr_slope)
 ndtri = _op("ndtri", lambda out, x: _ROOT_TWO_PI * exp(0.5 * out * out))
@@ -235,3 +238,8 @@ def rel_entr(x: Value, y: Value) -> Value:
 
     inside = where(isnan(y), math.nan, chain(x, log(np.divide(x, y))))
     return where((x < 0) | (y < 0), math.inf, inside)
+
+
+def kl_div(x: Value, y: Value) -> Value:
+    """`rel_entr(x, y) - x + y`, which is never negative."""
+    return rel_entr(x, y) - x + y

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import as_array
-from tinygrad_ko.core.types import Shape, Value
+from tinygrad_ko.core.types import Array, Shape, Value
 from tinygrad_ko.ops import kernels, reductions
 from tinygrad_ko.ops.complex_numbers import adjoint, squared_magnitude
 from tinygrad_ko.ops.define import composite, primitive
@@ -37,6 +37,7 @@ from tinygrad_ko.ops.reductions import (
     averaged,
     axes_of,
     count_of,
+    largest,
     reduced_shape,
     summed,
     with_kept_axes,
@@ -72,8 +73,40 @@ def _var_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool, dd
     return chain(with_kept_axes(grad * 2 / _freedom(x, axis, ddof), x, axis), _centred(x, axis))
 
 
-def _std_rule(grad: Value, out: Value, x: Value, **params: Any) -> Value:
-    return _var_rule(chain(grad, 0.5 / where(out == 0, math.inf, out)), out, x, **params)
+def _norm_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
+    length = with_kept_axes(where(out == 0, math.inf, out), x, axis)
+    return chain(with_kept_axes(grad, x, axis), x / length)
+
+
+def _plain_norm(x: Value, axis: Shape, keepdims: bool) -> Value:
+    return sqrt(summed(squared_magnitude(x), axis=axis, keepdims=keepdims))
+
+
+def _scaled_norm(x: Value, axis: Shape, keepdims: bool) -> Value:
+    """Dividing by the largest element keeps the squares from overflowing or vanishing."""
+    if not x.size:
+        return _plain_norm(x, axis, keepdims)
+    wide = astype(x, np.promote_types(x.dtype, np.float32), copy=False)
+    peak = largest(abs(wide), axis=axis, keepdims=True)
+    peak = where((peak > 0) & (peak < math.inf), peak, 1)
+    result = _plain_norm(wide / peak, axis, keepdims)
+    return astype(result * peak.reshape(result.shape), np.finfo(x.dtype).dtype, copy=False)
+
+
+def _norm(x: Array, axis: Shape, keepdims: bool) -> Any:
+    with np.errstate(over="ignore"):
+        result, least = _plain_norm(x, axis, keepdims), np.finfo(x.dtype).tiny ** (1 / 3)
+    is_safe = ((result > least) & (result < math.inf)).all()
+    return result if is_safe else _scaled_norm(x, axis, keepdims)
+
+
+euclidean_norm = composite(_norm_rule, family=Family.REDUCTION, kernel=_norm, name="norm")(
+    _scaled_norm
+)
+
+
+def _std_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool, ddof: float) -> Value:
+    return _norm_rule(grad / _freedom(x, axis, ddof), out, _centred(x, axis), axis, keepdims)
 
 
 @composite(_var_rule, family=Family.REDUCTION, name="var")
@@ -85,8 +118,9 @@ def variance(x: Value, axis: Shape, keepdims: bool, ddof: float) -> Value:
 
 
 @composite(_std_rule, family=Family.REDUCTION, name="std")
-def deviation(x: Value, **params: Any) -> Value:
-    return sqrt(variance(x, **params))
+def deviation(x: Value, axis: Shape, keepdims: bool, ddof: float) -> Value:
+    length = euclidean_norm(_centred(x, axis), axis=axis, keepdims=keepdims)
+    return length / math.sqrt(_freedom(x, axis, ddof))
 
 
 def _spread(op: Op, a: Value, axis: Any, dtype: Any, ddof: float, keepdims: bool) -> Value:

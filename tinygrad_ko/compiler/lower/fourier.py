@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import string
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from tinygrad_ko.program.ir import Equation, Program, Var
 from tinygrad_ko.program.rewrite import Rewriter
 
 #: A matrix pays if one side is at most this long, and if it stays in the cache.
-_SHORT_SIDE, _MOST_ELEMENTS = 64, 1 << 18
+_SHORT_SIDE, _MOST_ELEMENTS = 128, 1 << 18
 
 #: The positions of a block along each axis.
 Region = tuple[range, ...]
@@ -75,7 +76,9 @@ class FourierRewriter(Rewriter):
         result = None
         if wanted and source and source.op is fourier and math.prod(equation.result.shape):
             result = self._by_matrices(source, wanted)
-        if result is None:
+        if result is None and equation.op is fourier:
+            self.emitted.append(equation._replace(operands=(self._padded_in_pairs(equation),)))
+        elif result is None:
             self.emitted.append(equation)
         else:
             self.define(equation.result, result)
@@ -100,6 +103,19 @@ class FourierRewriter(Rewriter):
                 return whole
             blocks.append(_Block(piece, region))
         return blocks
+
+    def _padded_in_pairs(self, equation: Equation) -> Var:
+        """The input for NumPy, without interleaving the parts of all its zeros."""
+        (x,), blocks = equation.variables, self._blocks(equation.variables[0])
+        pieces = [block.var for block in blocks]
+        if x.dtype.kind != "c" or x in pieces or {piece.dtype for piece in pieces} != {x.dtype}:
+            return x
+        keys = tuple([_key(block.region, range(len(x.shape))) for block in blocks])
+
+        def padded(*pieces: Value) -> list[Value]:
+            return [from_pairs(embed(*map(as_pairs, pieces), keys=keys, shape=(*x.shape, 2)))]
+
+        return self.emit(padded, pieces)[0]
 
     def _by_matrices(self, equation: Equation, wanted: Region) -> Var | None:
         (x,), transform = equation.variables, equation.params["transform"]
@@ -144,7 +160,7 @@ class FourierRewriter(Rewriter):
         return self.emit(transformed, [block.var for block in blocks])[0]
 
 
-def _key(region: Region, axes: list[int]) -> tuple[slice, ...]:
+def _key(region: Region, axes: Sequence[int]) -> tuple[slice, ...]:
     """The index of `region` along `axes`, which takes all of the others."""
     slices = [slice(x.start, x.stop if x.stop >= 0 else None, x.step) for x in region]
     return tuple([entry if axis in axes else slice(None) for axis, entry in enumerate(slices)])
