@@ -128,7 +128,11 @@ class ChainDataset(IterableDataset[Example]):
 def random_split(
     dataset: Indexable[Example], lengths: Sequence[float], generator: Generator = None
 ) -> list[Subset[Example]]:
-    """Disjoint random parts. `lengths` are counts that sum to the length, or shares of 1."""
+    """Disjoint random parts. `lengths` are counts that sum to the length, or shares of 1.
+
+    >>> [len(part) for part in nn.data.random_split(range(10), [0.8, 0.2])]
+    [8, 2]
+    """
     total = length_of(dataset)
     if min(lengths) >= 0 and math.isclose(sum(lengths), 1):
         counts = [math.floor(total * share) for share in lengths]

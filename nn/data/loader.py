@@ -70,6 +70,10 @@ class DataLoader(Generic[Example]):
         persistent_workers: Whether the workers stay from one epoch to the next.
 
     In each epoch, each worker gets new seeds of its own for `tk`, `np.random` and `random`.
+
+    >>> dataset = nn.data.TensorDataset(np.zeros((5, 3)), np.arange(5))
+    >>> [(x.shape, t.tolist()) for x, t in nn.data.DataLoader(dataset, batch_size=3)]
+    [((3, 3), [0, 1, 2]), ((2, 3), [3, 4])]
     """
 
     def __init__(

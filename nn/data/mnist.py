@@ -63,5 +63,10 @@ def load_fashion_mnist(
 def load_mnist_sample(
     normalize: bool = True, flatten: bool = True, one_hot_label: bool = False
 ) -> tuple[Examples, Examples]:
-    """Like `load_mnist`, for the 5,000 and 1,000 digits that come with the package."""
+    """Like `load_mnist`, for the 5,000 and 1,000 digits that come with the package.
+
+    >>> (x_train, t_train), (x_test, t_test) = nn.data.load_mnist_sample()
+    >>> x_train.shape, t_test.shape
+    ((5000, 784), (1000,))
+    """
     return load_mnist(normalize, flatten, one_hot_label, SAMPLE_FOLDER)

@@ -39,6 +39,10 @@ def diagnose(
     `loss(model(x), t)`: by default cross-entropy for integer `t`, and else the mean squared error.
     Without `t` they come from a random direction at the output. The model runs in its present
     mode; its gradients, buffers, attributes and the random state are left as they were.
+
+    >>> model = nn.Sequential(nn.Linear(50, 50, weight_init="normal"), nn.Tanh(), nn.Linear(50, 2))
+    >>> print(nn.diagnose(model, tk.randn(100, 50)).verdict)
+    saturated
     """
     model = model.as_module() if isinstance(model, TwoLayerNet) else model
     if not isinstance(model, Module):

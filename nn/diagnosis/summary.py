@@ -63,6 +63,10 @@ def summary(model: Module | TwoLayerNet, *args: Any, depth: int | None = None) -
 
     Given `args`, it also calls the model for the output shapes. That call leaves running
     statistics and the random state as they were.
+
+    >>> print(nn.summary(nn.Sequential(nn.Linear(4, 3)), tk.ones(8, 4)))
+    module ...
+    15 parameters, 15 trainable, ...
     """
     model = model.as_module() if isinstance(model, TwoLayerNet) else model
     outputs: dict[int, list[list[tk.Shape]]] = defaultdict(list)

@@ -235,6 +235,9 @@ def cross_entropy_error(y: Value, t: Value) -> Value:
     """The batch mean of `-sum(t * log(y + 1e-7))`, as in *Deep Learning from Scratch*.
 
     `y` is probabilities, (N, C) or (C,); `t` is one-hot, soft, or integer labels.
+
+    >>> print(f"{F.cross_entropy_error([0.1, 0.3, 0.6], [0, 0, 1]):.4f}")  # -log(0.6)
+    0.5108
     """
     y, t = floating(y), tk.as_array(t)
     if y.ndim == 1 and t.shape == (1,) != y.shape:

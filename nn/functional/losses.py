@@ -89,7 +89,11 @@ def mse_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
 
 
 def sum_squares_error(y: Value, t: Value) -> Value:
-    """Half the sum of `(y - t) ** 2`, as in *Deep Learning from Scratch*."""
+    """Half the sum of `(y - t) ** 2`, as in *Deep Learning from Scratch*.
+
+    >>> print(f"{F.sum_squares_error([0.1, 0.3, 0.6], [0, 0, 1]):.2f}")
+    0.13
+    """
     return 0.5 * tk.sum(_squared_error(*paired("sum_squares_error", y, t)))
 
 

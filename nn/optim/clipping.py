@@ -46,6 +46,11 @@ def clip_grad_norm_(
     """Scale all gradients alike so that their joint norm is at most `max_norm`.
 
     Returns the norm that they had before. `foreach` is PyTorch's, and changes nothing.
+
+    >>> p = nn.Parameter([0.0, 0.0])
+    >>> (p * [3.0, 4.0]).sum().backward()
+    >>> print(nn.utils.clip_grad_norm_([p], 1.0).item(), p.grad.numpy().round(4))
+    5.0 [0.6 0.8]
     """
     order = float(norm_type)
     if not (max_norm >= 0 and order > 0):

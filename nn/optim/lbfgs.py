@@ -31,6 +31,17 @@ class LBFGS(Optimizer):
 
     One `step` makes up to `max_iter` iterations and `max_eval` evaluations. Each iteration moves
     by `lr` times the estimated Newton step, or searches along it with "strong_wolfe".
+
+    >>> p = nn.Parameter(0.0)
+    >>> optimizer = nn.optim.LBFGS([p])
+    >>> def closure():
+    ...     optimizer.zero_grad()
+    ...     loss = (p - 3) ** 2
+    ...     loss.backward()
+    ...     return loss
+    >>> first_loss = optimizer.step(closure)
+    >>> round(p.item(), 4)
+    3.0
     """
 
     needs_closure = True

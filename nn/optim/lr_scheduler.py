@@ -136,7 +136,17 @@ class LambdaLR(LRScheduler):
 
 
 class StepLR(LRScheduler):
-    """Multiplies the rate by `gamma` every `step_size` steps."""
+    """Multiplies the rate by `gamma` every `step_size` steps.
+
+    After t steps, lr = first_lr * gamma ** (t // step_size).
+
+    >>> optimizer = nn.optim.SGD([nn.Parameter(0.0)], lr=1.0)
+    >>> schedule = nn.optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.5)
+    >>> for epoch in range(4):
+    ...     print(schedule.get_last_lr(), end=" ")
+    ...     schedule.step()
+    [1.0] [1.0] [0.5] [0.5]
+    """
 
     def __init__(
         self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
@@ -174,7 +184,14 @@ class MultiStepLR(LRScheduler):
 
 
 class LinearLR(LRScheduler):
-    """Warm-up: a factor on the rate goes from `start_factor` to `end_factor` in a line."""
+    """Warm-up: a factor on the rate goes from `start_factor` to `end_factor` in a line.
+
+    >>> optimizer = nn.optim.SGD([nn.Parameter(0.0)], lr=1.0)
+    >>> schedule = nn.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.5, total_iters=2)
+    >>> schedule.step()
+    >>> schedule.get_last_lr()
+    [0.75]
+    """
 
     def __init__(
         self,
@@ -217,7 +234,16 @@ class ConstantLR(LinearLR):
 
 
 class CosineAnnealingLR(LRScheduler):
-    """Half a cosine from the first rate down to `eta_min` in `T_max` steps."""
+    """Half a cosine from the first rate down to `eta_min` in `T_max` steps.
+
+    After t steps, lr = eta_min + (first_lr - eta_min) * (1 + cos(pi * t / T_max)) / 2.
+
+    >>> optimizer = nn.optim.SGD([nn.Parameter(0.0)], lr=1.0)
+    >>> schedule = nn.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=2)
+    >>> schedule.step()
+    >>> round(schedule.get_last_lr()[0], 6)
+    0.5
+    """
 
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
@@ -259,7 +285,16 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
 
 class OneCycleLR(LRScheduler):
-    """Up to `max_lr` and far down again, while the momentum does the opposite. Step each batch."""
+    """Up to `max_lr` and far down again, while the momentum does the opposite. Step each batch.
+
+    The rate starts at max_lr / div_factor, peaks after the share `pct_start` of `total_steps`, and
+    ends at its start over `final_div_factor`.
+
+    >>> optimizer = nn.optim.SGD([nn.Parameter(0.0)])
+    >>> schedule = nn.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=1.0, total_steps=100)
+    >>> round(schedule.get_last_lr()[0], 6)
+    0.04
+    """
 
     def __init__(
         self,
@@ -379,7 +414,15 @@ class SequentialLR(LRScheduler):
 
 
 class ReduceLROnPlateau(LRScheduler):
-    """Multiplies the rate by `factor` once a metric has stalled for more than `patience` steps."""
+    """Multiplies the rate by `factor` once a metric has stalled for more than `patience` steps.
+
+    >>> optimizer = nn.optim.SGD([nn.Parameter(0.0)], lr=1.0)
+    >>> schedule = nn.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)
+    >>> for loss in [0.5, 0.5, 0.5]:
+    ...     schedule.step(loss)
+    >>> schedule.get_last_lr()
+    [0.1]
+    """
 
     def __init__(
         self,

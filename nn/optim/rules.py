@@ -66,7 +66,23 @@ def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 class SGD(Optimizer, exact=True):
-    """Stochastic gradient descent, with momentum, Nesterov's look-ahead and weight decay."""
+    """Stochastic gradient descent, with momentum, Nesterov's look-ahead and weight decay.
+
+    For a parameter p and g = p.grad + weight_decay * p, a step is:
+
+        v = momentum * v + (1 - dampening) * g    # v = g in the first step, or without momentum
+        p = p - lr * v                            # with nesterov, p - lr * (g + momentum * v)
+
+    `params` holds Tensors, or dicts with the key "params" and settings for that group.
+
+    >>> p = nn.Parameter([1.0, 2.0])
+    >>> optimizer = nn.optim.SGD([p], lr=0.25)
+    >>> optimizer.zero_grad()
+    >>> (p * p).sum().backward()
+    >>> optimizer.step()
+    >>> p.tolist()
+    [0.5, 1.0]
+    """
 
     def __init__(
         self,
@@ -95,7 +111,19 @@ class SGD(Optimizer, exact=True):
 
 
 class Adagrad(Optimizer, exact=True):
-    """Divides each gradient by the root of the sum of all its squares so far."""
+    """Divides each gradient by the root of the sum of all its squares so far.
+
+    For a parameter p and g = p.grad + weight_decay * p, step number t is:
+
+        s = s + g**2
+        p = p - lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+
+    >>> p = nn.Parameter(1.0)
+    >>> (5 * p).backward()
+    >>> nn.optim.Adagrad([p], lr=0.1).step()
+    >>> round(p.item(), 4)
+    0.9
+    """
 
     def __init__(
         self,
@@ -147,7 +175,21 @@ class Adadelta(Optimizer, exact=True):
 
 
 class RMSprop(Optimizer, exact=True):
-    """Divides each gradient by the root of a running mean of its squares."""
+    """Divides each gradient by the root of a running mean of its squares.
+
+    For a parameter p and g = p.grad + weight_decay * p, a step is:
+
+        s = alpha * s + (1 - alpha) * g**2
+        p = p - lr * g / (sqrt(s) + eps)
+
+    `centered` subtracts the square of the mean gradient from s, and `momentum` is as in SGD.
+
+    >>> p = nn.Parameter(1.0)
+    >>> (5 * p).backward()
+    >>> nn.optim.RMSprop([p], lr=0.01).step()
+    >>> round(p.item(), 4)
+    0.9
+    """
 
     def __init__(
         self,
@@ -182,7 +224,22 @@ class RMSprop(Optimizer, exact=True):
 
 
 class Adam(Optimizer, exact=True):
-    """Follows a running mean of the gradients, divided by the root of one of their squares."""
+    """Follows a running mean of the gradients, divided by the root of one of their squares.
+
+    For a parameter p, g = p.grad + weight_decay * p and betas = (b1, b2), step number t is:
+
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * g**2
+        p = p - lr * m / (1 - b1**t) / (sqrt(v / (1 - b2**t)) + eps)
+
+    `amsgrad` uses the largest v so far.
+
+    >>> p = nn.Parameter([1.0, 1.0])
+    >>> (p * [5.0, -0.01]).sum().backward()
+    >>> nn.optim.Adam([p], lr=0.1).step()  # the first step is lr, whatever the gradient's size
+    >>> print(p.numpy().round(4))
+    [0.9 1.1]
+    """
 
     def __init__(
         self,
@@ -218,7 +275,16 @@ class Adam(Optimizer, exact=True):
 
 
 class AdamW(Adam, exact=True):
-    """Adam whose weight decay shrinks the weights directly instead of entering the gradient."""
+    """Adam whose weight decay shrinks the weights directly instead of entering the gradient.
+
+    A step is p = p * (1 - lr * weight_decay), and then Adam's.
+
+    >>> p = nn.Parameter(1.0)
+    >>> (5 * p).backward()
+    >>> nn.optim.AdamW([p], lr=0.1, weight_decay=0.5).step()
+    >>> round(p.item(), 4)
+    0.85
+    """
 
     def __init__(
         self,

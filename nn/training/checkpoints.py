@@ -41,6 +41,10 @@ def save(
     `model` is a Module, a state dict, or any nested dict of arrays and plain data. It may come
     before the path, as in PyTorch. `arrays` and `metadata`, which must be fit for JSON, come
     back from `load`.
+
+    >>> nn.save("model.safetensors", nn.Linear(3, 2), metadata={"epoch": 5})
+    >>> nn.read_checkpoint("model.safetensors").metadata
+    {'epoch': 5}
     """
     if isinstance(model, str | os.PathLike):
         path, model = model, path
@@ -130,6 +134,12 @@ def load(
     `path` is a file, an index of shards, or a folder with either. `model` is a Module or a state
     dict. Unless `strict`, the file may lack weights of the model or have others. Given a path
     alone, `load` returns the saved dict, or else the weights as a state dict.
+
+    >>> trained, fresh = nn.Linear(3, 2), nn.Linear(3, 2)
+    >>> nn.save("model.safetensors", trained)
+    >>> checkpoint = nn.load("model.safetensors", fresh)
+    >>> fresh.weight.tolist() == trained.weight.tolist()
+    True
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"Pass the path first, not a {type(path).__name__}.")

@@ -59,7 +59,14 @@ def evaluate(
     batch_size: int = 256,
     compile: bool = False,
 ) -> dict[str, float]:
-    """The mean loss and metrics of `model` over `data`. The arguments are those of `fit`."""
+    """The mean loss and metrics of `model` over `data`. The arguments are those of `fit`.
+
+    The model runs in evaluation mode and without gradients.
+
+    >>> logits, labels = np.array([[2.0, 0.0], [2.0, 0.0]]), np.array([0, 1])
+    >>> nn.evaluate(nn.Identity(), (logits, labels))
+    {'loss': 1.1269..., 'accuracy': 0.5}
+    """
     source = source_of(
         data, lambda item: form_of(item, model, target), options_for(model, batch_size)
     )

@@ -91,6 +91,11 @@ def fit(
 
     Raises:
         NonFiniteLoss: With the cause, and with the model back at its last good weights.
+
+    >>> x = np.linspace(-1, 1, 50).reshape(50, 1)
+    >>> history = nn.fit(nn.Linear(1, 1), (x, 3 * x), epochs=2, progress=False)
+    >>> history["loss"][1] < history["loss"][0]
+    True
     """
     for name, count in {
         "epochs": epochs,

@@ -35,6 +35,11 @@ class TwoLayerNet:
     `params` holds plain ndarrays, to be updated by hand. As in the book, `np.random.seed` decides
     the first weights. `tk.draw`, `nn.summary`, `nn.diagnose`, `nn.save` and `nn.load` take it as
     they take a Module.
+
+    >>> network = nn.TwoLayerNet(input_size=4, hidden_size=5, output_size=3)
+    >>> grads = network.gradient(np.ones((2, 4)), np.array([0, 2]))
+    >>> {key: grad.shape for key, grad in grads.items()}
+    {'W1': (4, 5), 'b1': (5,), 'W2': (5, 3), 'b2': (3,)}
     """
 
     def __init__(

@@ -27,6 +27,11 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
     The ops are run again, not the Python: random draws repeat exactly, side effects do not, and
     whatever Tensors the function uses get their gradients, arguments or not.
+
+    >>> block = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 4))
+    >>> tk.checkpoint(block, tk.ones(8, 4)).sum().backward()
+    >>> block[0].weight.grad.shape
+    (64, 4)
     """
     if not is_grad_enabled():
         return function(*args, **kwargs)

@@ -38,6 +38,18 @@ def custom_op(function: Callable[..., Any]) -> CustomOp:
     """Make an op of a function that takes ndarrays and gives one; then give it a rule by `.vjp`.
 
     Arrays go by position. Keyword arguments have no gradient, and reach the rule too.
+
+    The rule is called as `rule(grad, out, *inputs)`, where `grad` has the shape of the result
+    `out`. It returns the gradient of each input, in a tuple if there are several.
+
+    >>> @tk.custom_op
+    ... def cube(x):
+    ...     return x**3
+    >>> @cube.vjp
+    ... def cube_rule(grad, out, x):
+    ...     return grad * 3 * x**2
+    >>> print(tk.grad(cube)(2.0))
+    12.0
     """
     return CustomOp(function)
 

@@ -199,7 +199,12 @@ def _record(
 
 
 def value_and_grad(function: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Like `grad`, but gives `(value, gradient)`, or `((value, aux), gradient)` with `has_aux`."""
+    """Like `grad`, but gives `(value, gradient)`, or `((value, aux), gradient)` with `has_aux`.
+
+    >>> value, gradient = tk.value_and_grad(lambda x: np.sum(x**2))(np.array([3.0, 4.0]))
+    >>> print(value, gradient)
+    25.0 [6. 8.]
+    """
 
     @functools.wraps(function, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> Any:
@@ -218,10 +223,22 @@ def value_and_grad(function: Function, argnums: Argnums = 0, has_aux: bool = Fal
 
 
 def grad(function: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """The gradient of a function that returns one number, shaped as its argument `argnums`.
+    """Make a function that computes the gradient of `function`.
 
-    Several `argnums` give a tuple. A Module gives a dict by parameter name. With `has_aux`, the
-    function returns `(number, aux)`, and the new one `(gradient, aux)`.
+    Args:
+        function: A function of arrays, numbers, Modules, or lists and dicts of them, to one number.
+        argnums: The position of the argument to differentiate by. Several give a tuple.
+        has_aux: Whether `function` returns `(number, aux)`. The new one then returns
+            `(gradient, aux)`.
+
+    Returns:
+        A function of the same arguments. Its result is shaped like argument `argnums`, and for a
+        Module it is a dict by parameter name.
+
+    >>> tk.grad(lambda w, x: np.sum(w * x) ** 2)(np.array([1.0, 1.0]), np.array([1.0, 2.0]))
+    array([ 6., 12.])
+    >>> print(tk.grad(tk.grad(lambda x: x**3))(2.0))
+    12.0
     """
     both = value_and_grad(function, argnums, has_aux)
 
@@ -238,6 +255,12 @@ def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, 
 
     `pullback(cotangent)` multiplies by the Jacobian from the left. It gives a tuple with one
     gradient per primal, and may be called many times.
+
+    The cotangent v has the shape of the value, and each gradient, v @ J, that of its primal.
+
+    >>> value, pullback = tk.vjp(np.square, np.array([1.0, 2.0]))
+    >>> pullback(np.array([1.0, 10.0]))
+    (array([ 2., 40.]),)
     """
     recording = Recording(function, primals, has_aux)
     aux = (recording.auxiliary(),) if has_aux else ()
@@ -247,7 +270,14 @@ def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, 
 def jvp(
     function: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
-    """`(value, derivative along tangents)` by forward mode, then `aux` with `has_aux`."""
+    """`(value, derivative along tangents)` by forward mode, then `aux` with `has_aux`.
+
+    `primals` are the arguments, and `tangents` has a direction v of the same shape for each. The
+    derivative, J @ v, has the shape of the value.
+
+    >>> tk.jvp(np.square, [np.array([1.0, 2.0])], [np.array([1.0, 0.0])])
+    (array([1., 4.]), array([2., 0.]))
+    """
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise TypeError("jvp takes its primals and tangents as tuples: jvp(f, (x,), (v,)).")
     recording = Recording(function, tuple(primals), has_aux, tangents)
@@ -262,6 +292,12 @@ def jacobian(function: Function, argnums: Argnums = 0, has_aux: bool = False) ->
 
     For nested results and arguments, each leaf of the result holds a tree like the arguments.
     It uses forward mode if that takes far fewer sweeps, else reverse mode.
+
+    The arguments are those of `grad`. For vectors, J[i, j] is d output[i] / d input[j].
+
+    >>> tk.jacobian(lambda x: x * x[0])(np.array([2.0, 3.0]))
+    array([[4., 0.],
+           [3., 2.]])
     """
 
     @functools.wraps(function, updated=())
@@ -275,7 +311,14 @@ def jacobian(function: Function, argnums: Argnums = 0, has_aux: bool = False) ->
 
 
 def hessian(function: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """All second derivatives, with shape `output.shape + input.shape + input.shape`."""
+    """All second derivatives, with shape `output.shape + input.shape + input.shape`.
+
+    The arguments are those of `grad`.
+
+    >>> tk.hessian(lambda x: x[0] ** 2 * x[1])(np.array([1.0, 3.0]))
+    array([[6., 2.],
+           [2., 0.]])
+    """
     return jacobian(jacobian(function, argnums, has_aux), argnums, has_aux)
 
 

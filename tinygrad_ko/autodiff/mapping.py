@@ -33,6 +33,10 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
     with an entry for each argument, nested as far as needed. None shares an argument among all
     examples. Arrays passed by keyword are mapped over axis 0. `out_axes` places the batch's axis
     in the results. Each example draws its own random numbers.
+
+    >>> rows, w = np.array([[1.0, 2.0], [3.0, 4.0]]), np.array([1.0, 10.0])
+    >>> tk.vmap(np.dot, in_axes=(0, None))(rows, w)
+    array([21., 43.])
     """
 
     @functools.wraps(function, updated=())

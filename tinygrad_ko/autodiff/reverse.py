@@ -270,6 +270,10 @@ def gradients(
 
     It leaves `.grad` and the graph as they are. With `create_graph`, the results can be
     differentiated in turn.
+
+    >>> x = tk.Tensor(3.0, requires_grad=True)
+    >>> tk.gradients(x * x, [x]), x.grad
+    ([Tensor(6.)], None)
     """
     tensors = [inputs] if isinstance(inputs, Tensor) else list(inputs)
     nodes = [as_tensor(tensor)._tracked_node("gradients") for tensor in tensors]

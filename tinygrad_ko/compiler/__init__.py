@@ -40,6 +40,16 @@ def jit(
     Each call gives what the eager call would give, or a `JitError` that says why it cannot.
     `threads` limits this one function, below `get_num_threads()`. With `defer`, a call runs eagerly
     while compiling it would not pay. Without, how a call runs never depends on earlier calls.
+
+    The result has `explain(*args)`, `profile(*args)`, `compilations` and `fallbacks`.
+
+    >>> @tk.jit
+    ... def mean_square(x):
+    ...     return (x * x).mean()
+    >>> mean_square(tk.Tensor([1.0, 3.0])).item(), mean_square(tk.Tensor([2.0, 4.0])).item()
+    (5.0, 10.0)
+    >>> mean_square.compilations
+    1
     """
     from tinygrad_ko.compiler.function import Compiled, CompiledObject
 

@@ -156,7 +156,16 @@ def no_grad() -> using: ...
 @overload
 def no_grad(function: Function, /) -> Function: ...
 def no_grad(function: Any = None, /) -> Any:
-    """Record nothing for differentiation, in a `with` block or a decorated function."""
+    """Record nothing for differentiation, in a `with` block or a decorated function.
+
+    Use it for evaluation and for updating weights. It holds only in the present thread.
+
+    >>> w = tk.ones(2, requires_grad=True)
+    >>> with tk.no_grad():
+    ...     w -= 0.5
+    ...     print((2 * w).requires_grad)
+    False
+    """
     return using(records=False) if function is None else using(records=False)(function)
 
 

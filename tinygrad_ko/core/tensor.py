@@ -44,7 +44,19 @@ class TensorLike:
 
 
 class Tensor(Operators):
-    """A copy of `data` that follows NumPy's rules and can be differentiated."""
+    """An array that follows NumPy's rules and records its ops, so that it can be differentiated.
+
+    Args:
+        data: An array, a number or nested lists of numbers. It is copied.
+        requires_grad: Whether `backward` fills this Tensor's `.grad`. Integers cannot have one.
+        dtype: By default the dtype that NumPy gives `data`, so Python's floats become float64.
+        name: What diagrams and reports call this Tensor.
+
+    >>> w = tk.Tensor([1.0, 2.0], requires_grad=True)
+    >>> np.sum(w * w).backward()
+    >>> w.grad
+    Tensor([2., 4.])
+    """
 
     __slots__ = (
         "__weakref__", "_array", "_grad", "_is_scalar", "_node", "_swept", "_view_of", "_views",

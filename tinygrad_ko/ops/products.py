@@ -97,7 +97,13 @@ def _from_sublists(arguments: Sequence[Any]) -> tuple[str, Sequence[Value]]:
 
 
 def einsum(*operands: Any, optimize: Any = True) -> Value:
-    """Einstein summation: `einsum("bij,jk->bik", a, b)`. It always finds its own order."""
+    """Einstein summation: `einsum("bij,jk->bik", a, b)`. It always finds its own order.
+
+    Each letter names an axis. Letters that are missing from the result are summed over.
+
+    >>> tk.einsum("bij,jk->bik", tk.ones(8, 2, 3), tk.ones(3, 5)).shape
+    (8, 2, 5)
+    """
     spec, arrays = (
         (operands[0], operands[1:]) if isinstance(operands[0], str) else _from_sublists(operands)
     )

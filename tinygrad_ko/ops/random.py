@@ -107,7 +107,14 @@ if hasattr(os, "register_at_fork"):
 
 
 def manual_seed(seed: int) -> None:
-    """Make every later draw, initializer and shuffle reproducible."""
+    """Make every later draw, initializer and shuffle reproducible.
+
+    >>> tk.manual_seed(7)
+    >>> first = tk.randn(3).tolist()
+    >>> tk.manual_seed(7)
+    >>> tk.randn(3).tolist() == first
+    True
+    """
     _state.data = np.array(operator.index(seed) % 2**64, np.uint64)
     _stream.get().forks = 0
 

@@ -166,14 +166,24 @@ def _reduce(op: Op, x: Value, axis: Any, keepdims: bool, dtype: DTypeLike | None
 def sum(
     a: Value, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Value:
-    """The sum over `axis`, by default over all."""
+    """The sum over `axis`, by default over all.
+
+    `axis` is an int or a tuple of them. With `keepdims`, those axes stay, with length 1.
+
+    >>> tk.sum(tk.array([[1, 2], [3, 4]]), axis=0)
+    Tensor([4, 6])
+    """
     return _reduce(summed, a, axis, keepdims, dtype)
 
 
 def mean(
     a: Value, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Value:
-    """The arithmetic mean over `axis`."""
+    """The arithmetic mean over `axis`.
+
+    >>> tk.mean(tk.ones(2, 3, 4), axis=(0, 2), keepdims=True).shape
+    (1, 3, 1)
+    """
     a = as_float(a if dtype is None else astype(a, dtype, copy=False))
     wide = a if a.dtype.itemsize > 2 else astype(a, np.float32)  # a float16 sum would overflow
     result = averaged(wide, axis=axes_of(a, axis), keepdims=bool(keepdims))
@@ -190,7 +200,11 @@ def prod(
 
 
 def max(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    """The largest element over `axis`. Ties share the gradient evenly."""
+    """The largest element over `axis`. Ties share the gradient evenly.
+
+    >>> tk.grad(tk.max)(np.array([1.0, 3.0, 3.0]))
+    array([0. , 0.5, 0.5])
+    """
     return _reduce(largest, a, axis, keepdims)
 
 

@@ -142,7 +142,11 @@ def cut(x: Value, axis: int, start: int | None, stop: int | None, step: int | No
 
 
 def reshape(a: Value, shape: Any, order: str = "C") -> Value:
-    """`a` with the same elements in another shape; one length may be -1."""
+    """`a` with the same elements in another shape; one length may be -1.
+
+    >>> tk.reshape(tk.arange(6), (2, -1)).shape
+    (2, 3)
+    """
     if order == "C":
         return reshaped(as_array(a), shape=as_shape(shape))
     if order != "F":
@@ -162,7 +166,11 @@ def contiguous(x: Value) -> Value:
 
 
 def transpose(a: Value, axes: Any = None) -> Value:
-    """`a` with its axes permuted, by default reversed."""
+    """`a` with its axes permuted, by default reversed.
+
+    >>> tk.transpose(tk.ones(2, 3, 4), (0, 2, 1)).shape
+    (2, 4, 3)
+    """
     a = as_array(a)
     order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
     if len(order) != a.ndim:
@@ -218,7 +226,11 @@ def squeeze(a: Value, axis: Any = None) -> Value:
 def concatenate(
     arrays: Sequence[Value], axis: int | None = 0, *, dtype: DTypeLike | None = None
 ) -> Value:
-    """Join arrays along an existing axis."""
+    """Join arrays along an existing axis.
+
+    >>> tk.concatenate([tk.ones(2, 3), tk.ones(2, 5)], axis=1).shape
+    (2, 8)
+    """
     parts = [as_array(part) if dtype is None else astype(part, dtype) for part in arrays]
     if not parts:
         raise ValueError("concatenate needs at least one array.")
@@ -228,7 +240,11 @@ def concatenate(
 
 
 def stack(arrays: Sequence[Value], axis: int = 0, *, dtype: DTypeLike | None = None) -> Value:
-    """Join arrays of one shape along a new axis."""
+    """Join arrays of one shape along a new axis.
+
+    >>> tk.stack([tk.ones(3, 4), tk.ones(3, 4)], axis=1).shape
+    (3, 2, 4)
+    """
     parts = [as_array(part) for part in arrays]
     shapes = list(dict.fromkeys(part.shape for part in parts))
     if len(shapes) != 1:

@@ -64,7 +64,11 @@ def logsumexp_op(x: Value, axis: Shape, keepdims: bool) -> Value:
 
 
 def softmax(x: Value, axis: Any = -1) -> Value:
-    """exp(x), scaled to sum to 1 over `axis`."""
+    """exp(x), scaled to sum to 1 over `axis`.
+
+    >>> tk.softmax(tk.log(tk.array([1.0, 3.0])))
+    Tensor([0.25, 0.75])
+    """
     x = as_real(x, "softmax")
     return softmax_op(x, axis=axes_of(x, axis))
 
@@ -76,6 +80,10 @@ def log_softmax(x: Value, axis: Any = -1) -> Value:
 
 
 def logsumexp(x: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
-    """log(sum(exp(x))) over `axis`, without overflow."""
+    """log(sum(exp(x))) over `axis`, without overflow.
+
+    >>> print(f"{tk.logsumexp(tk.array([1000.0, 1000.0])):.3f}")
+    1000.693
+    """
     x = as_real(x, "logsumexp")
     return logsumexp_op(x, axis=axes_of(x, axis), keepdims=bool(keepdims))
