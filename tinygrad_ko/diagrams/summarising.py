@@ -47,8 +47,12 @@ def summarise(root: Frame, outputs: list[Step], max_nodes: int) -> None:
     anchors += _rare(boxes)
     nearby = (a + side * d for d in range(SLIDE_BOXES) for a in anchors for side in (-1, 1))
     chosen = list(dict.fromkeys(boxes[i] for i in nearby if 0 <= i < len(boxes)))
+    repeats = [(x, set(steps_in(x.items))) for x in frames_in(root.items) if x.rounds]
     while True:
-        joins = [x for step in chosen for x in step.sources() if x.kind is Kind.JOIN]
+        entered = (frame for frame, members in repeats if not members.isdisjoint(chosen))
+        joins = [
+            x for frame in entered for x in frame.items if type(x) is Step and x.kind is Kind.JOIN
+        ]
         kept = {*chosen, *joins, *leaves_of(chosen + joins)}
         count = len(kept.difference(joins))
         if len(chosen) <= 1 or count < SLIDE_BOXES:
@@ -85,7 +89,7 @@ def _hide_gaps(frame: Frame, kept: set[Step], uses: Counter[Step]) -> None:
     runs, frame.items = _runs(frame, kept), []
     for shown, run in runs:
         if not shown:
-            parts = [item for item in run if item.ops] or run
+            parts = [item for item in run if item.ops]
             frame.items += hide(Frame(run, ops_of(parts)), Kind.SUMMARY, uses, kept.__contains__)
             continue
         frame.items += run
