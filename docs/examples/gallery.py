@@ -1,6 +1,11 @@
-"""Draws the pictures of docs/diagrams.md: `python docs/examples/gallery.py docs/images`."""
+"""Draws the pictures of docs/diagrams.md: `python docs/examples/gallery.py docs/images`.
 
+The screenshot of the stepper needs playwright, and Chromium on the PATH.
+"""
+
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +35,10 @@ def shop(apple, apples, orange, oranges, tax):
     """The bill for some fruit, as in Deep Learning from Scratch."""
     subtotal = apple * apples + orange * oranges
     return {"price": subtotal * tax}
+
+
+def apples():
+    return tk.draw(shop, 100, 2, 150, 3, 1.1)
 
 
 def branches():
@@ -201,11 +210,25 @@ def fusion():
 
 
 PICTURES = [
-    scalars, branches, two_layer, vanishing, rnn, transformer, attention, resnet, unet,
-    failed_check, backward, fusion,
+    apples, scalars, branches, two_layer, vanishing, rnn, transformer, attention, resnet,
+    unet, failed_check, backward, fusion,
 ]  # fmt: skip
+
+
+def screenshot_of_stepper(path):
+    from playwright.sync_api import sync_playwright
+
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        tk.draw(shop, 100, 2, 150, 3, 1.1, step=3, to=Path(folder, "shop.html"))
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1000, "height": 560})
+        page.goto(Path(folder, "shop.html").as_uri())
+        page.wait_for_selector(".current")
+        page.screenshot(path=path)
+
 
 if __name__ == "__main__":
     for picture in PICTURES:
         tk.manual_seed(0)
         picture().write(Path(sys.argv[1], f"{picture.__name__}.svg"))
+    screenshot_of_stepper(Path(sys.argv[1], "stepper.png"))

@@ -115,7 +115,8 @@ def test_a_still_picture_of_a_step_shows_what_the_page_does(visit, step):
     page = visit(branching, 2.0, 3.0, 4.0, step=step)
     caption = page.locator("#caption :is(h2, th, td, p)").all_text_contents()
     still = lines(tk.draw(branching, 2.0, 3.0, 4.0, step=step))
-    assert sorted(visible(page) + [text for text in caption if text]) == sorted(still)
+    legend = ["value above the wire,", "gradient below"]
+    assert sorted(visible(page) + [text for text in caption if text] + legend) == sorted(still)
 
 
 def test_opening_a_module_and_a_folded_block_and_going_back(visit):

@@ -35,10 +35,14 @@ def run(function: Callable[..., Any], args: tuple[Any, ...], as_given: bool) -> 
     An integer may be a quantity, which belongs in the graph, or a count or an axis, which no Tensor
     can stand for. It becomes a Tensor if the function gives the same result that way.
     """
-    _check_arguments(function, args)
     leaves = trees.flatten(args)[0]
     integers = [i for i, x in enumerate(leaves) if _is_integer(x)]
-    best = _run_once(function, args, (), as_given)
+    try:
+        best = _run_once(function, args, (), as_given)
+    except TypeError as error:
+        if not _fit(function, args):
+            error.add_note("Pass example inputs, and any file by name: draw(model, x, to='g.svg').")
+        raise
     if as_given or not integers:
         return best
     expected = best.returned
@@ -60,18 +64,13 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def _check_arguments(function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+def _fit(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    """Whether `args` suit the signature of `function`, as far as that is known."""
     try:
-        signature = inspect.signature(getattr(function, "forward", function))
-    except (TypeError, ValueError):
-        return
-    try:
-        signature.bind(*args)
-    except TypeError as error:
-        raise TypeError(
-            f"The arguments do not fit the function: {error}. Pass example inputs, and any file "
-            "by name: draw(model, x, to='g.svg')."
-        ) from None
+        inspect.signature(getattr(function, "forward", function)).bind(*args)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # there is no signature
+    return True
 
 
 def _run_once(

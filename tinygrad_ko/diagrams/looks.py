@@ -216,6 +216,8 @@ def legend(picture: Picture) -> str | None:
 
 
 def _key(picture: Picture, value: str, gradient: str) -> str:
+    if not picture.has_legend:
+        return ""
     cells = []
     if any(box.below for box in picture.boxes):
         if not picture.scale:

@@ -102,6 +102,7 @@ class Picture:
     notes: list[str]
     scale: list[tuple[str, str]]  # the key to the colours of gradients
     caption: Caption | None = None
+    has_legend: bool = True
 
     def groups(self) -> list[Group]:
         """Each group once, outer ones first."""

@@ -117,7 +117,8 @@ def _unchanged(equation: Equation, inputs: list[Record]) -> Record | None:
     if name in _PASSING and type(equation.operands[0]) is Var:
         return inputs[0]
     alike = [(x.shape, x.dtype) == (result.shape, result.dtype) for x in equation.variables]
-    if name in _CONVERTING and alike == [True]:
+    takes_all = name == "index" and all(x in (..., slice(None)) for x in equation.params["key"])
+    if (name in _CONVERTING or takes_all) and alike == [True]:
         return inputs[0]
     if name in _CHAIN_RULE and len(inputs) == 2:  # a backward pass starts with a product by one
         for factor, other, fits in zip(inputs, inputs[::-1], alike[::-1], strict=True):

@@ -235,7 +235,7 @@ def account(values: Statistics) -> str:
     if values.array is None:
         return text
     if values.size == 1:
-        return f"{text} {_plain(values.array.item())!r}"
+        return f"{text} {values.array.ravel()[0]!s}"
     if values.low == values.high and not values.nans + values.infinities:
         return f"{text}, all {number(values.low)}"
     ratio = values.mean / values.rms if values.rms else 0

@@ -115,7 +115,7 @@ class _Page:
 
     def _add_view(self, picture: Picture, ops: range, label: str, parent: int | None) -> int:
         trace, number = self._trace, len(self.views)
-        notes, picture.notes = picture.notes, []
+        notes, picture.notes, picture.has_legend = picture.notes, [], False
         for box in picture.boxes:
             box.tooltip = ""
         source = "".join(
@@ -123,10 +123,13 @@ class _Page:
         )
         scope = common_scope(trace.ops[ops.start : ops.stop]) if ops else None
         whole = Frame([], ops, scope)
-        name = trace.name_of(scope) if scope and parent is not None else ""
-        is_round = parent is not None and name and name != label
-        title = printable(f"{name} ({label})" if is_round else label)
-        view: Data = {"title": title, "parent": parent, "path": printable(trace.path_of(scope))}
+        path, above = (
+            printable(trace.path_of(scope)),
+            "" if parent is None else self.views[parent]["path"],
+        )
+        name = path.removeprefix(f"{above}.") if path != above and parent is not None else ""
+        title = printable(label if not name else name if label == path else f"{name} ({label})")
+        view: Data = {"title": title, "parent": parent, "path": path}
         self.views.append(view)
         view["notes"] = printable(" ".join(notes), 2 * MAX_NOTE)
         view["layout"] = self.sources.setdefault(source, len(self.sources))
@@ -207,7 +210,7 @@ def _colours(fill: str) -> list[str]:
 def _parts(frame: Frame, name: str) -> Parts:
     """What can be opened of `frame`: a call, each round of a repeat, or each part of a summary."""
     if frame.scope is not None:
-        return [(frame.function or frame.names[0] or name, frame.ops)]
+        return [(frame.function or frame.path or name, frame.ops)]
     if frame.rounds:
         rounds = evenly(list(enumerate(frame.rounds, 1)), _MAX_PARTS)
         return [(f"round {n:,} of {len(frame.rounds):,}", ops) for n, ops in rounds]

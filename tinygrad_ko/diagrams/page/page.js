@@ -157,6 +157,7 @@ function goTo(wanted) {
   $("caption").className = isStepping ? "stepping" : "";
   const backward = position - view.forward - 1; // negative during the forward pass
   const hidden = !(isStepping || $("numbers").checked);
+  $("key").hidden = hidden;
   const mark = (selector, name, isOn) => {
     for (const node of all(selector)) node.classList.toggle(name, Boolean(isOn));
   };
