@@ -55,7 +55,7 @@ def _sequence_op(name: str, cell: Cell) -> tk.Op:
     """
 
     @tk.compiled_when_large(
-        lambda x, weight, *_, reverse: x.size * weight.shape[1] + len(x) * 2**13
+        lambda x, weight, *_, reverse: x.size * weight.shape[1] + len(x) * 2**15
     )
     @tk.fused(name, has_several_results=True)
     def op(inputs: Value, weight: Value, *rest: Value, reverse: bool) -> tuple[Value, ...]:

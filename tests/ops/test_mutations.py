@@ -15,6 +15,7 @@ from tests.ops.table import ROWS
 from tinygrad_ko.core.node import ancestors
 from tinygrad_ko.core.op import registry
 from tinygrad_ko.ops.elementwise import is_flat
+from tinygrad_ko.program.replay import replay
 from tinygrad_ko.program.trace import with_data
 
 
@@ -25,10 +26,12 @@ def is_ours(op):
 
 
 OPS = list(filter(is_ours, registry))
+FIRST_FLOAT = {"cond": [1], "while_loop": [1]}  # their condition comes first
 RULES = [
     (op, i)
     for op in OPS
-    for i in range(len(op.rules) or (1 if op.has_several_results else 2))
+    for i in FIRST_FLOAT.get(op.name)
+    or range(len(op.rules) or (1 if op.has_several_results else 2))
     if op.has_rule(i)
 ]
 
@@ -73,13 +76,19 @@ def dropped_out(x):
     return nn.functional.dropout(x, 0.1).sum()
 
 
+def replayed(function, x):
+    """Loops and branches are ops only in a Program."""
+    return replay(tk.jit(function).explain(x).program, [x])[0]
+
+
 #: For the ops that neither table reaches.
 OTHERS = [
     dropped_out,
     lambda x: with_data(x.detach(), x).sum(),
-    lambda x: tk.scan(lambda total, y: (total * y, total), x[0], x)[0],
-    lambda x: tk.cond(x[0] > 0, tk.sin, tk.cos, x).sum(),
-    lambda x: tk.while_loop(lambda y: y.sum() < 9, lambda y: y * x + 1, x).sum(),
+    lambda x: nn.functional.batch_norm(x[None] ** 2, x, x).sum(),
+    lambda x: replayed(lambda x: tk.cond(x[0] > 0, tk.sin, tk.cos, x).sum(), x),
+    lambda x: replayed(lambda x: tk.while_loop(lambda y: y.sum() < 9, tk.square, x).sum(), x),
+    lambda x: replayed(lambda x: tk.scan(lambda total, y: (total * y, total), x[0], x)[0], x),
 ]
 
 
@@ -106,3 +115,8 @@ def test_a_wrong_rule_fails_the_properties(op, index, monkeypatch):
     with pytest.raises(AssertionError):
         for check in checks:
             check()
+
+
+@pytest.mark.parametrize("function", OTHERS)
+def test_the_other_checks_pass_with_the_right_rules(function):
+    check_gradient(function, tk.Tensor([0.5, 1.5], requires_grad=True))
