@@ -132,3 +132,13 @@ class Launch:
     @property
     def is_numpy(self) -> bool:
         return self.statements[0].kind == "numpy"
+
+
+def idleness(units: int, threads: int) -> float:
+    """By what factor the threads' uneven shares of `units` slow them."""
+    return math.ceil(units / threads) * threads / units
+
+
+def is_too_short(units: int, threads: int) -> bool:
+    """Whether an axis of `units` leaves so many threads idle that the next is cut instead."""
+    return units <= 1.5 * threads and idleness(units, threads) > 1.3

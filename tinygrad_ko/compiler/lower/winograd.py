@@ -99,15 +99,19 @@ class _Winograd:
             filters = self._extended(filters, filters.shape, [0, *inside, len(dims) + 1])
         count = 1 + len(channels)
         filters = filters.permuted([*range(count), count + rank, *range(count, count + rank)])
-        u = self._skewed((panels, math.prod(self.points), depth * panel), 1)
-        self._transform(filters, self._spread(u, (panels,), filters.shape[1:-rank]), self.for_b)
+        pitch = self._whole_lines(panel) if panels == 1 else panel
+        u = self._skewed((panels, math.prod(self.points), depth * pitch), 1)
+        target = self._spread(u, (panels,), (*filters.shape[1 : -rank - 1], pitch))
+        self._transform(
+            filters, target._replace(shape=filters.shape[:-rank] + self.points), self.for_b
+        )
         self._let_wait(start)
 
         places = c.axes(c.places, out)
         tiles = [(n, x.out * m) for n, x, m in zip(self.tiles, places, tiling.sizes, strict=True)]
         outer = [*((x.length, x.out) for x in examples), *tiles]
         within = [(size, x.out) for size, x in zip(tiling.sizes, places, strict=True)]
-        inner = Axis(depth, 1, panel, 0)
+        inner = Axis(depth, 1, pitch, 0)
         if by_panels:
             m = self._skewed((panels * height, u.shape[1], panel), 0)
             groups = [Axis(panels, 0, u.strides[0], height * m.strides[0])]
@@ -140,7 +144,9 @@ class _Winograd:
             tiles = tiles.with_dims(
                 [(blocks, length // blocks * stride), (length // blocks, stride), *rest]
             )
-            pitch = width + self.line * (width % (8 * self.line) == 0)
+            pitch = self._whole_lines(
+                width + (self._whole_lines(width) % (8 * self.line) == 0) * self.line
+            )
             whole = self._skewed((blocks, count, terms * pitch), 1)
             first = len(examples) + len(self.tiles) + 1
             along = dense_strides(tiles.shape[1:first])
@@ -205,11 +211,14 @@ class _Winograd:
         return copy
 
     def _skewed(self, shape: Shape, axis: int) -> View:
-        """Steps along `axis` are an odd number of cache lines, so that they share no set."""
-        inside = dense_strides(shape[axis + 1 :])
-        step = (math.ceil(math.prod(shape[axis + 1 :]) / self.line) | 1) * self.line
+        """Rows start on cache lines. Steps along `axis` are an odd number, so they share no set."""
+        room = (*shape[axis + 1 : -1], self._whole_lines(shape[-1]))
+        inside, step = dense_strides(room), (math.prod(room) // self.line | 1) * self.line
         outside = [step * n for n in dense_strides(shape[: axis + 1])]
         return View(Buffer(self.dtype, shape[0] * outside[0]), shape, (*outside, *inside))
+
+    def _whole_lines(self, length: int) -> int:
+        return math.ceil(length / self.line) * self.line
 
     def _spread(self, view: View, before: Shape, after: Shape) -> View:
         """(before, points, after) as (*before, *after, *points)."""

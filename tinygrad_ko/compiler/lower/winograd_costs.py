@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from tinygrad_ko.compiler.ir import View
-from tinygrad_ko.compiler.kernels import Axis
+from tinygrad_ko.compiler.kernels import Axis, idleness, is_too_short
 from tinygrad_ko.compiler.lower.build import Builder
 from tinygrad_ko.compiler.lower.contraction_costs import Problem, panel_cycles, widest_panel
 from tinygrad_ko.core.types import Shape
@@ -169,8 +169,8 @@ class _Estimates:
         return vectors * size * self.target.cycles_per_byte(resident * size, self.builder.threads)
 
     def _idle(self, units: int) -> float:
-        """By how much the threads' uneven shares of `units` slow them."""
-        return math.ceil(units / self.builder.threads) * self.builder.threads / units
+        threads = self.builder.threads
+        return 1.15 if is_too_short(units, threads) else idleness(units, threads)  # no chain
 
     def _product(self, height: int, depth: int, across: int, vectors: int) -> float:
         return height * (

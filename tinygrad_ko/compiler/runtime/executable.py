@@ -49,7 +49,7 @@ class Plan:
         self.workspace_bytes = self.memory.shared_bytes + self.threads * self.memory.scratch_bytes
         #: For each native launch, the code of its usual task and of its last one.
         self.code = {
-            launch: [self._code(stage, launch, task) for task in (0, stage.tasks - 1)]
+            launch: self._code(stage, launch)
             for stage in self.stages
             for launch in stage.launches
             if launch.kernel is not None
@@ -67,10 +67,18 @@ class Plan:
                 self.stages.append(dataclasses.replace(stage))
         return len(self.stages)
 
-    def _code(self, stage: Stage, launch: Launch, task: int) -> Code:
-        assert launch.kernel is not None
-        kernel = launch.kernel if stage.tasks == 1 else launch.kernel.cut(stage.share(launch, task))
-        return emit(kernel, self.target)
+    def _code(self, stage: Stage, launch: Launch) -> list[Code]:
+        kernel = launch.kernel
+        assert kernel is not None
+        if stage.tasks == 1:
+            return [emit(kernel, self.target)] * 2
+        usual, last = stage.share(launch, 0), stage.share(launch, stage.tasks - 1)
+        code = emit(kernel.cut(usual), self.target)
+        if last == 1 < usual == code.trips:  # a loop of one step would be written as no loop
+            longer = emit(kernel.cut(usual + 1), self.target)
+            if longer == code._replace(trips=usual + 1):
+                return [code, code._replace(trips=1)]
+        return [code, emit(kernel.cut(last), self.target)]
 
     def kernels(self) -> Iterator[Code]:
         return itertools.chain.from_iterable(self.code.values())

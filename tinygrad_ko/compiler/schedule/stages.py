@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from tinygrad_ko.compiler.ir import Buffer
 from tinygrad_ko.compiler.kernels import Contraction, Launch, Loop, Pointer
 from tinygrad_ko.compiler.lower.winograd_costs import ROWS_PER_TASK
+from tinygrad_ko.compiler.schedule.balance import balanced
 
 #: Handing less work than this to another thread costs more than it saves.
 _CYCLES_WORTH_SHARING = 6_000
@@ -70,7 +71,7 @@ def schedule(launches: list[Launch], alarm: Buffer, threads: int) -> list[Stage]
     """Stages, in the order in which they run."""
     scheduler = _Scheduler(alarm, threads)
     for launch in launches:
-        scheduler.add(launch)
+        scheduler.add(balanced(launch, threads))
     rest = [_stage_for(launch) for launch in scheduler.waiting]
     stages = [part for stage in scheduler.stages for part in (*stage.preparations, stage)] + rest
     for stage in stages:
@@ -252,8 +253,12 @@ def _cut(stage: Stage, threads: int) -> None:
         whole, rest = divmod(stage.units, size)
         return math.ceil(whole / stage.threads) * size + rest * (whole % stage.threads == 0)
 
-    if longest_share(size) * stage.threads > 1.05 * stage.units:  # a few tasks, and an odd one
-        nearby = sorted(range(math.ceil(size / 2), 2 * size + 2), key=lambda n: abs(n - size))
-        size = min([n for n in nearby if n % line == 0], key=longest_share)
+    def cost(size: int) -> float:
+        is_thin = stage.units > size * stage.most_tasks * 1.25
+        return longest_share(size) * (1 + 0.04 * bool(stage.units % size) + 0.1 * is_thin)
+
+    if stage.units % (size * stage.threads) and stage.units < 256 * stage.threads:
+        nearby = sorted(range(max(size // 3, 1), 2 * size + 2), key=lambda n: abs(n - size))
+        size = min([n for n in nearby if n % line == 0 and n <= stage.units], key=cost, default=size)
     stage.units_per_task = min(size, stage.units)
     stage.threads = min(stage.threads, stage.tasks)
