@@ -43,6 +43,8 @@ class Loop(NamedTuple):
     body: tuple[Instruction, ...]
     carried: Shape = ()  # the axes that are reduced or scanned
     repeats: bool = False  # whether it scatters, and may reach one place twice
+    #: Whether the last vector may overlap the one before, which spares a long body a masked copy.
+    overlaps: bool = False
 
     @property
     def split_axis(self) -> int | None:

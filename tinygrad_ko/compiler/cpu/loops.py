@@ -51,6 +51,18 @@ class LoopNest:
         axis, lanes = axes[0], self.blocked.get(axes[0], 1)
         whole, left_over = divmod(self.loop.shape[axis], lanes)
 
+        if self.loop.overlaps and whole and left_over:
+
+            def overlapping(index: str | None, _: list[Vector]) -> None:
+                start = self.writer.value(f"mul nsw i64 {index}, {lanes}")
+                last = f"i64 {self.loop.shape[axis] - lanes}"
+                start = self.writer.value(
+                    self.writer.call("i64", "llvm.smin.i64", [f"i64 {start}", last])
+                )
+                self.nest(axes[1:], self.moved(pointers, axis, 1, start), lanes, [], inner)
+
+            return self.writer.loop(whole + 1, overlapping)
+
         def step(index: str | None, carried: list[Vector]) -> list[Vector]:
             used = lanes if axis in self.blocked else count
             return self.nest(

@@ -29,7 +29,7 @@ def turned(rows: list[Vector]) -> list[Vector]:
 
 
 def emit_transposition(loop: Loop, target: Target) -> Code:
-    nest, dtype = LoopNest(loop), loop.body[0].dtype
+    nest, dtype = LoopNest(loop._replace(overlaps=True)), loop.body[0].dtype
     writer, (source, destination) = nest.writer, loop.strides
     read_along, written_along = source.index(1), len(loop.shape) - 1
     longest = max(loop.shape[read_along], loop.shape[written_along])

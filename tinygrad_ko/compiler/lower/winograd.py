@@ -7,6 +7,7 @@ results. For 4 by 4 outputs of a 3 by 3 filter, that is 36 multiplications inste
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tinygrad_ko.compiler.ir import Buffer, View, dense_strides, merged
-from tinygrad_ko.compiler.kernels import Axis, Contraction, Matrix, Transform
+from tinygrad_ko.compiler.kernels import Axis, Contraction, Matrix, Transform, is_too_short
 from tinygrad_ko.compiler.lower.build import Builder
 from tinygrad_ko.compiler.lower.contraction_costs import is_streamed
 from tinygrad_ko.compiler.lower.winograd_costs import Correlation, Tiling
@@ -24,6 +25,7 @@ from tinygrad_ko.core.types import Shape
 _POINTS = {3: (0, 1), 4: (0, 1, -1), 5: (0, 1, -1, 2), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 
 
+@functools.cache
 def matrices(outputs: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
     """Those for the image, for the filter and for the result."""
     points = np.array(_POINTS[outputs + taps - 1], float)
@@ -77,10 +79,13 @@ class _Winograd:
         )
         out = self.builder.empty(shape, self.dtype, c.out_order(c.a_only + c.places + c.b_only))
         examples, channels, taps = c.axes(c.a_only, out), c.axes(c.summed), c.axes(c.offsets)
-        rows = (*[x.length for x in examples], *self.tiles)
-        height, depth = math.prod(rows), math.prod(x.length for x in channels)
 
-        image = self._image_tiles(examples, channels)
+        image, order = self._image_tiles(examples, channels), [*range(len(examples) + rank)]
+        if examples and is_too_short(examples[0].length, self.builder.threads):
+            order.insert(0, order.pop(len(examples)))  # a task takes rows of tiles, of all images
+        image = image.permuted([*order, *range(len(order), len(image.shape))])
+        rows = image.shape[: len(order)]
+        height, depth = math.prod(rows), math.prod(x.length for x in channels)
         v = self._skewed((height, math.prod(self.points), depth), 0)
         self._transform(image, self._spread(v, rows, image.shape[len(rows) : -rank]), self.for_a)
 
@@ -110,6 +115,7 @@ class _Winograd:
         places = c.axes(c.places, out)
         tiles = [(n, x.out * m) for n, x, m in zip(self.tiles, places, tiling.sizes, strict=True)]
         outer = [*((x.length, x.out) for x in examples), *tiles]
+        outer = [outer[axis] for axis in order]
         within = [(size, x.out) for size, x in zip(tiling.sizes, places, strict=True)]
         inner = Axis(depth, 1, pitch, 0)
         if by_panels:

@@ -191,7 +191,8 @@ class _Estimates:
             # Steady filters come from memory, since the other layers' push them out of the cache.
             stored = self._moving(filters, math.inf if is_steady else filters)
 
-            units = self.batch if self.batch > 1 else max(round(tiles**0.5), 1)
+            is_short = self.batch == 1 or is_too_short(self.batch, self.builder.threads)
+            units = round((tiles / self.batch) ** 0.5) if is_short else self.batch
             height = min(
                 max(tiles // units, ROWS_PER_TASK), math.ceil(tiles / self.builder.threads)
             )

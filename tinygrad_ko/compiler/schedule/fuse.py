@@ -257,7 +257,7 @@ def _transform_launch(statement: Statement, alarm: Buffer, target: Target) -> La
         pointers.append(Pointer(alarm, 0, True, 0, False))
         strides.append((0,) * count)
     cycles = math.prod(shape) / target.lanes(statement.target.dtype.itemsize) * len(body) / 2
-    loop = Loop(shape, tuple(strides), body)
+    loop = Loop(shape, tuple(strides), body, overlaps=True)
     return Launch(loop, pointers, [statement], shape[0], shape[0], cycles=cycles)
 
 

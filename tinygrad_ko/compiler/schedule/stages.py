@@ -259,6 +259,8 @@ def _cut(stage: Stage, threads: int) -> None:
 
     if stage.units % (size * stage.threads) and stage.units < 256 * stage.threads:
         nearby = sorted(range(max(size // 3, 1), 2 * size + 2), key=lambda n: abs(n - size))
-        size = min([n for n in nearby if n % line == 0 and n <= stage.units], key=cost, default=size)
+        size = min(
+            [n for n in nearby if n % line == 0 and n <= stage.units], key=cost, default=size
+        )
     stage.units_per_task = min(size, stage.units)
     stage.threads = min(stage.threads, stage.tasks)
