@@ -187,6 +187,7 @@ def test_shapes_that_come_once_run_eagerly_and_one_that_recurs_is_compiled():
         assert (type(result), result) == (np.float64, pytest.approx(n * np.tanh(1)))
     assert (f.compilations, f.fallbacks) == (8, 92)
     assert "shapes vary" in f.explain(np.ones(100)).reason
+    assert "shapes vary" in f.explain(np.ones(200)).reason
     assert "92 call(s) ran eagerly, since its shapes vary" in str(f.explain(np.ones(1)))
     for _ in range(100):
         f(np.ones(100))
@@ -215,6 +216,7 @@ def test_a_great_many_tiny_parameters_are_compiled_only_after_many_calls(monkeyp
         sum(weights).backward()
         optimizer.step()
 
+    assert "tiny Tensors" in step.explain().reason
     step()
     assert "tiny Tensors" in step.explain().reason
     for _ in range(4):

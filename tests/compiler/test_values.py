@@ -81,6 +81,16 @@ def test_an_ndarray_that_varies_stays_one(f, most_compilations):
     assert compiled.compilations <= most_compilations
 
 
+def test_the_math_module_follows_a_varying_number():
+    def f(x, step):
+        return x * math.cos(step / 10) / math.sqrt(1 - 0.9 ** (step + 1)) + math.hypot(step, 2)
+
+    compiled, cos = tk.jit(f), math.cos
+    for step in range(30):
+        agree(compiled, f, tk.Tensor(X), step)
+    assert compiled.compilations == 3 and math.cos is cos
+
+
 def test_a_number_that_steers_python_leaves_the_others_inputs():
     f = tk.jit(lambda x, rate, step: sum(x * rate for _ in range(1 + step // 10)))
     for step in range(20):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
+import os
 import sys
 import warnings
 from collections import Counter
@@ -48,6 +50,14 @@ _MOST_VARIANTS = 256
 _MOST_IDLE_BYTES = 256 << 20
 _RETRACES_BEFORE_WARNING = 10
 _UNSETTLED = "a condition in it is so close that compiled code decides it the other way"
+
+# A child must not start amid another thread's trial. Registered after the compiler's own locks,
+# this one is taken before them, as it is in a trial.
+if hasattr(os, "register_at_fork"):
+    _lock = trial_lock.lock
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def _never(args: Any, kwargs: Any, records: bool) -> Any:
@@ -104,12 +114,18 @@ class Compiled(Generic[Arguments, Result]):
 
     def explain(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Explanation:
         """Describe the kernels of this call, or why it runs eagerly, without running it."""
-        kind = self._deferral.kind(_signature(args, kwargs, current_mode.get().records))
-        reason = kind.reason if kind.wait and kind.is_deferred else None
+        kind = copy.copy(self._deferral.kind(_signature(args, kwargs, current_mode.get().records)))
+        if self._defers and not kind.compilations:
+            self._deferral.consider(kind, self._shared.runs)
         try:
-            return Explanation(self._plan(self._capture(args, kwargs)), reason, self._fallbacks)
+            plan = self._plan(self._capture(args, kwargs, self._most_tiny_tensors(kind)))
+        except TooManyTensors:
+            kind.wait_for_tiny_tensors()
+            plan = None
         except MustRunEagerly as refusal:
             return Explanation(None, str(refusal), self._fallbacks)
+        reason = kind.reason if kind.wait and kind.is_deferred else None
+        return Explanation(plan, reason, self._fallbacks)
 
     def profile(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Profile:
         """Time each kernel of this call, without keeping its effects."""
@@ -184,9 +200,8 @@ class Compiled(Generic[Arguments, Result]):
                         f"jit keeps tracing {self._name} again because {subject} changes. The "
                         "results are right but slow. Pass what varies as an array or a number."
                     )
-        is_cautious = self._defers and not kind.waits
         with collection_paused():
-            captured = self._capture(args, kwargs, MOST_TINY_TENSORS if is_cautious else math.inf)
+            captured = self._capture(args, kwargs, self._most_tiny_tensors(kind))
             executable = Executable(self._plan(captured))
             variant = Variant(captured, executable, records, Compiled, self._shared)
         captured.forget_arguments()
@@ -196,6 +211,9 @@ class Compiled(Generic[Arguments, Result]):
         self.compilations += 1
         self._newest = variant
         self._put_first(variant)
+
+    def _most_tiny_tensors(self, kind: Kind) -> float:
+        return MOST_TINY_TENSORS if self._defers and not kind.waits else math.inf
 
     def _capture(self, args: Any, kwargs: Any, most_tiny_tensors: float = math.inf) -> Capture:
         with collection_paused():  # the finalizers that it runs are no part of the function

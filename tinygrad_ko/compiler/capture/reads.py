@@ -5,16 +5,18 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType, MemberDescriptorType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from tinygrad_ko.compiler.capture import purity
 from tinygrad_ko.compiler.capture.bytecode import GlobalUse, Line, Path, lines_of
 from tinygrad_ko.compiler.capture.errors import Interruption, NeedsPlainValues, UnknownUse
 from tinygrad_ko.compiler.capture.reach import Reach
+from tinygrad_ko.compiler.capture.symbols import Script
 from tinygrad_ko.compiler.capture.walk import AS_A_WHOLE, is_library_code
 from tinygrad_ko.core.origin import Source
 from tinygrad_ko.core.tensor import TensorLike
@@ -23,10 +25,11 @@ _UNKNOWN = object()
 
 
 class Reads:
-    """`has_symbols` is whether numbers or arrays have stand-ins, which `type()` would give away."""
+    """There is a `script` if numbers or arrays have symbols, which some C functions would miss."""
 
-    def __init__(self, reach: Reach, has_symbols: bool) -> None:
-        self._reach, self._has_symbols = reach, has_symbols
+    def __init__(self, reach: Reach, script: Script | None) -> None:
+        self._reach, self._script = reach, script
+        self._replaced: list[tuple[dict[str, Any], str, Any, Any]] = []
         #: For each piece of code that has run, with its globals, the lines still to be read.
         self._unread: dict[tuple[int, int], dict[int | None, Line]] = {}
         self._running: list[tuple[CodeType, dict[str, Any]]] = []  # so that the ids stay theirs
@@ -44,6 +47,8 @@ class Reads:
             yield
         finally:
             sys.settrace(previous)
+            for scope, name, function, _ in self._replaced:
+                scope[name] = function
         if self._interruption is not None:  # the function caught it, and went on unwatched
             raise self._interruption
 
@@ -177,12 +182,17 @@ class Reads:
             values = [_value_at(frame, line, path) for path in arguments or [None]]
             self._access(value, [*values, _UNKNOWN], is_library, arguments == ())
             return True
-        if value is type and self._has_symbols and not is_library:
+        if value is type and self._script and not is_library:
             argument = _value_at(frame, line, arguments[0] if arguments else None)
             if argument is _UNKNOWN or issubclass(type(argument), TensorLike):
                 raise NeedsPlainValues
             return True
         self._reach.use(scope, name, subject)
+        is_math = type(value) is BuiltinFunctionType and value.__self__ is math
+        if is_math and self._script and arguments and scope[name] is value:
+            scope[name] = self._script.following(value)
+            self._replaced.append((scope, name, value, scope[name]))  # its id must stay its own
+            self._reach.guards.originals[id(scope[name])] = value
         return False
 
     def _access(self, accessor: Any, values: list[Any], is_library: bool, bare: bool) -> None:

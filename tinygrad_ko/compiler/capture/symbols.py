@@ -8,6 +8,7 @@ outcome of a comparison, becomes a condition.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import threading
@@ -141,6 +142,17 @@ class Script:
         else:
             self.fixed((args, kwargs))
         return result
+
+    def following(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A C `function` of numbers, made to give a symbol where it is given one."""
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if any(isinstance(x, Symbol) for x in args):
+                return self.apply(function, *args, **kwargs)
+            return function(*args, **kwargs)
+
+        return call
 
     def _source(self, value: Any) -> str:
         kind: type = type(value)

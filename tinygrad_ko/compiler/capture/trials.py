@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -95,11 +94,6 @@ class TrialLock:
 
 
 trial_lock = TrialLock()
-if hasattr(os, "register_at_fork"):  # a child must not start amid another thread's trial
-    _lock = trial_lock.lock
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 class Trial:
@@ -141,7 +135,7 @@ class Trial:
                 reach.watch(type(container), "an argument's class")
             has_symbols = bool(call.numbers or call.symbol_places or self._lives)
             with observing(trace):
-                with Reads(reach, has_symbols).watching():
+                with Reads(reach, trace.script if has_symbols else None).watching():
                     result = call.function(*args, **kwargs)
                 self._note_results(result, reach)
                 self._note_effects()
