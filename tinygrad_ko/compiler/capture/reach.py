@@ -311,6 +311,8 @@ class Reach(Walk):
             else:
                 self._when(("attribute", key, None), member, NAMED)
                 self._when(("attribute", key, id(value)), member, NAMED)
+        if isinstance(value, ModuleType):  # a computed name is not that of the import machinery
+            members = {key: member for key, member in members.items() if not key.startswith("__")}
         for event, then in zip(self._openings(value), (LISTED, NAMED, NAMED), strict=True):
             self._when(event, self._open_members, value, members, then)
 
