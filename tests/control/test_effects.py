@@ -144,6 +144,13 @@ def test_numbers_take_the_dtype_of_the_data_and_no_steps_give_empty_outputs():
     assert_array_equal(tk.jit(lambda x: tk.while_loop(lambda c: c[0] > 9, np.sin, x))(XS[0]), XS[0])
 
 
+def test_a_number_that_varies_under_jit_still_takes_the_dtype_of_the_data():
+    f = tk.jit(lambda xs, start: tk.scan(lambda c, x: (c + x.sum(), c), start, xs)[1])
+    for start in (0.5, 1.5, 2.5):
+        ys = f(XS, start)
+        assert ys.dtype == np.float32 and ys[0] == start
+
+
 def test_a_compiled_loop_is_differentiated_from_outside():
     def f(w):
         return tk.scan(lambda h, x: (tk.tanh(h * w + x), h), XS[0], XS)[1].sum()

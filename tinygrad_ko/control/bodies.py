@@ -187,10 +187,10 @@ def flatten_values(tree: Any, what: str, like: Any = None) -> tuple[list[Tensor]
     for leaf, path in zip(leaves, structure.paths(), strict=False):
         if not is_numeric(leaf):
             raise TypeError(f"{what}{path} is a {type(leaf).__name__}, not an array or a number.")
-    if float in map(type, leaves):
-        dtypes = [x.dtype for x in trees.flatten((tree, like))[0] if hasattr(x, "dtype")]
+    if not all(map(_has_dtype, leaves)):
+        dtypes = [x.dtype for x in trees.flatten((tree, like))[0] if _has_dtype(x)]
         dtype = np.result_type(*[each for each in dtypes if each.kind == "f"], 0.0)
-        leaves = [np.asarray(x, dtype) if type(x) is float else x for x in leaves]
+        leaves = [_weakly(x, dtype) if isinstance(x, float) else x for x in leaves]
     return list(map(as_tensor, leaves)), structure
 
 
@@ -200,9 +200,7 @@ def next_carry(
     """The leaves of the carry that a body returned, which must be shaped like the one it got."""
     leaves = form.match(returned, f"the carry of {loop}")
     pairs = zip(leaves, before, strict=True)
-    after = [
-        as_tensor(np.result_type(old.dtype, x).type(x) if _is_number(x) else x) for x, old in pairs
-    ]
+    after = [_weakly(x, old.dtype) for x, old in pairs]
     for index, (old, new) in enumerate(zip(before, after, strict=True)):
         if old.shape != new.shape:
             raise ValueError(
@@ -212,8 +210,16 @@ def next_carry(
     return after
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (bool, int, float)
+def _has_dtype(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray | np.generic)
+
+
+def _weakly(value: Any, dtype: np.dtype[Any]) -> Tensor:
+    """`value` as a Tensor. A Python number takes `dtype`, or whatever wider one it needs."""
+    if _has_dtype(value) or not isinstance(value, int | float):
+        return as_tensor(value)
+    kind = False if isinstance(value, bool) else 0 if isinstance(value, int) else 0.0
+    return as_tensor(value).astype(np.result_type(dtype, kind), copy=False)
 
 
 def same_types(first: Sequence[Any], second: Sequence[Any]) -> bool:
