@@ -78,6 +78,23 @@ def test_two_tensors_that_start_with_the_same_data_stay_apart():
     assert_allclose(f(XS).numpy(), XS[0] + XS[0] * XS.sum(0) - 6 * XS[2], rtol=1e-5)
 
 
+@pytest.mark.parametrize("differentiated", [False, True])
+def test_a_body_may_fill_a_tensor_from_outside(differentiated):
+    def filled(xs):
+        table = tk.zeros((6, 4), np.float32)
+
+        def step(i, x):
+            table[i] = x * x
+            return i + 1, None
+
+        tk.scan(step, 0, xs)
+        return table.sum() if differentiated else table
+
+    f = tk.grad(filled) if differentiated else filled
+    assert_allclose(tk.as_tensor(tk.jit(f)(XS)).numpy(), 2 * XS if differentiated else XS * XS)
+    assert compiled_once(f, XS) != differentiated
+
+
 def counting(xs):
     count = 0
 

@@ -12,7 +12,15 @@ from tinygrad_ko.autodiff.mapping import holds_tensors
 from tinygrad_ko.control.closures import Snapshot
 from tinygrad_ko.core.modes import current_mode, is_grad_enabled, is_traced, no_grad, using
 from tinygrad_ko.core.op import Op, registry
-from tinygrad_ko.core.tensor import Tensor, as_tensor, is_numeric, is_scalar, to_numpy, wrap
+from tinygrad_ko.core.tensor import (
+    Tensor,
+    as_tensor,
+    is_numeric,
+    is_scalar,
+    needs_grad,
+    to_numpy,
+    wrap,
+)
 from tinygrad_ko.core.types import Params, Value
 from tinygrad_ko.core.undo import Journal
 from tinygrad_ko.core.views import root_of
@@ -128,20 +136,33 @@ class _BodyTracer(AbstractTracer, Journal):
             return [index for outer in self.enclosing[::-1] for index in outer.example_indices()]
 
 
-def trace_bodies(steps: Sequence[Step], arguments: Sequence[Any], user_code: Any) -> Bodies | None:
+def trace_bodies(
+    steps: Sequence[Step], arguments: Sequence[Tensor], user_code: Any
+) -> Bodies | None:
     """Trace `steps` on values like `arguments`. Gives None, having changed nothing, if it cannot.
 
     That is so if a step looks at a value, changes Python state, touches a `.grad` or raises.
     """
+    bodies = _trace(steps, arguments, user_code, is_grad_enabled())
+    if bodies is None and is_grad_enabled() and not any(map(needs_grad, arguments)):
+        return _trace(steps, arguments, user_code, False)  # it may store what has no gradient
+    return bodies
+
+
+def _trace(
+    steps: Sequence[Step], arguments: Sequence[Tensor], user_code: Any, differentiable: bool
+) -> Bodies | None:
     snapshot, tracer = Snapshot(user_code), _BodyTracer()
     if snapshot.reaches_iterator:
         return None
-    tensors = [placeholder(x, is_grad_enabled()) for x in arguments]
+    tensors = [placeholder(x, differentiable) for x in arguments]
     inputs, outcomes = list(map(tracer.add_input, tensors)), []
     try:
         for step in steps:
             with using(observers=(tracer,)), np.errstate(all="ignore"):
                 results = step([_alias(tensor) for tensor in tensors])
+            if not differentiable and any(map(needs_grad, results)):
+                raise _NeedsPython
             written = {tensor: tracer.var_of(tensor) for tensor in tracer.state}
             outcomes.append(
                 ([*map(tracer.differentiable_var_of, results)], written, tracer.equations)

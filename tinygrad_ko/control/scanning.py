@@ -28,7 +28,7 @@ from tinygrad_ko.core.tensor import Tensor, as_tensor
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.shapes import concatenate, moveaxis, sliced, stack
-from tinygrad_ko.program.abstract import AbstractTracer
+from tinygrad_ko.program.abstract import AbstractTracer, placeholder
 from tinygrad_ko.program.ir import Program, Var
 from tinygrad_ko.program.replay import replay
 
@@ -105,9 +105,8 @@ def run_scan(
         left = length - done
         if may_trace and done < 2 and left > 1:  # the first step may promote the carry's dtype
             rest = [x[:left] if reverse else x[done:] for x in xs] if done else xs
-            bodies = trace_bodies(
-                [step], [*carry, *[Var(0, x.shape[1:], x.dtype) for x in xs]], user_code
-            )
+            items = [placeholder(Var(0, x.shape[1:], x.dtype), x.requires_grad) for x in xs]
+            bodies = trace_bodies([step], [*carry, *items], user_code)
             may_trace = bodies is not None
             if bodies and same_types(bodies.programs[0].outputs, [*bodies.state, *carry]):
                 loop = Loop(bodies.programs[0], len(bodies.state) + count, len(xs), left, reverse)
