@@ -53,8 +53,9 @@ nav:
   - 한국어:
       - 소개: README.ko.md
       - tutorial.ko.md
-  - The engine: [autodiff.md, ops.md, control.md, jit.md]
+  - The engine: [autodiff.md, ops.md, science.md, control.md, jit.md]
   - Checks and diagrams: [checking.md, grading.md, diagrams.md]
-  - Networks: [nn.md, initialization.md, training.md, data.md, tables.md, mpi.md, export.md, cli.md]
+  - Networks: [nn.md, initialization.md, distributions.md, export.md]
+  - Training: [training.md, data.md, tables.md, mpi.md, cli.md]
   - API reference: [api.md] # docs/site/pages.py adds a page for each part
   - The project: [performance.md, architecture.md, CONTRIBUTING.md, CHANGELOG.md]

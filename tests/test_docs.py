@@ -1,5 +1,6 @@
 """The manual's examples run, print what it says they print, and its links lead somewhere."""
 
+import ast
 import doctest
 import linecache
 import re
@@ -16,14 +17,18 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\s*```text\n(.*?)^```)?", re.MU
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
+def examples(page):
+    return EXAMPLE.findall(page.read_text("utf-8"))
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(p.read_text("utf-8"))], ids=lambda page: page.name
+    "page", [p for p in PAGES if examples(p) and ".ko" not in p.name], ids=lambda page: page.name
 )
 def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     tk.manual_seed(0)
     namespace = {"__name__": "__main__"}
-    for code, expected in EXAMPLE.findall(page.read_text("utf-8")):
+    for code, expected in examples(page):
         if "export_onnx(" in code:
             pytest.importorskip("onnx")
         lines = code.splitlines(keepends=True)
@@ -34,6 +39,28 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
             assert doctest.OutputChecker().check_output(expected, printed, flags), (
                 f"{code}\n{printed}"
             )
+
+
+@pytest.mark.parametrize("korean", [p for p in PAGES if ".ko" in p.name], ids=lambda p: p.name)
+def test_a_korean_page_has_the_same_examples(korean):
+    def without_comments(page):
+        return [(ast.unparse(ast.parse(code)), printed) for code, printed in examples(page)]
+
+    english = korean.with_name(korean.name.replace(".ko", ""))
+    assert examples(english) and without_comments(korean) == without_comments(english)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tutorial.md", "tutorial.ko.md"])
+def test_a_tutorial_runs_as_a_notebook(name, tmp_path, monkeypatch):
+    jupytext, nbclient = pytest.importorskip("jupytext"), pytest.importorskip("nbclient")
+    monkeypatch.delenv("MPLBACKEND")
+    notebook = jupytext.read(ROOT / "docs" / name)
+    nbclient.execute(notebook, cwd=str(tmp_path), kernel_name="python3", timeout=300)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    shown = {kind for cell in cells for output in cell.outputs for kind in output.get("data", ())}
+    assert len(cells) == len(examples(ROOT / "docs" / name))
+    assert {"image/svg+xml", "image/png"} <= shown and (tmp_path / "affine.html").exists()
 
 
 def anchors(page):

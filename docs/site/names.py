@@ -27,8 +27,8 @@ PARTS = [
     Part("Extending the engine", "tinygrad_ko", "architecture.md", ("core", "ops.define")),
     Part("Ops", "tinygrad_ko", "ops.md"),
     Part("tk.linalg", "tinygrad_ko.linalg", "ops.md"),
-    Part("tk.fft", "tinygrad_ko.fft", "ops.md"),
-    Part("tk.special", "tinygrad_ko.special", "ops.md"),
+    Part("tk.fft", "tinygrad_ko.fft", "science.md"),
+    Part("tk.special", "tinygrad_ko.special", "science.md"),
     Part("tk.random", "tinygrad_ko.random", "ops.md"),
     Part("tk.trees", "tinygrad_ko.trees", "autodiff.md"),
     Part("tk.testing", "tinygrad_ko.testing", "checking.md"),
@@ -45,7 +45,7 @@ PARTS = [
     Part("nn.utils", "nn.utils", "training.md"),
     Part("nn.utils.rnn", "nn.utils.rnn", "nn.md"),
     Part("nn.data", "nn.data", "data.md"),
-    Part("nn.distributions", "nn.distributions", "ops.md"),
+    Part("nn.distributions", "nn.distributions", "distributions.md"),
     Part("nn.tables", "nn.tables", "tables.md"),
 ]
 

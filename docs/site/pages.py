@@ -79,8 +79,7 @@ def gallery_pages():
     for picture in gallery["PICTURES"]:
         name, source = picture.__name__, inspect.getsource(picture)
         title = name.replace("_", " ")
-        if (DOCS / f"images/{name}.svg").exists():
-            text += f"\n### {title}\n\n![{title}](images/{name}.svg)\n\n```python\n{source}```\n"
+        text += f"\n### {title}\n\n![{title}](images/{name}.svg)\n\n```python\n{source}```\n"
     return {
         "gallery.md": text,
         "live/shop.html": live(gallery["shop"], 100, 2, 150, 3, 1.1),
