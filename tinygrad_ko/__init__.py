@@ -52,6 +52,7 @@ from tinygrad_ko.core.types import Value as Value
 from tinygrad_ko.core.undo import dry_run as dry_run
 from tinygrad_ko.ops import *
 from tinygrad_ko.ops.define import composite as composite
+from tinygrad_ko.ops.define import in_single_precision as in_single_precision
 from tinygrad_ko.ops.inplace import snapshot as snapshot
 from tinygrad_ko.ops.spellings import check_device as check_device
 from tinygrad_ko.torch_ops import from_dlpack as from_dlpack

@@ -32,12 +32,22 @@ def gamma_quantile(concentration: Array, probability: Array) -> Array:
     return np.asarray(gammaincinv(concentration, probability))
 
 
-@gamma_quantile.vjp
-def _(grad: Value, out: Value, concentration: Value, probability: Value) -> tuple[Value, None]:
+@tk.custom_op
+def derivative_of_a_gamma_draw(concentration: Array, probability: Array) -> Array:
     """It has no closed form, but the quantile is smooth enough for nine digits by differences."""
     step = concentration * 1e-5
     after, before = (gamma_quantile(concentration + h, probability) for h in (step, -step))
-    return grad * (after - before) / (2 * step), None
+    return np.asarray((after - before) / (2 * step))
+
+
+@gamma_quantile.vjp
+def _(grad: Value, out: Value, concentration: Value, probability: Value) -> tuple[Value, None]:
+    return grad * derivative_of_a_gamma_draw(concentration, probability), None
+
+
+@derivative_of_a_gamma_draw.vjp
+def _(*values: Value) -> Value:
+    raise NotImplementedError("A draw that is made of gamma draws has no second derivative.")
 
 
 def _log_gamma_draws(concentration: Tensor, shape: Shape) -> Tensor:

@@ -162,6 +162,7 @@ def _refuse_probabilities(x: Value) -> None:
         raise applied_twice("softmax", "cross_entropy")
 
 
+@tk.in_single_precision
 def cross_entropy(
     input: Value,
     target: Value,
@@ -207,6 +208,7 @@ def cross_entropy(
     return reduced(shaped(losses, shape), reduction)
 
 
+@tk.in_single_precision
 def nll_loss(
     input: Value,
     target: Value,
@@ -231,6 +233,7 @@ def nll_loss(
     return reduced(shaped(losses, shape), reduction)
 
 
+@tk.in_single_precision
 def cross_entropy_error(y: Value, t: Value) -> Value:
     """The batch mean of `-sum(t * log(y + 1e-7))`, as in *Deep Learning from Scratch*.
 

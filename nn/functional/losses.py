@@ -77,6 +77,7 @@ def _squared_error(x: Value, target: Value) -> Value:
     return error * error
 
 
+@tk.in_single_precision
 def mse_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
     """The mean of `(input - target) ** 2`.
 
@@ -88,6 +89,7 @@ def mse_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
     return reduced(_squared_error(*paired("mse_loss", input, target)), reduction)
 
 
+@tk.in_single_precision
 def sum_squares_error(y: Value, t: Value) -> Value:
     """Half the sum of `(y - t) ** 2`, as in *Deep Learning from Scratch*.
 
@@ -113,6 +115,7 @@ def _huber(error: Value, delta: float) -> Value:
     return clipped * (error - 0.5 * clipped)
 
 
+@tk.in_single_precision
 def huber_loss(input: Value, target: Value, reduction: str = "mean", delta: float = 1.0) -> Value:
     """Half the squared error up to `delta`, and growing linearly beyond."""
     if not delta > 0:
@@ -212,6 +215,7 @@ def binary_cross_entropy_with_logits(
     return reduced(losses if weight is None else losses * _weights(name, weight, x), reduction)
 
 
+@tk.in_single_precision
 def kl_div(
     input: Value, target: Value, *, reduction: str = "mean", log_target: bool = False
 ) -> Value:
@@ -236,7 +240,9 @@ def refuse_output_of(activation: str, x: Value, loss: str) -> None:
     while node is not None and node.op is not None:
         if node.op.name == activation:
             raise applied_twice(activation, loss)
-        node = node.inputs[0] if node.op.name in ("reshape", "transpose", "index") else None
+        node = (
+            node.inputs[0] if node.op.name in ("reshape", "transpose", "index", "astype") else None
+        )
 
 
 def applied_twice(activation: str, loss: str) -> ValueError:

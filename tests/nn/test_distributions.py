@@ -249,3 +249,8 @@ def test_a_divergence_of_ones_own():
         D.kl_divergence(Wide(3), D.Normal(0, 1))
     nn.distributions.register_kl(Wide, D.Distribution)(lambda p, q: p.df)
     assert D.kl_divergence(Wide(3), D.Normal(0, 1)).item() == 3
+
+
+def test_a_gamma_draw_refuses_a_second_derivative():
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        tk.hessian(lambda a: D.Gamma(a, 1).rsample())(2.0)

@@ -147,3 +147,10 @@ def test_vectors_of_a_null_space_have_no_finite_gradient(vectors):
 )
 def test_special_functions_where_the_plain_derivative_fails(run, function, x, slope):
     assert_allclose(run(tk.grad(function))(np.array(x, float)), slope, 1e-9)
+
+
+@pytest.mark.parametrize("sizes", [(1e-45, 1), (1e-22, 3e-22), (1e25, 1e30)])
+def test_the_gradient_of_a_determinant_that_is_out_of_range(sizes):
+    a = np.diag(np.array(sizes, np.float32))
+    with np.errstate(over="ignore"):
+        assert_allclose(tk.grad(np.linalg.det)(a), a[::-1, ::-1], 1e-6)

@@ -80,8 +80,8 @@ def test_writes_through_data_reach_a_parameter():
 def test_functions_without_a_rule_still_write():
     x = tk.array([1.0, 2.0, 3.0])
     np.maximum.at(x, [0, 0], [7.0, 5.0])
-    assert np.nancumsum(x[1:], out=x[1:]).tolist() == [2, 5]
-    assert x.tolist() == [7, 2, 5]
+    assert np.ldexp(x[1:], [0, 1], out=x[1:]).tolist() == [2, 6]
+    assert x.tolist() == [7, 2, 6]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,6 @@ def test_functions_without_a_rule_still_write():
         "np.broadcast_to(x, (2, 3, 3))[0] = 5",
         "np.broadcast_to(x.T, (2, 3, 3))[0] = 5",
         "np.nan_to_num(x, copy=False)",
-        "np.nancumsum(x, 0, None, x)",
         "np.modf(x, x, x + 1)",
         "np.median(x, 0, x[0][:2])",
         "np.maximum.at(x, 0, v)",

@@ -7,6 +7,7 @@ is defined here. Any other name is the op of that name, or else NumPy's function
 from __future__ import annotations
 
 import functools
+import importlib
 from types import SimpleNamespace
 from typing import Any
 
@@ -93,7 +94,7 @@ class _Namespace(SimpleNamespace):
             raise AttributeError(name)
         if name in self.module.__all__:
             return getattr(self.module, name)
-        found = getattr(self.fallback, name)
+        found = getattr(importlib.import_module(self.fallback), name)
         if isinstance(found, type) and issubclass(found, np.generic):
             return np.dtype(found)
         if isinstance(found, type) or not callable(found):
@@ -110,12 +111,12 @@ def _as_ours(value: Any) -> Any:
     return as_tensor(value) if isinstance(value, np.ndarray | np.generic) else value
 
 
-linalg = _Namespace(module=ops.linalg, fallback=np.linalg)
+linalg = _Namespace(module=ops.linalg, fallback="numpy.linalg")
 fft = _Namespace(
     module=ops.fft,
-    fallback=np.fft,
+    fallback="numpy.fft",
     fftfreq=_frequencies(ops.fft.fftfreq),
     rfftfreq=_frequencies(ops.fft.rfftfreq),
 )
 __array_namespace_info__ = np.__array_namespace_info__
-__getattr__ = _Namespace(module=ops, fallback=np).__getattr__
+__getattr__ = _Namespace(module=ops, fallback="numpy").__getattr__

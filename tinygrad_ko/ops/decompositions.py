@@ -111,9 +111,11 @@ def _pinv_rule(grad: Value, out: Value, a: Value, rcond: float) -> Value:
 def _cofactors(a: Array) -> Array:
     """The gradient of the determinant, which exists at singular matrices too."""
     determinants = np.linalg.det(a)
-    if determinants.all():
+    if (abs(determinants) >= np.finfo(determinants.dtype).tiny).all():
         with contextlib.suppress(np.linalg.LinAlgError):
-            return np.asarray(determinants[..., None, None] * np.linalg.inv(a).mT)
+            quick = np.asarray(determinants[..., None, None] * np.linalg.inv(a).mT)
+            if np.isfinite(quick).all():  # either factor may have overflowed
+                return quick
     finite = np.isfinite(a).all((-2, -1), keepdims=True)
     u, s, vh = np.linalg.svd(np.where(finite, a, 0))
     scales = np.linalg.det(u @ vh)[..., None] * product_of_others(s, (s.ndim - 1,))

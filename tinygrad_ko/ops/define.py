@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
+
+import numpy as np
 
 from tinygrad_ko.core.op import Family, Op, register
 from tinygrad_ko.core.types import Rule, Value
+from tinygrad_ko.trees import map_leaves
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_HALF = np.dtype(np.float16)
 
 
 def primitive(
@@ -53,6 +62,25 @@ def composite(
         return register(op)
 
     return decorate
+
+
+def in_single_precision(function: Function) -> Function:
+    """Has `function` compute in float32 if its first argument is float16, and round at the end.
+
+    Sums, squares and counts overflow float16 long before their means do.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not args:
+            first = next(iter(inspect.signature(function).parameters))
+            return call(kwargs.pop(first), **kwargs) if first in kwargs else function(**kwargs)
+        if getattr(args[0], "dtype", None) is not _HALF:
+            return function(*args, **kwargs)
+        result = function(args[0].astype(np.float32), *args[1:], **kwargs)
+        return map_leaves(lambda y: y.astype(_HALF) if y.dtype == np.float32 else y, result)
+
+    return cast(Function, call)
 
 
 def call_scipy(module: str, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops import decompositions, matrices, products, reductions
 from tinygrad_ko.ops.complex_numbers import adjoint, squared_magnitude
 from tinygrad_ko.ops.contraction import matmul
+from tinygrad_ko.ops.define import in_single_precision
 from tinygrad_ko.ops.elementwise import absolute, as_float, sign, where
 from tinygrad_ko.ops.matrices import matrix_transpose
 from tinygrad_ko.ops.products import tensordot, vecdot
@@ -221,6 +222,7 @@ def multi_dot(arrays: Sequence[Value]) -> Value:
     return functools.reduce(matmul, arrays)
 
 
+@in_single_precision
 def vector_norm(x: Value, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Value:
     """The `ord`-norm over `axis`, by default over all. At zero, its gradient is zero."""
     x = as_float(x)

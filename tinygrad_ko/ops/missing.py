@@ -13,6 +13,7 @@ from tinygrad_ko.core.tensor import as_array
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.complex_numbers import squared_magnitude
+from tinygrad_ko.ops.define import in_single_precision
 from tinygrad_ko.ops.elementwise import as_float, as_real, require, sqrt, where
 from tinygrad_ko.ops.functions import isnan
 from tinygrad_ko.ops.statistics import quantiles
@@ -28,12 +29,14 @@ def nansum(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     return reductions.sum(where(isnan(a), 0, a), axis, keepdims=keepdims)
 
 
+@in_single_precision
 def nanmean(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     """`mean`, leaving out NaN."""
     total = nansum(as_float(a), axis, keepdims=keepdims)
     return total / reductions.sum(~isnan(a), axis, np.finfo(total.dtype).dtype, keepdims=keepdims)
 
 
+@in_single_precision
 def nanvar(a: Value, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
     """`var`, leaving out NaN."""
     a = as_float(a)
@@ -43,6 +46,7 @@ def nanvar(a: Value, axis: Any = None, *, ddof: float = 0, keepdims: bool = Fals
     return reductions.sum(squared_magnitude(centred), axis, keepdims=keepdims) / freedom
 
 
+@in_single_precision
 def nanstd(a: Value, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Value:
     """`std`, leaving out NaN."""
     squared = nanvar(a, axis, ddof=ddof, keepdims=keepdims)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.types import Shape, Value
-from tinygrad_ko.ops.define import composite
+from tinygrad_ko.ops.define import composite, in_single_precision
 from tinygrad_ko.ops.elementwise import as_real, chain, chain_either, exp, log, maximum, where
 from tinygrad_ko.ops.reductions import axes_of, largest, reduced_shape, summed, with_kept_axes
 
@@ -63,6 +63,7 @@ def logsumexp_op(x: Value, axis: Shape, keepdims: bool) -> Value:
     return result if keepdims else result.reshape(reduced_shape(x, axis, keepdims))
 
 
+@in_single_precision
 def softmax(x: Value, axis: Any = -1) -> Value:
     """exp(x), scaled to sum to 1 over `axis`.
 
@@ -73,12 +74,14 @@ def softmax(x: Value, axis: Any = -1) -> Value:
     return softmax_op(x, axis=axes_of(x, axis))
 
 
+@in_single_precision
 def log_softmax(x: Value, axis: Any = -1) -> Value:
     """log(softmax(x)), without the loss of small probabilities."""
     x = as_real(x, "log_softmax")
     return log_softmax_op(x, axis=axes_of(x, axis))
 
 
+@in_single_precision
 def logsumexp(x: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     """log(sum(exp(x))) over `axis`, without overflow.
 

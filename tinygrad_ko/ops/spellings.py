@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ _DIFFERENCES = {
 
 def accepting_dim(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, also taking `dim=` and `keepdim=` if it takes `axis=`."""
-    code = getattr(function, "__code__", None)
+    code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None or "axis" not in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
         return function
 

@@ -14,7 +14,7 @@ from tinygrad_ko.core.tensor import as_array
 from tinygrad_ko.core.types import Array, Shape, Value
 from tinygrad_ko.ops import kernels, reductions
 from tinygrad_ko.ops.complex_numbers import adjoint, squared_magnitude
-from tinygrad_ko.ops.define import composite, primitive
+from tinygrad_ko.ops.define import composite, in_single_precision, primitive
 from tinygrad_ko.ops.elementwise import (
     as_double,
     as_float,
@@ -154,6 +154,7 @@ def std(
     return _spread(deviation, a, axis, dtype, ddof, keepdims)
 
 
+@in_single_precision
 def average(
     a: Value,
     axis: Any = None,

@@ -147,3 +147,26 @@ def test_inplace_on_an_ndarray_a_leaf_and_integers():
         F.relu(tk.ones(2, requires_grad=True), inplace=True)
     with pytest.raises(TypeError, match="without loss"):
         F.silu(tk.arange(3), inplace=True)
+
+
+MANY, LABELS = np.zeros((70000, 4), np.float16), np.zeros(70000, int)
+AVERAGES = {
+    "cross_entropy": lambda x: F.cross_entropy(x, LABELS),
+    "smoothed": lambda x: F.cross_entropy(input=x, target=LABELS, label_smoothing=0.1),
+    "nll_loss": lambda x: F.nll_loss(x - 5, LABELS),
+    "mse_loss": lambda x: F.mse_loss(x[0] + np.array([300, 0, 0, 0], x.dtype), x[1]),
+    "logsumexp": tk.logsumexp,
+    "log_softmax": lambda x: tk.log_softmax(x, 0)[0, 0],
+    "nanmean": lambda x: tk.nanmean(x + 1),
+    "nanstd": lambda x: tk.nanstd(x + np.array([300, -300, 0, 0], x.dtype)),
+    "average": lambda x: tk.average(x + 2, weights=x + 1),
+    "norm": lambda x: tk.linalg.norm(x[0] + 300, 3),
+}
+
+
+@eager_and_compiled
+@pytest.mark.parametrize("function", AVERAGES.values(), ids=AVERAGES)
+def test_half_precision_does_not_overflow_before_a_mean(run, function):
+    result = run(function)(MANY)
+    assert result.dtype == np.float16
+    assert_allclose(result.item(), function(MANY.astype(float)), rtol=1e-3)
