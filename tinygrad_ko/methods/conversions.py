@@ -53,6 +53,17 @@ def cast_to(dtype: str) -> Callable[[Tensor], Tensor]:
     return method
 
 
+def bfloat16(self: Tensor, memory_format: object = None) -> Tensor:
+    """This Tensor as bfloat16.
+
+    >>> tk.tensor([1.0, 257.0]).bfloat16().float().tolist()
+    [1.0, 256.0]
+    """
+    import ml_dtypes
+
+    return ops.astype(self, ml_dtypes.bfloat16, copy=False)
+
+
 def type_(self: Tensor, dtype: DTypeLike | None = None, non_blocking: bool = False) -> Any:
     """This Tensor as `dtype`; without one, the name of its type, such as "torch.FloatTensor"."""
     if dtype is None:

@@ -378,6 +378,7 @@ class Methods:
     __dlpack_device__ = conversions.dlpack_device
     type = conversions.type_
     half = cast_to("float16")
+    bfloat16 = conversions.bfloat16
     float = cast_to("float32")
     double = cast_to("float64")
     bool = cast_to("bool")

@@ -24,7 +24,13 @@ __all__ = [
 def array(
     object: Any, dtype: DTypeLike | None = None, *, ndmin: int = 0, requires_grad: bool = False
 ) -> Tensor:
-    """A copy of `object`. Unlike `Tensor(...)`, it keeps the graph of the Tensors in there."""
+    """A copy of `object`. Unlike `Tensor(...)`, it keeps the graph of the Tensors in there.
+
+    >>> x = tk.Tensor(2.0, requires_grad=True)
+    >>> tk.array([x, x * x]).sum().backward()
+    >>> x.grad
+    Tensor(5.)
+    """
     source = as_operand(object) if isinstance(object, list | tuple) else object
     if isinstance(source, Tensor):
         result: Tensor = astype(source, source.dtype if dtype is None else dtype)

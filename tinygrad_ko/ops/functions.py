@@ -239,7 +239,11 @@ def clipped(x: Value, low: Value, high: Value) -> Value:
 def clip(
     a: Value, a_min: Value = None, a_max: Value = None, *, min: Value = None, max: Value = None
 ) -> Value:
-    """`a` held between the bounds that are given. On a bound, the gradient goes to `a`."""
+    """`a` held between the bounds that are given. On a bound, the gradient goes to `a`.
+
+    >>> tk.clip(tk.array([-2.0, 0.5, 3.0]), 0, 1)
+    Tensor([0. , 0.5, 1. ])
+    """
     a = widened(as_array(a))
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     if a.dtype.kind == "f":

@@ -82,7 +82,13 @@ def _solution(op: Op, a: Value, b: Value, **params: Any) -> Value:
 
 
 def solve(a: Value, b: Value) -> Value:
-    """The x with `a @ x == b`. `b` is a vector only if it has exactly one axis."""
+    """The x with `a @ x == b`. `b` is a vector only if it has exactly one axis.
+
+    `a` is (..., M, M), and `b` and the result are (M,) or (..., M, K).
+
+    >>> tk.linalg.solve(tk.array([[2.0, 0.0], [0.0, 4.0]]), [2.0, 2.0])
+    Tensor([1. , 0.5])
+    """
     return _solution(decompositions.solved, a, b)
 
 
@@ -254,7 +260,11 @@ def matrix_norm(x: Value, *, keepdims: bool = False, ord: Any = "fro") -> Value:
 
 
 def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
-    """`vector_norm` over one axis, or `matrix_norm` over two; by default Euclidean over all."""
+    """`vector_norm` over one axis, or `matrix_norm` over two; by default Euclidean over all.
+
+    >>> tk.linalg.norm(tk.array([[3.0, 4.0], [0.0, 1.0]]), axis=1)
+    Tensor([5., 1.])
+    """
     x = as_array(x)
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
     if ord is None or len(axes) == 1:

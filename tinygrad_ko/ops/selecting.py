@@ -26,7 +26,14 @@ def nonzero(a: Value) -> tuple[Value, ...]:
 
 
 def where(condition: Value, x: Value = None, y: Value = None) -> Any:
-    """`x` where `condition` holds and `y` elsewhere; with neither, `nonzero(condition)`."""
+    """`x` where `condition` holds and `y` elsewhere; with neither, `nonzero(condition)`.
+
+    The three broadcast together. The branch that is not chosen gets a gradient of zero.
+
+    >>> x = tk.array([-2.0, 3.0])
+    >>> tk.where(x > 0, x, 0.5 * x)
+    Tensor([-1., 3.])
+    """
     if x is None and y is None:
         return nonzero(condition)
     return elementwise.where(condition, x, y)

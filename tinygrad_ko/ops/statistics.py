@@ -138,7 +138,11 @@ def var(
     ddof: float = 0,
     keepdims: bool = False,
 ) -> Value:
-    """The variance over `axis`: the sum of squared deviations, over their number less `ddof`."""
+    """The variance over `axis`: the sum of squared deviations, over their number less `ddof`.
+
+    >>> tk.var(tk.array([1.0, 3.0])), tk.var(tk.array([1.0, 3.0]), ddof=1)
+    (Tensor(1.), Tensor(2.))
+    """
     return _spread(variance, a, axis, dtype, ddof, keepdims)
 
 
