@@ -126,6 +126,11 @@ class View(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def dims(self) -> list[tuple[int, int]]:
+        """The length and the stride of each axis."""
+        return list(zip(self.shape, self.strides, strict=True))
+
+    @property
     def distinct(self) -> int:
         """The number of elements, not counting broadcast repeats."""
         return math.prod([n for n, stride in zip(self.shape, self.strides, strict=True) if stride])

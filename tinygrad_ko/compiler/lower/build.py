@@ -150,12 +150,13 @@ class Builder:
 
     def pad(self, whole: View, place: View, source: View) -> None:
         """Write `source` to its `place`, a box within the dense `whole`, and zeros around it."""
+        self.made["padded", whole.buffer] = whole, place, source
         zero, rest = self.constant(0, whole.dtype), whole
         is_small = place.size < max(self.target.l2_bytes // 4, whole.size // 2)
         if is_small and place.size < whole.size:  # one kernel, where the margins take several
             self.write(whole, zero)
         for axis in () if is_small else whole.order():
-            dims = list(zip(rest.shape, rest.strides, strict=True))
+            dims = rest.dims
             (length, stride), kept = dims[axis], place.shape[axis]
             before = place.offset // stride % length
             after = length - kept - before
@@ -166,6 +167,18 @@ class Builder:
             dims[axis] = (kept, stride)
             rest = rest.with_dims(dims, before * stride)
         self.write(place, source, disjoint=True)
+
+    def extended(self, view: View, shape: Shape, order: Sequence[int]) -> View:
+        """A copy with its axes in `order`, and zeros after it. What is padded is padded anew."""
+        copy, start = self.empty(shape, view.dtype, order), 0
+        whole, place, source = self.made.get(("padded", view.buffer), (view, view, None))
+        axes = {dim: axis for axis, dim in enumerate(whole.dims) if dim[0] > 1}
+        if source is not None and sorted(dim for dim in view.dims if dim[0] > 1) == sorted(axes):
+            steps = zip(view.dims, copy.strides, strict=True)
+            start = sum(place.offset // stride % n * step for (n, stride), step in steps if n > 1)
+            view = source.with_dims([source.dims[axes[x]] if x in axes else x for x in view.dims])
+        self.pad(copy, copy._replace(shape=view.shape, offset=start), view)
+        return copy
 
     def relaid(self, view: View, order: Sequence[int] | None = None) -> View:
         """A dense copy of `view` with its axes in `order`."""

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
@@ -46,10 +47,6 @@ def lower_winograd(builder: Builder, correlation: Correlation, tiling: Tiling) -
     return _Winograd(builder, correlation, tiling).lower()
 
 
-def _dims(view: View) -> list[tuple[int, int]]:
-    return list(zip(view.shape, view.strides, strict=True))
-
-
 class _Winograd:
     """`a` is the image. `b` is the filter or, for a filter's gradient, the result's gradient."""
 
@@ -69,67 +66,70 @@ class _Winograd:
         return self._filter_gradient() if self.correlation.is_gradient else self._convolution()
 
     def _convolution(self) -> View:
-        c, tiling, rank = self.correlation, self.tiling, len(self.tiles)
-        ((width, _, stride, _),) = c.axes(c.b_only)
-        panels = math.ceil(width / tiling.panel)
-        by_panels, panel = tiling.split == "outer", tiling.panel if panels > 1 else width
-        columns = panels * panel if by_panels else width
-        shape = c.out_shape(
-            {**dict(zip(c.places, self.covered, strict=True)), c.b_only[-1]: columns}
-        )
-        out = self.builder.empty(shape, self.dtype, c.out_order(c.a_only + c.places + c.b_only))
-        examples, channels, taps = c.axes(c.a_only, out), c.axes(c.summed), c.axes(c.offsets)
+        c, count = self.correlation, math.prod(self.points)
+        width, by_panels = c.count(c.b_only), self.tiling.split == "outer"
+        panels = math.ceil(width / self.tiling.panel)
+        lengths = dict(zip(c.places, self.covered, strict=True))
+        if by_panels:
+            width, lengths[c.b_only[0]] = self.tiling.panel, panels * self.tiling.panel
+        order = c.out_order(c.a_only + c.places + c.b_only)
+        out = self.builder.empty(c.out_shape(lengths), self.dtype, order)
 
-        image, order = self._image_tiles(examples, channels), [*range(len(examples) + rank)]
+        examples, channels = c.axes(c.a_only, out), c.axes(c.summed)
+        places = list(zip(self.tiles, self.tiling.sizes, c.axes(c.places, out), strict=True))
+        outer = [(x.length, x.out) for x in examples] + [(n, size * x.out) for n, size, x in places]
+        image = self._image_tiles(examples, channels)
         if examples and is_too_short(examples[0].length, self.builder.threads):
-            order.insert(0, order.pop(len(examples)))  # a task takes rows of tiles, of all images
-        image = image.permuted([*order, *range(len(order), len(image.shape))])
-        rows = image.shape[: len(order)]
-        height, depth = math.prod(rows), math.prod(x.length for x in channels)
-        v = self._skewed((height, math.prod(self.points), depth), 0)
-        self._transform(image, self._spread(v, rows, image.shape[len(rows) : -rank]), self.for_a)
-
-        start = len(self.builder.statements)
-        filters = c.problem.b.with_dims(
-            [*((x.length, x.b) for x in channels + taps), (width, stride)]
+            dims = image.dims  # a task then takes rows of tiles, of all the images
+            for axes in (dims, outer):
+                axes.insert(0, axes.pop(len(examples)))
+            image = image.with_dims(dims)
+        rows, depth = image.shape[: len(outer)], c.count(c.summed)
+        height = math.prod(rows)
+        v = self._skewed((height, count, depth), 0)
+        self._transform(
+            image, self._spread(v, rows, tuple([x.length for x in channels])), self.for_a
         )
+        with self._waiting():
+            u = self._filters(panels)
+
+        if by_panels:
+            m = self._skewed((panels * height, count, width), 0)
+            groups = [Axis(panels, 0, u.strides[0], height * m.strides[0])]
+            rows, outer = (panels, *rows), [(panels, width), *outer]
+        else:
+            m, groups = self._skewed((height, count, width), 0), []
+        groups.append(Axis(count, v.strides[1], u.strides[1], m.strides[1]))
+        row, inner = (
+            Axis(height, v.strides[0], 0, m.strides[0]),
+            Axis(depth, 1, u.shape[2] // depth, 0),
+        )
+        self._multiply(v, u, m, groups, row, width, inner, u.strides[0])
+        target = out.with_dims([*outer, (width, 1), *((size, x.out) for _, size, x in places)])
+        self._transform(self._spread(m, rows, (width,)), target, self.for_out, is_result=True)
+        return out._replace(shape=c.out_shape({}))
+
+    def _filters(self, panels: int) -> View:
+        """Transformed and packed: (panel, point, each input channel's row of the panel)."""
+        c, extended = self.correlation, self.builder.extended
+        channels, taps = ([(x.length, x.b) for x in c.axes(y)] for y in (c.summed, c.offsets))
+        ((width, _, stride, _),) = c.axes(c.b_only)
+        filters = c.problem.b.with_dims([*channels, *taps, (width, stride)])
+        panel = self.tiling.panel if panels > 1 else width
         if panels * panel > width:
-            filters = self._extended(
-                filters, (*filters.shape[:-1], panels * panel), filters.order()
-            )
-        *dims, (_, stride) = _dims(filters)
+            filters = extended(filters, (*filters.shape[:-1], panels * panel), filters.order())
+        *dims, (_, stride) = filters.dims
         filters = filters.with_dims([(panels, panel * stride), *dims, (panel, stride)])
         if stride != 1:
             inside = [axis for axis in filters.order() if 0 < axis <= len(dims)]
-            filters = self._extended(filters, filters.shape, [0, *inside, len(dims) + 1])
-        count = 1 + len(channels)
-        filters = filters.permuted([*range(count), count + rank, *range(count, count + rank)])
-        pitch = self._whole_lines(panel) if panels == 1 else panel
-        u = self._skewed((panels, math.prod(self.points), depth * pitch), 1)
-        target = self._spread(u, (panels,), (*filters.shape[1 : -rank - 1], pitch))
-        self._transform(
-            filters, target._replace(shape=filters.shape[:-rank] + self.points), self.for_b
-        )
-        self._let_wait(start)
-
-        places = c.axes(c.places, out)
-        tiles = [(n, x.out * m) for n, x, m in zip(self.tiles, places, tiling.sizes, strict=True)]
-        outer = [*((x.length, x.out) for x in examples), *tiles]
-        outer = [outer[axis] for axis in order]
-        within = [(size, x.out) for size, x in zip(tiling.sizes, places, strict=True)]
-        inner = Axis(depth, 1, pitch, 0)
-        if by_panels:
-            m = self._skewed((panels * height, u.shape[1], panel), 0)
-            groups = [Axis(panels, 0, u.strides[0], height * m.strides[0])]
-            rows, outer, columns = (panels, *rows), [(panels, panel), *outer], panel
-        else:
-            m, groups = self._skewed((height, u.shape[1], width), 0), []
-        groups.append(Axis(u.shape[1], v.strides[1], u.strides[1], m.strides[1]))
-        row = Axis(height, v.strides[0], 0, m.strides[0])
-        self._multiply(v, u, m, groups, row, columns, inner, u.strides[0])
-        target = out.with_dims([*outer, (columns, 1), *within])
-        self._transform(self._spread(m, rows, (columns,)), target, self.for_out, is_result=True)
-        return out._replace(shape=c.out_shape({}))
+            filters = extended(filters, filters.shape, [0, *inside, len(dims) + 1])
+        dims, first = filters.dims, 1 + len(channels)
+        filters = filters.with_dims([*dims[:first], dims[-1], *dims[first:-1]])
+        row = (*filters.shape[1:first], panel if panels > 1 else self._whole_lines(panel))
+        u = self._skewed((panels, math.prod(self.points), math.prod(row)), 1)
+        shape = filters.shape[: first + 1] + self.points
+        self._transform(filters, self._spread(u, (panels,), row)._replace(shape=shape), self.for_b)
+        return u
 
     def _filter_gradient(self) -> View:
         """Each block of examples gives a partial sum, so that its tiles stay in the cache."""
@@ -146,13 +146,12 @@ class _Winograd:
         width, count = math.prod(x.length for x in channels), math.prod(self.points)
 
         def evaluated(tiles: View, width: int, matrices: Sequence[Matrix]) -> View:
-            (length, stride), *rest = _dims(tiles)
+            (length, stride), *rest = tiles.dims
             tiles = tiles.with_dims(
                 [(blocks, length // blocks * stride), (length // blocks, stride), *rest]
             )
-            pitch = self._whole_lines(
-                width + (self._whole_lines(width) % (8 * self.line) == 0) * self.line
-            )
+            pitch = self._whole_lines(width)
+            pitch += self.line * (pitch % (8 * self.line) == 0)
             whole = self._skewed((blocks, count, terms * pitch), 1)
             first = len(examples) + len(self.tiles) + 1
             along = dense_strides(tiles.shape[1:first])
@@ -167,9 +166,8 @@ class _Winograd:
         d = evaluated(
             self._tiled(grad, len(examples), (1,) * len(places)), outputs.length, self.for_b
         )
-        start = len(self.builder.statements)
-        v = evaluated(self._image_tiles(examples, channels), width, self.for_a)
-        self._let_wait(start)
+        with self._waiting():
+            v = evaluated(self._image_tiles(examples, channels), width, self.for_a)
 
         m = self._skewed((blocks * outputs.length, count, width), 0)
         groups = [
@@ -203,18 +201,12 @@ class _Winograd:
         lengths = [n + k - 1 for n, k in zip(self.covered, taps, strict=True)]
         shape = (*image.shape[:first], *lengths, *image.shape[end:])
         if shape != image.shape or image.strides[-1] != 1:
-            image = self._extended(image, shape, range(len(shape)))
-        dims = _dims(image)
+            image = self.builder.extended(image, shape, range(len(shape)))
+        dims = image.dims
         axes = list(zip(self.tiles, self.tiling.sizes, taps, image.strides[first:end], strict=True))
         tiles = [(count, size * stride) for count, size, _, stride in axes]
         within = [(size + k - 1, stride) for _, size, k, stride in axes]
         return image.with_dims([*dims[:first], *tiles, *dims[end:], *within])
-
-    def _extended(self, view: View, shape: Shape, order: Sequence[int]) -> View:
-        """A copy with its axes in `order`, and zeros after it."""
-        copy = self.builder.empty(shape, self.dtype, order)
-        self.builder.pad(copy, copy._replace(shape=view.shape), view)
-        return copy
 
     def _skewed(self, shape: Shape, axis: int) -> View:
         """Rows start on cache lines. Steps along `axis` are an odd number, so they share no set."""
@@ -244,8 +236,8 @@ class _Winograd:
     ) -> None:
         rank = len(matrices)
         dims = merged(zip(source.shape[:-rank], source.strides, target.strides, strict=False))
-        source = source.with_dims([(n, step) for n, step, _ in dims] + _dims(source)[-rank:])
-        target = target.with_dims([(n, step) for n, _, step in dims] + _dims(target)[-rank:])
+        source = source.with_dims([(n, step) for n, step, _ in dims] + source.dims[-rank:])
+        target = target.with_dims([(n, step) for n, _, step in dims] + target.dims[-rank:])
         detail = Transform(tuple(matrices), reports_nan=is_result)
         self.builder.add("transform", "winograd", target, source, detail=detail)
 
@@ -276,6 +268,9 @@ class _Winograd:
         )
         self.builder.add("contract", "outer", out, a, b, detail=kernel)
 
-    def _let_wait(self, start: int) -> None:
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        start = len(self.builder.statements)
+        yield
         for statement in self.builder.statements[start:]:
             statement.waits = True

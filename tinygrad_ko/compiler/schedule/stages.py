@@ -253,9 +253,11 @@ def _cut(stage: Stage, threads: int) -> None:
         whole, rest = divmod(stage.units, size)
         return math.ceil(whole / stage.threads) * size + rest * (whole % stage.threads == 0)
 
-    def cost(size: int) -> float:
-        is_thin = stage.units > size * stage.most_tasks * 1.25
-        return longest_share(size) * (1 + 0.04 * bool(stage.units % size) + 0.1 * is_thin)
+    def cost(other: int) -> float:
+        """An odd task needs kernels of its own, a thin one rereads more, a thick one spills."""
+        is_odd, is_thin = stage.units % other > 0, stage.units > other * stage.most_tasks * 1.25
+        growth = max(other / size - 1, 0)
+        return longest_share(other) * (1 + 0.04 * is_odd + 0.15 * is_thin + 0.15 * growth)
 
     if stage.units % (size * stage.threads) and stage.units < 256 * stage.threads:
         nearby = sorted(range(max(size // 3, 1), 2 * size + 2), key=lambda n: abs(n - size))
