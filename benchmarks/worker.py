@@ -21,11 +21,12 @@ def serve(engine, name, cores):
     losses = [step(*next(batches)).item()]
     first_call = time.perf_counter() - start
     losses += [step(*next(batches)).item() for _ in range(4)]
+    with open("/proc/self/status") as status:  # before the profile, which takes memory of its own
+        memory = next(int(row.split()[1]) << 10 for row in status if row.startswith("VmHWM"))
     kernels = step.profile(*next(batches)).kernels if engine == "jit" else []
     work = sum(kernel.multiply_adds for kernel in kernels)
-    print(
-        json.dumps({"first_call": first_call, "losses": losses, "multiply_adds": work}), flush=True
-    )
+    started = {"first_call": first_call, "losses": losses, "multiply_adds": work, "memory": memory}
+    print(json.dumps(started), flush=True)
 
     for line in sys.stdin:
         times, end = [], time.perf_counter() + float(line)
@@ -35,9 +36,7 @@ def serve(engine, name, cores):
             step(x, t).item()
             times.append(time.perf_counter() - start)
         times = times[max(len(times) // 4, 1) :]  # the first find cold caches and sleeping threads
-        with open("/proc/self/status") as status:
-            peak = next(int(row.split()[1]) << 10 for row in status if row.startswith("VmHWM"))
-        reply = {"median": statistics.median(times), "mean": statistics.mean(times), "memory": peak}
+        reply = {"median": statistics.median(times), "mean": statistics.mean(times)}
         print(json.dumps(reply), flush=True)
 
 
@@ -76,7 +75,7 @@ class Worker:
         return self.started["first_call"]
 
     def memory(self):
-        return self.rounds[-1]["memory"]
+        return self.started["memory"]
 
     def close(self):
         self.process.communicate()

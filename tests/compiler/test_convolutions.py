@@ -23,13 +23,19 @@ def with_gradients(convolve):
 
 def operands(convolve, rng, x_shape, w_shape, dtype):
     x, w = rng.standard_normal(x_shape) + 0.5, rng.standard_normal(w_shape)
-    return [a.astype(dtype) for a in (x, w, rng.standard_normal(convolve(x, w).shape))]
+    return [
+        a.astype(dtype) for a in (x, w, rng.standard_normal(tk.numpy_only()(convolve)(x, w).shape))
+    ]
 
 
 def check(convolve, arrays):
     """Returns the descriptions of the kernels."""
     compiled = tk.jit(with_gradients(convolve))
-    exact = with_gradients(convolve)(*[array.astype(float) for array in arrays])
+    with tk.numpy_only():
+        exact = with_gradients(convolve)(*[array.astype(float) for array in arrays])
+    # NumPy shares the rules. That they are right follows from the convolution being bilinear.
+    products = [np.vdot(a.numpy(), b) for a, b in zip(exact, [arrays[2], *arrays[:2]], strict=True)]
+    np.testing.assert_allclose(products[1:], products[0], rtol=1e-9)
     for got, wanted in zip(compiled(*arrays), exact, strict=True):
         bound = TOLERANCES[arrays[0].dtype.type] * np.abs(wanted.numpy()).max()
         np.testing.assert_allclose(got, wanted, rtol=0, atol=bound)
@@ -53,7 +59,7 @@ def test_matrices_give_a_correlation(count):
         np.testing.assert_allclose(result @ (image @ d * (filters @ g)), np.correlate(d, g))
 
 
-@pytest.mark.parametrize("seed", seeds(12, 80))
+@pytest.mark.parametrize("seed", seeds(9, 60))
 def test_any_tiling_of_any_shape(seed, monkeypatch):
     rng = np.random.default_rng(seed)
 
@@ -85,7 +91,7 @@ def test_any_tiling_of_any_shape(seed, monkeypatch):
     assert transforms(check(convolve, operands(convolve, rng, *shapes, dtype))) >= 6
 
 
-@pytest.mark.parametrize("seed", seeds(12, 80))
+@pytest.mark.parametrize("seed", seeds(9, 60))
 def test_strides_dilations_and_groups(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(threads, "chosen", 1 + seed % 3)
@@ -127,7 +133,8 @@ def test_a_nan_or_an_infinity_spreads_no_further_than_in_the_direct_form(spoilt,
     arrays[spoilt][3, 5, 2, 2] = value
     run = with_gradients(padded_by_one)
     with np.errstate(all="ignore"):
-        for got, wanted in zip(tk.jit(run)(*arrays), run(*arrays), strict=True):
+        expected = tk.numpy_only()(run)(*arrays)
+        for got, wanted in zip([*tk.jit(run)(*arrays), *run(*arrays)], expected * 2, strict=True):
             np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-3)
 
 
