@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import tinygrad_ko as tk
 from tinygrad_ko import Array, view_as_real
 
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
@@ -160,12 +161,7 @@ def _validate(path: Path, beginning: bytes) -> None:
 def _dtype(path: Path, name: str, code: str) -> np.dtype[Any]:
     if code not in _DTYPES:
         raise ValueError(f"{path} holds {name} as {code}. Save it as float16 or wider.")
-    if code == "BF16":
-        import ml_dtypes
-
-        narrow: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return narrow
-    return np.dtype(_DTYPES[code])
+    return np.dtype(tk.bfloat16 if code == "BF16" else _DTYPES[code])
 
 
 def _file_in(folder: Path) -> Path:

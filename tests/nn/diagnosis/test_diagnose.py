@@ -236,8 +236,8 @@ def test_it_prints_and_plots(tmp_path):
 
 
 def test_only_a_module_is_diagnosed():
-    with pytest.raises(TypeError, match="nn.Module, not a TwoLayerNet"):
-        nn.diagnose(nn.TwoLayerNet(2, 2, 2), np.ones((3, 2)))
+    with pytest.raises(TypeError, match="nn.Module, not a function"):
+        nn.diagnose(lambda x: x, np.ones((3, 2)))
 
 
 def test_a_learnt_slope_is_an_activation():
