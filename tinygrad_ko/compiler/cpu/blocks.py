@@ -64,7 +64,7 @@ class Matrix(NamedTuple):
             self.at(0, i * vector.lanes).store(vector)
 
 
-def clear(matrix: Matrix, size: int, lanes: int) -> None:
+def clear(matrix: Matrix, size: Count, lanes: int) -> None:
     """Set the first `size` elements, a multiple of `lanes`, to zero."""
     zeros = matrix.writer.splat(0, matrix.dtype, lanes)
     matrix.writer.span((0, size, lanes), lambda i: matrix.at(0, i).store(zeros))

@@ -131,7 +131,7 @@ class _LauncherWriter(AdmissionWriter):
         grads = [
             i
             for i, effect in numbered
-            if effect.kind == "grad" and effect.holder not in self.capture.grads_read
+            if effect.kind == "grad" and not self.capture.grads_read.get(effect.holder)
         ]
         grads += [
             i
