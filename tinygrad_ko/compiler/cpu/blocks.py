@@ -90,6 +90,7 @@ def copy_rows(
 
 def transpose(target: Matrix, source: Matrix, rows: int, columns: int, lanes: int) -> None:
     """`target = source.T`, in whole squares of `lanes`, for which both must have room."""
+    lanes = min(lanes, 8)  # larger squares gain little, and are slow to compile
 
     def square(row: Vector, column: Vector) -> None:
         origin, place = source.at(row, column), target.at(column, row)
