@@ -11,6 +11,7 @@ import pytest
 import nn
 import tinygrad_ko as tk
 from nn import functional as F
+from tests.compiler import random_updates
 from tinygrad_ko.compiler import threads
 from tinygrad_ko.compiler.runtime.pacing import Pacer
 from tinygrad_ko.compiler.schedule import updates
@@ -183,6 +184,24 @@ def test_old_values_are_read_before_they_are_lost(function, as_arguments):
         for x, y in zip([*ours, found], [*theirs, expected], strict=True):
             if y is not None:
                 np.testing.assert_allclose(np.asarray(x), np.asarray(y), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 150), marks=pytest.mark.slow)])
+def test_random_updates_agree_with_eager(seeds):
+    assert sum(map(random_updates.check, seeds)) > len(seeds) / 3
+
+
+def test_a_view_at_a_computed_position_does_not_outlive_its_trial():
+    counts = tk.zeros((3, 2))
+
+    @tk.jit
+    def count(positions):
+        counts[positions[0]] += 1
+        counts[2] += 5
+
+    count(np.array([1]))
+    count(np.array([0]))
+    assert counts.tolist() == [[1, 1], [1, 1], [10, 10]]
 
 
 def test_a_failed_check_leaves_no_half_update():

@@ -264,9 +264,15 @@ class Trace(AbstractTracer, Journal):
         self.script.close()
         for tensor, array in self._swapped:
             tensor._array = array
+        # A view at a computed position is tied to its base without an op that `recorded` sees.
+        tied = [view for base in self._found for view in (base._views or {}).values()]
+        self._views += [x for x in tied if self._has_made(x())]
         for reference in self._views:  # or later writes would go on updating them
             if (view := reference()) is not None:
                 view._view_of = None
+
+    def _has_made(self, tensor: Tensor | None) -> bool:
+        return tensor is not None and tensor not in self._found and self.find(tensor) is not None
 
     def forget_values(self) -> None:
         """A trace is part of a cycle, and would keep the state's old arrays until a collection."""
