@@ -106,6 +106,7 @@ names = st.lists(st.sampled_from(AWKWARD) | visible, min_size=1, max_size=10).ma
 @settings(max_examples=15)
 @given(st.lists(names, min_size=5, max_size=5))
 @example(["".join(AWKWARD[start::5]) for start in range(5)])
+@example(["a]", "[", "]", "]]>", "]"])
 @example(["a\\", "\\\\", "\n", "</FONT>", '"]; evil [label="'])
 def test_any_name_stays_text(given_names):
     first, second, between, last, module = given_names

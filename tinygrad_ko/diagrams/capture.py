@@ -120,7 +120,7 @@ class Capture:
         elif self._tracked and not self._kernels:
             notes = gradients.add_gradients(self._recorder, self._tracked, required)
         trace = self._trace(self._outputs)
-        trace.notes += notes
+        trace.gradient_notes = notes
         return trace
 
     def with_backward(self) -> Trace:

@@ -29,8 +29,8 @@ def compose(
     scale = palette.Heat(grads.magnitude for grads in sampled if grads) if heat else None
     notes, items, around = [], root.items, tuple[Group, ...]()
     if len(items) == 1 and isinstance(whole := items[0], Frame) and whole.scope:
-        notes, items = [", ".join(wording.about(whole))], whole.items
-        around = (_module_group(whole),)
+        around = (group := _module_group(whole),)
+        notes, items = [", ".join(filter(None, (group.title, group.detail)))], whole.items
     places = dict(_places(items, (), scale))
     for step in steps:
         for leaf in leaves_of([step]):

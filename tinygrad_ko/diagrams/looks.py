@@ -25,8 +25,8 @@ _STYLES = {Kind.SUMMARY: "filled,dashed", Kind.OUTPUT: "filled"}
 
 
 def _escaped(text: str) -> str:
-    """Graphviz reads entities, and then its own backslash escapes."""
-    return html.escape(text.replace("\\", "\\\\"))
+    """Graphviz reads entities, and then its own backslash escapes. 2.43 fails on a lone `]`."""
+    return html.escape(text.replace("\\", "\\\\")).replace("]", "&#93;")
 
 
 def _attributes(label: str, tooltip: str = "", **others: object) -> str:

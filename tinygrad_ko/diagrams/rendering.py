@@ -12,7 +12,9 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
@@ -55,16 +57,21 @@ def render(source: str, format: str, engine: str) -> bytes:
 
 
 def render_svgs(sources: Sequence[str]) -> list[str]:
-    """Many pictures for a browser, from one run of Graphviz."""
-    return re.findall(r"<svg\b.*?</svg>", _run(sources, "svg", "dot").decode(), re.DOTALL)
+    """Many pictures for a browser."""
+    # pygraphviz is slow to start. `dot` is quick, and 2.43 crashes on a second graph with rows.
+    batches = [[source] for source in sources] if shutil.which("dot") else [sources]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        runs = [pool.submit(copy_context().run, _run, batch, "svg", "dot") for batch in batches]
+    text = b"".join(run.result() for run in runs).decode()
+    return re.findall(r"<svg\b.*?</svg>", text, re.DOTALL)
 
 
 def _run(sources: Sequence[str], format: str, engine: str) -> bytes:
     if program := shutil.which("dot"):
-        command, text = [program, f"-K{engine}", f"-T{format}"], "\n".join(sources)
+        command = [program, f"-K{engine}", f"-T{format}"]
     elif importlib.util.find_spec("pygraphviz"):
         options = [engine, format, str(seconds_left() + 1), str(_UNLOADABLE)]
-        command, text = [sys.executable, "-P", "-c", _BUNDLED, *options], "\0".join(sources)
+        command = [sys.executable, "-P", "-c", _BUNDLED, *options]
     else:
         raise RenderError(_INSTALL)
     # Files, because a pipe would be waited for as long as any child of the program held it open.
@@ -72,7 +79,7 @@ def _run(sources: Sequence[str], format: str, engine: str) -> bytes:
         try:
             status = subprocess.run(
                 command,
-                input=text.encode(),
+                input="\0".join(sources).encode(),
                 stdout=out,
                 stderr=errors,
                 timeout=seconds_left(),

@@ -88,8 +88,9 @@ class _Records(dict[Var, Record]):
             own.kind, self._random[own] = Kind.CONSTANT, equation
             own.is_random = True
             return True
-        is_constant = all(_is_anonymous(x) and x.value.shape == () for x in (own, *inputs))
-        if is_constant and equation.result in self._recorder.from_rules:
+        if equation.result in self._recorder.from_rules and all(
+            _is_anonymous(x) and x.value.shape == () for x in (own, *inputs)
+        ):
             return True
         if (same := _unchanged(equation, inputs)) is None:
             return False

@@ -196,6 +196,7 @@ class Trace:
     ops: list[Record]
     outputs: list[tuple[str, Record]]
     notes: list[str] = field(default_factory=list)
+    gradient_notes: list[str] = field(default_factory=list)  # for pictures that show gradients
     #: For each module, by its identity, the attribute names of the modules below it.
     _children: dict[int, dict[int, str]] = field(default_factory=dict)
 

@@ -62,8 +62,9 @@ def picture_of(trace: Trace, options: Options, part: range | None = None) -> Pic
     summarising.summarise(root, ends, options.max_nodes)
 
     picture = compose(trace, root, outputs, options.values, options.heat)
-    if part is None and trace.notes:
-        picture.notes = [f"{note.removesuffix('.')}." for note in picture.notes] + trace.notes
+    notes = trace.notes + trace.gradient_notes * (options.values or options.heat)
+    if part is None and notes:
+        picture.notes = [f"{note.removesuffix('.')}." for note in picture.notes] + notes
     if options.values:
         add_shares(trace, picture)
     return picture

@@ -2,6 +2,5 @@
 
 from tinygrad_ko.onnx.converting import convert
 from tinygrad_ko.onnx.graph import ExportError, Graph, Row, Symbol
-from tinygrad_ko.onnx.lengths import Length
 
-__all__ = ["ExportError", "Graph", "Length", "Row", "Symbol", "convert"]
+__all__ = ["ExportError", "Graph", "Row", "Symbol", "convert"]

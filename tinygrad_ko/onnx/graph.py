@@ -34,8 +34,6 @@ class Symbol:
     #: The op that made it and that op's operands, for rows that take two ops together.
     op: str = ""
     operands: tuple[Any, ...] = ()
-    #: Its numbers, if it is a weight or a constant.
-    array: Any = None
 
     @property
     def ndim(self) -> int:

@@ -112,7 +112,7 @@ class Translator:
         if not any(varying) and _all_equal(arrays):
             if id(first) not in self._stored:
                 name = graph.constant(first, name=self._names.get(id(first), ""))
-                self._stored[id(first)] = Symbol(name, shape, first.dtype, array=first)
+                self._stored[id(first)] = Symbol(name, shape, first.dtype)
             return self._stored[id(first)]
         part = first[tuple(slice(1 if varies else None) for varies in varying)]
         if any(varying) and all((x == part).all() for x in arrays):
