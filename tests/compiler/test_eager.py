@@ -107,6 +107,7 @@ class Launches:
         self._patch.setattr(eager, "LARGE", 1)
         self._patch.setattr(single_ops, "_CALL_ELEMENTS", 2)
         self._patch.setattr(single_ops, "_CALL_ROWS", 3)
+        self._patch.setattr(single_ops, "_CALL_MULTIPLY_ADDS", 0)
         return self
 
     def __exit__(self, *exception):

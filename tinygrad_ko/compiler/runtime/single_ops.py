@@ -26,8 +26,9 @@ from tinygrad_ko.program.abstract import AbstractTracer, placeholder
 from tinygrad_ko.program.ir import Var
 
 _BYTES = np.dtype(np.uint8)
-#: One more call costs as much as this many elements; with a matrix of weights, as this many rows.
-_CALL_ELEMENTS, _CALL_ROWS = 1 << 14, 48
+#: One more call costs as much as this many elements. With a matrix of weights, it costs this many
+#: multiply-adds, and this many rows for the passes over the matrix.
+_CALL_ELEMENTS, _CALL_MULTIPLY_ADDS, _CALL_ROWS = 1 << 14, 1 << 20, 48
 _scratch = threading.local()  # one op runs at a time, so all of a thread's kernels share memory
 
 
@@ -156,13 +157,17 @@ def _kernel(op: Op, needed: Any, layouts: Any, params: Any, *settings: Any) -> _
 @functools.lru_cache(maxsize=4096)
 def _pieces(rows: int, call_cost: int) -> tuple[int, ...]:
     """The powers of two that cover `rows` most cheaply, largest first."""
-    above = 1 << (rows - 1).bit_length()
-    if above == rows or above - rows <= call_cost:
-        return (above,)
-    least = max(above // 16, min(above // 2, 64))  # each size takes a kernel
-    split = (above // 2, *[max(n, least) for n in _pieces(rows - above // 2, call_cost)[:3]])
-    is_better = rows <= sum(split) <= above - call_cost * (len(split) - 1)
-    return split if is_better and sum(split[:-1]) < rows else (above,)
+    bits = (rows - 1).bit_length()
+
+    def in_multiples(smallest: int) -> tuple[int, ...]:
+        total = -(-rows // 2**smallest) * 2**smallest
+        return tuple([2**bit for bit in range(bits, -1, -1) if total >> bit & 1])
+
+    def cost(pieces: tuple[int, ...]) -> float:
+        copied = pieces[-1] * (sum(pieces) > rows)
+        return sum(pieces) + call_cost * len(pieces) + copied / 3
+
+    return min(map(in_multiples, range(bits, max(bits - 5, -1), -1)), key=cost)
 
 
 def _rounded_up(length: int) -> int:
@@ -228,8 +233,10 @@ class Call(NamedTuple):
         arrays: list[Any] = [*self.results, first]
         flat = (rows, *[1] * (len(leading) - 1))  # as many axes, since parameters may name them
         arrays = [x.reshape(flat + x.shape[len(leading) :]) for x in arrays]
-        has_matrix = any(x.ndim > row_axes for x in shared)
-        call_cost = _CALL_ROWS if has_matrix else _CALL_ELEMENTS * rows // first.size
+        matrices = [x for x in shared if x.ndim > row_axes]
+        call_cost = _CALL_ELEMENTS * rows // first.size
+        if matrices:
+            call_cost = _CALL_ROWS + _CALL_MULTIPLY_ADDS // matrices[0].size
         results = self._in_pieces(arrays, shared, call_cost)
         if results and results[0] is not None:
             results[0] = results[0].reshape(leading + results[0].shape[len(leading) :])
@@ -264,7 +271,7 @@ class Call(NamedTuple):
         pieces, whole = _pieces(rows, call_cost), None
         # Where nothing is summed over the rows, the last piece may overlap the one before.
         overlaps = self.needed is None or not shared
-        if overlaps and pieces[0] > rows and call_cost != _CALL_ROWS:
+        if overlaps and pieces[0] > rows and all(x.ndim < 2 for x in shared):
             pieces = (pieces[0] // 2,) * 2
         for size in pieces:
             start = min(start, rows - size) if overlaps and size <= rows else start
