@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 import tinygrad_ko as tk
 from nn.functional._shared import applied, floating
-from tinygrad_ko import Value, sigmoid, tanh
+from tinygrad_ko import ArrayLike, Value, sigmoid, tanh
 
 __all__ = [
     "elu", "gelu", "leaky_relu", "log_softmax", "logsigmoid", "prelu", "relu", "sigmoid", "silu",
@@ -20,7 +20,7 @@ _LINEAR_TERM = math.sqrt(2 / math.pi)  # of GELU's tanh form
 _CUBIC_TERM = 0.044715 * _LINEAR_TERM
 
 
-def relu(input: Value, inplace: bool = False) -> Value:
+def relu(input: ArrayLike, inplace: bool = False) -> Value:
     """`max(x, 0)`. Here and below, `inplace` writes the result into `input`.
 
     >>> F.relu(tk.tensor([-1.0, 2.0]))
@@ -36,7 +36,7 @@ def _scores(name: str, input: Value, dim: int | None, dtype: DTypeLike | None) -
     return x, -1 if dim is None else dim
 
 
-def softmax(input: Value, dim: int | None = None, dtype: DTypeLike | None = None) -> Value:
+def softmax(input: ArrayLike, dim: int | None = None, dtype: DTypeLike | None = None) -> Value:
     """`exp(x) / sum(exp(x))`: probabilities that sum to 1 over the axis `dim`.
 
     For a vector or a matrix, `dim` is by default the last axis. `dtype` casts the input first.
@@ -47,7 +47,7 @@ def softmax(input: Value, dim: int | None = None, dtype: DTypeLike | None = None
     return tk.softmax(*_scores("softmax", input, dim, dtype))
 
 
-def log_softmax(input: Value, dim: int | None = None, dtype: DTypeLike | None = None) -> Value:
+def log_softmax(input: ArrayLike, dim: int | None = None, dtype: DTypeLike | None = None) -> Value:
     """`x - log(sum(exp(x)))` over `dim`: the logarithm of `softmax`, exact for small values too.
 
     >>> F.log_softmax(tk.tensor([0.0, -1000.0]), dim=-1)
@@ -66,7 +66,7 @@ def _leaky_relu(x: Value, slope: float) -> Value:
     return tk.maximum(x, x * slope) if 0 < slope <= 1 else tk.where(x > 0, x, x * slope)
 
 
-def leaky_relu(input: Value, negative_slope: float = 0.01, inplace: bool = False) -> Value:
+def leaky_relu(input: ArrayLike, negative_slope: float = 0.01, inplace: bool = False) -> Value:
     """x where it is positive, else `negative_slope * x`."""
     return applied(_leaky_relu, input, inplace, slope=float(negative_slope))
 
@@ -80,7 +80,7 @@ def _prelu(x: Value, slope: Value) -> Value:
     return tk.where(x > 0, x, x * slope)
 
 
-def prelu(input: Value, weight: Value) -> Value:
+def prelu(input: ArrayLike, weight: ArrayLike) -> Value:
     """`leaky_relu` with slopes that are learnt: one, or one for each channel of (N, C, ...)."""
     weight = tk.as_array(weight)
     x = floating(input, weight)
@@ -101,7 +101,7 @@ def _elu(x: Value, alpha: float) -> Value:
     return tk.maximum(x, 0) + alpha * tk.expm1(tk.minimum(x, 0))
 
 
-def elu(input: Value, alpha: float = 1.0, inplace: bool = False) -> Value:
+def elu(input: ArrayLike, alpha: float = 1.0, inplace: bool = False) -> Value:
     """x where it is positive, else `alpha * (exp(x) - 1)`."""
     return applied(_elu, input, inplace, alpha=float(alpha))
 
@@ -117,7 +117,7 @@ def _silu(x: Value) -> Value:
     return x * sigmoid(x)
 
 
-def silu(input: Value, inplace: bool = False) -> Value:
+def silu(input: ArrayLike, inplace: bool = False) -> Value:
     """`x * sigmoid(x)`, also called swish.
 
     >>> F.silu(tk.tensor([-1.0, 1.0])).round(3)
@@ -139,7 +139,7 @@ def softplus_op(x: Value, threshold: float | None = None) -> Value:
     return out if threshold is None else tk.where(x > threshold, x, out)
 
 
-def softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
+def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """`log(1 + exp(beta * x)) / beta`, and x itself where `beta * x > threshold`."""
     x, beta, threshold = floating(input), float(beta), float(threshold)
     if beta == 1:
@@ -147,7 +147,7 @@ def softplus(input: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
     return softplus_op(x * beta, threshold=threshold) / beta
 
 
-def logsigmoid(input: Value) -> Value:
+def logsigmoid(input: ArrayLike) -> Value:
     """`log(sigmoid(x))`, without the loss of small probabilities."""
     return -softplus_op(-floating(input))
 
@@ -173,7 +173,7 @@ def _gelu(x: Value, approximate: str) -> Value:
     return _normal_cdf(x, approximate) * x
 
 
-def gelu(input: Value, approximate: str = "none") -> Value:
+def gelu(input: ArrayLike, approximate: str = "none") -> Value:
     """x times the normal distribution function at x; `approximate="tanh"` is GPT-2's form.
 
     >>> F.gelu(tk.tensor([-1.0, 1.0])).round(3)

@@ -11,7 +11,7 @@ import tinygrad_ko as tk
 from nn.functional._shared import floating, with_shape
 from nn.functional.dense import linear
 from nn.functional.noise import dropout
-from tinygrad_ko import Value
+from tinygrad_ko import ArrayLike, Value
 
 __all__ = ["multi_head_attention", "scaled_dot_product_attention"]
 
@@ -32,10 +32,10 @@ def _in_groups(x: Value, groups: int) -> Value:
 
 
 def scaled_dot_product_attention(
-    query: Value,
-    key: Value,
-    value: Value,
-    attn_mask: Value = None,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    attn_mask: ArrayLike | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,

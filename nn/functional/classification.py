@@ -16,7 +16,7 @@ from nn.functional.losses import (
     refuse_output_of,
     weighed,
 )
-from tinygrad_ko import Value
+from tinygrad_ko import ArrayLike, Value
 
 __all__ = ["cross_entropy", "cross_entropy_error", "nll_loss", "one_hot"]
 
@@ -56,7 +56,7 @@ def _hits(labels: Value, classes: int) -> Value:
     return labels[..., None] == np.arange(classes, dtype=np.int32)
 
 
-def one_hot(tensor: Value, num_classes: int = -1) -> Value:
+def one_hot(tensor: ArrayLike, num_classes: int = -1) -> Value:
     """Labels (...) as rows (..., num_classes) of int64. By default, the largest label decides.
 
     >>> F.one_hot(tk.tensor([0, 2]), num_classes=3)
@@ -164,9 +164,9 @@ def _refuse_probabilities(x: Value) -> None:
 
 @tk.in_single_precision
 def cross_entropy(
-    input: Value,
-    target: Value,
-    weight: Value = None,
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",
@@ -210,9 +210,9 @@ def cross_entropy(
 
 @tk.in_single_precision
 def nll_loss(
-    input: Value,
-    target: Value,
-    weight: Value = None,
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",
@@ -234,7 +234,7 @@ def nll_loss(
 
 
 @tk.in_single_precision
-def cross_entropy_error(y: Value, t: Value) -> Value:
+def cross_entropy_error(y: ArrayLike, t: ArrayLike) -> Value:
     """The batch mean of `-sum(t * log(y + 1e-7))`, as in *Deep Learning from Scratch*.
 
     `y` is probabilities, (N, C) or (C,); `t` is one-hot, soft, or integer labels.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import tinygrad_ko as tk
 from nn.functional._shared import floating, shaped, with_shape
-from tinygrad_ko import Value
+from tinygrad_ko import ArrayLike, Value
 
 __all__ = ["embedding", "linear"]
 
@@ -39,7 +39,7 @@ def _linear(x: Value, weight: Value, bias: Value = None) -> Value:
     return out if x.ndim == 2 else out.reshape((*x.shape[:-1], len(weight)))
 
 
-def linear(input: Value, weight: Value, bias: Value = None) -> Value:
+def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Value:
     """`input @ weight.T + bias`: (..., in) with (out, in) and (out,) gives (..., out).
 
     >>> F.linear(tk.tensor([1.0, 2.0]), tk.tensor([[3.0, 4.0]]), tk.tensor([5.0]))
@@ -66,7 +66,7 @@ def _embedding(weight: Value, indices: Value) -> Value:
 _linear.widens = _embedding.widens = False  # a bfloat16 weight is read as it is, never copied
 
 
-def embedding(input: Value, weight: Value, padding_idx: int | None = None) -> Value:
+def embedding(input: ArrayLike, weight: ArrayLike, padding_idx: int | None = None) -> Value:
     """The rows of `weight` (V, D) at integer indices (...): (..., D).
 
     Row `padding_idx` gets no gradient.

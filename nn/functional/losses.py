@@ -7,7 +7,7 @@ import numpy as np
 import tinygrad_ko as tk
 from nn.functional._shared import floating
 from nn.functional.activations import softplus_op
-from tinygrad_ko import Value
+from tinygrad_ko import ArrayLike, Value
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "huber_loss", "kl_div", "l1_loss",
@@ -78,7 +78,7 @@ def _squared_error(x: Value, target: Value) -> Value:
 
 
 @tk.in_single_precision
-def mse_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
+def mse_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Value:
     """The mean of `(input - target) ** 2`.
 
     The two have one shape. `reduction` is "mean", "sum" or "none".
@@ -90,7 +90,7 @@ def mse_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
 
 
 @tk.in_single_precision
-def sum_squares_error(y: Value, t: Value) -> Value:
+def sum_squares_error(y: ArrayLike, t: ArrayLike) -> Value:
     """Half the sum of `(y - t) ** 2`, as in *Deep Learning from Scratch*.
 
     >>> print(f"{F.sum_squares_error([0.1, 0.3, 0.6], [0, 0, 1]):.2f}")
@@ -99,7 +99,7 @@ def sum_squares_error(y: Value, t: Value) -> Value:
     return 0.5 * tk.sum(_squared_error(*paired("sum_squares_error", y, t)))
 
 
-def l1_loss(input: Value, target: Value, *, reduction: str = "mean") -> Value:
+def l1_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Value:
     """The mean of `abs(input - target)`."""
     x, target = paired("l1_loss", input, target)
     return reduced(abs(x - target), reduction)
@@ -116,7 +116,9 @@ def _huber(error: Value, delta: float) -> Value:
 
 
 @tk.in_single_precision
-def huber_loss(input: Value, target: Value, reduction: str = "mean", delta: float = 1.0) -> Value:
+def huber_loss(
+    input: ArrayLike, target: ArrayLike, reduction: str = "mean", delta: float = 1.0
+) -> Value:
     """Half the squared error up to `delta`, and growing linearly beyond."""
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be positive, not {delta}.")
@@ -125,7 +127,7 @@ def huber_loss(input: Value, target: Value, reduction: str = "mean", delta: floa
 
 
 def smooth_l1_loss(
-    input: Value, target: Value, *, reduction: str = "mean", beta: float = 1.0
+    input: ArrayLike, target: ArrayLike, *, reduction: str = "mean", beta: float = 1.0
 ) -> Value:
     """`huber_loss` divided by its `delta`, here called `beta`: it tends to `l1_loss`."""
     if beta == 0:
@@ -159,7 +161,7 @@ def _may_be_saturated(p: Value) -> bool:
 
 
 def binary_cross_entropy(
-    input: Value, target: Value, weight: Value = None, *, reduction: str = "mean"
+    input: ArrayLike, target: ArrayLike, weight: ArrayLike | None = None, *, reduction: str = "mean"
 ) -> Value:
     """`-t log p - (1 - t) log(1 - p)` for probabilities p.
 
@@ -189,12 +191,12 @@ def _binary_cross_entropy_with_logits(x: Value, target: Value) -> Value:
 
 
 def binary_cross_entropy_with_logits(
-    input: Value,
-    target: Value,
-    weight: Value = None,
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
     *,
     reduction: str = "mean",
-    pos_weight: Value = None,
+    pos_weight: ArrayLike | None = None,
 ) -> Value:
     """`binary_cross_entropy` of `sigmoid(input)`, exact for logits of any size.
 
@@ -217,7 +219,7 @@ def binary_cross_entropy_with_logits(
 
 @tk.in_single_precision
 def kl_div(
-    input: Value, target: Value, *, reduction: str = "mean", log_target: bool = False
+    input: ArrayLike, target: ArrayLike, *, reduction: str = "mean", log_target: bool = False
 ) -> Value:
     """`target * (log(target) - input)` for log-probabilities `input`.
 

@@ -8,7 +8,7 @@ import tinygrad_ko as tk
 from nn.functional._geometry import batched
 from nn.functional._shared import applied, float_tensor
 from nn.functional.plain_activations import SELU_ALPHA, SELU_SCALE
-from tinygrad_ko import Value
+from tinygrad_ko import ArrayLike, Value
 
 __all__ = ["alpha_dropout", "dropout", "dropout1d", "dropout2d", "dropout3d", "gumbel_softmax"]
 
@@ -38,7 +38,9 @@ def _drop(input: Value, p: float, training: bool, inplace: bool, shared_axes: in
     return applied(lambda x: _dropout(x, keep, scale=scale), input, inplace)
 
 
-def dropout(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
+def dropout(
+    input: ArrayLike, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Value:
     """In training, zero each element with probability `p` and scale the rest by 1 / (1 - p).
 
     Unlike `nn.Dropout`, it must be told when not to: pass `training=self.training`.
@@ -49,26 +51,32 @@ def dropout(input: Value, p: float = 0.5, training: bool = True, inplace: bool =
     return _drop(input, p, training, inplace, 0)
 
 
-def dropout1d(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
+def dropout1d(
+    input: ArrayLike, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Value:
     """`dropout` of whole channels of (N, C, L)."""
     batched("dropout1d", tk.as_array(input), 1)
     return _drop(input, p, training, inplace, 1)
 
 
-def dropout2d(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
+def dropout2d(
+    input: ArrayLike, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Value:
     """`dropout` of whole channels of (N, C, H, W)."""
     batched("dropout2d", tk.as_array(input), 2)
     return _drop(input, p, training, inplace, 2)
 
 
-def dropout3d(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
+def dropout3d(
+    input: ArrayLike, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Value:
     """`dropout` of whole channels of (N, C, D, H, W)."""
     batched("dropout3d", tk.as_array(input), 3)
     return _drop(input, p, training, inplace, 3)
 
 
 def alpha_dropout(
-    input: Value, p: float = 0.5, training: bool = False, inplace: bool = False
+    input: ArrayLike, p: float = 0.5, training: bool = False, inplace: bool = False
 ) -> Value:
     """`dropout` for `selu`: it drops to selu's least value, and keeps the mean and the variance."""
     if check_probability(p) in (0, 1) or not training:
@@ -79,7 +87,9 @@ def alpha_dropout(
     return applied(lambda x: (tk.where(keep, x, least) - p * least) * scale, input, inplace)
 
 
-def gumbel_softmax(logits: Value, tau: float = 1, hard: bool = False, *, dim: int = -1) -> Value:
+def gumbel_softmax(
+    logits: ArrayLike, tau: float = 1, hard: bool = False, *, dim: int = -1
+) -> Value:
     """A differentiable draw of a class: `softmax((logits + Gumbel noise) / tau)` over `dim`.
 
     With `hard`, the values are one-hot, and the gradient is still that of the softmax.

@@ -10,7 +10,7 @@ import numpy as np
 import tinygrad_ko as tk
 from nn.functional._geometry import Size, as_shape
 from nn.functional._shared import floating, shaped, widened, with_shape
-from tinygrad_ko import Shape, Value
+from tinygrad_ko import ArrayLike, Shape, Value
 
 __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
 
@@ -181,10 +181,10 @@ def _over_last_axes(
 
 
 def layer_norm(
-    input: Value,
+    input: ArrayLike,
     normalized_shape: Size,
-    weight: Value = None,
-    bias: Value = None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     eps: float = 1e-5,
 ) -> Value:
     """Standardise (..., *normalized_shape) over those last axes, then scale and shift.
@@ -198,7 +198,10 @@ def layer_norm(
 
 
 def rms_norm(
-    input: Value, normalized_shape: Size, weight: Value = None, eps: float | None = None
+    input: ArrayLike,
+    normalized_shape: Size,
+    weight: ArrayLike | None = None,
+    eps: float | None = None,
 ) -> Value:
     """Divide (..., *normalized_shape) by its root mean square over those last axes, then scale."""
     x = floating(input)
@@ -207,7 +210,11 @@ def rms_norm(
 
 
 def group_norm(
-    input: Value, num_groups: int, weight: Value = None, bias: Value = None, eps: float = 1e-5
+    input: ArrayLike,
+    num_groups: int,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
 ) -> Value:
     """Standardise each group of channels of each example of (N, C, ...), then scale and shift."""
     x = floating(input)
@@ -223,13 +230,13 @@ def group_norm(
 
 
 def batch_norm(
-    input: Value,
+    input: ArrayLike,
     running_mean: tk.Tensor | None,
     running_var: tk.Tensor | None,
-    weight: Value = None,
-    bias: Value = None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     training: bool = False,
-    momentum: Value = 0.1,
+    momentum: ArrayLike = 0.1,
     eps: float = 1e-5,
 ) -> Value:
     """Standardise each channel of (N, C, ...), then scale and shift.
@@ -278,7 +285,7 @@ def _track(x: Value, axes: Shape, count: int, momentum: Value, *running: Value) 
         kept.data = kept * (1 - momentum) + seen.reshape(kept.shape) * momentum
 
 
-def normalize(input: Value, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Value:
+def normalize(input: ArrayLike, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Value:
     """`input` divided by its `p`-norm along `dim`.
 
     >>> F.normalize(tk.tensor([[3.0, 4.0]]))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tinygrad_ko as tk
 from nn.functional.dense import linear
-from tinygrad_ko import Value
+from tinygrad_ko import ArrayLike, Value
 
 __all__ = ["gru_cell", "lstm_cell", "rnn_cell"]
 
@@ -128,7 +128,12 @@ def rnn_cell(
 
 
 def gru_cell(
-    input: Value, hx: Value, w_ih: Value, w_hh: Value, b_ih: Value = None, b_hh: Value = None
+    input: ArrayLike,
+    hx: ArrayLike,
+    w_ih: ArrayLike,
+    w_hh: ArrayLike,
+    b_ih: ArrayLike | None = None,
+    b_hh: ArrayLike | None = None,
 ) -> Value:
     """One step of a GRU: input (N, in) and state (N, H) give the next state."""
     return _one_step("gru", input, [hx], w_ih, w_hh, b_ih, b_hh)[0]
@@ -142,7 +147,12 @@ def lstm_state(hx: Value) -> Values:
 
 
 def lstm_cell(
-    input: Value, hx: Values, w_ih: Value, w_hh: Value, b_ih: Value = None, b_hh: Value = None
+    input: ArrayLike,
+    hx: Values,
+    w_ih: ArrayLike,
+    w_hh: ArrayLike,
+    b_ih: ArrayLike | None = None,
+    b_hh: ArrayLike | None = None,
 ) -> tuple[Value, Value]:
     """One step of an LSTM: input (N, in) and `(h, c)`, each (N, H), give the next pair."""
     c, h = _one_step("lstm", input, lstm_state(hx), w_ih, w_hh, b_ih, b_hh)

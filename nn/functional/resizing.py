@@ -12,7 +12,7 @@ import tinygrad_ko as tk
 from nn.functional._geometry import Size, padded, padded_lengths, per_axis
 from nn.functional._shared import floating, refuse_options
 from nn.functional.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
-from tinygrad_ko import Array, Value
+from tinygrad_ko import Array, ArrayLike, Value
 
 __all__ = ["interpolate", "pad"]
 
@@ -23,7 +23,9 @@ _PICKING = {"nearest": 0.0, "nearest-exact": 0.5}
 _NUMPY_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def pad(input: Value, pad: Sequence[int], mode: str = "constant", value: float | None = 0) -> Value:
+def pad(
+    input: ArrayLike, pad: Sequence[int], mode: str = "constant", value: float | None = 0
+) -> Value:
     """Pad by (left, right, top, bottom, ...), from the last axis backwards; negative numbers crop.
 
     `mode` is "constant", "reflect", "replicate" or "circular".
@@ -51,7 +53,7 @@ def pad(input: Value, pad: Sequence[int], mode: str = "constant", value: float |
 
 
 def interpolate(
-    input: Value,
+    input: ArrayLike,
     size: Size | None = None,
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",

@@ -20,7 +20,7 @@ from tinygrad_ko.core.cuts import Reading, is_formatting, is_live
 from tinygrad_ko.core.modes import current_mode, no_grad
 from tinygrad_ko.core.node import Node, new_leaf
 from tinygrad_ko.core.origin import is_library
-from tinygrad_ko.core.types import INEXACT_KINDS, Array, Shape, Value
+from tinygrad_ko.core.types import INEXACT_KINDS, Array, ArrayLike, Shape, Value
 from tinygrad_ko.core.views import ViewOf, rebind
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ class Tensor(Operators):
 
     def __init__(
         self,
-        data: Any,
+        data: ArrayLike,
         requires_grad: bool = False,
         dtype: DTypeLike | None = None,
         name: str | None = None,

@@ -209,12 +209,12 @@ class Operators(Methods):
         return cast("Tensor", self)._array.nbytes
 
     @property
-    def T(self) -> Tensor:
+    def T(self: Any) -> Tensor:
         """A view with the axes in reverse order."""
         return ops.transpose(self)
 
     @property
-    def mT(self) -> Tensor:
+    def mT(self: Any) -> Tensor:
         """A view with the last two axes exchanged."""
         return ops.swapaxes(self, -1, -2)
 
@@ -224,7 +224,7 @@ class Operators(Methods):
         return cast("Tensor", ops.complex_numbers.adjoint(self))
 
     @property
-    def real(self) -> Tensor:
+    def real(self: Any) -> Tensor:
         """A view of the real part."""
         return cast("Tensor", ops.real(self))
 
@@ -233,7 +233,7 @@ class Operators(Methods):
         self.real[...] = value
 
     @property
-    def imag(self) -> Tensor:
+    def imag(self: Any) -> Tensor:
         """A view of the imaginary part, or zeros for real numbers."""
         return cast("Tensor", ops.imag(self))
 

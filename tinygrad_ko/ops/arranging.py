@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tinygrad_ko import trees
 from tinygrad_ko.core.tensor import as_array
-from tinygrad_ko.core.types import Shape, Value
+from tinygrad_ko.core.types import ArrayLike, Shape, Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.elementwise import astype, copy, rint
 from tinygrad_ko.ops.indexing import take
@@ -107,7 +107,7 @@ def _with_leading_axes(x: Value, rank: int) -> Value:
     return reshaped(x, shape=(1,) * (rank - x.ndim) + x.shape)
 
 
-def insert(arr: Value, obj: Any, values: Value, axis: int | None = None) -> Value:
+def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None) -> Value:
     """`arr` with `values` put before the positions `obj`."""
     arr = ravel(arr) if axis is None else as_array(arr)
     axis = normalize_axis_index(axis or 0, arr.ndim)
@@ -125,19 +125,19 @@ def insert(arr: Value, obj: Any, values: Value, axis: int | None = None) -> Valu
     return take(concatenate([arr, values], axis), sources, axis)
 
 
-def append(arr: Value, values: Value, axis: int | None = None) -> Value:
+def append(arr: ArrayLike, values: ArrayLike, axis: int | None = None) -> Value:
     """`arr` followed by `values`, by default both flattened."""
     return concatenate([arr, values], axis)
 
 
-def delete(arr: Value, obj: Any, axis: int | None = None) -> Value:
+def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Value:
     """`arr` without the positions `obj`."""
     arr = as_array(arr)
     length = arr.size if axis is None else arr.shape[normalize_axis_index(axis, arr.ndim)]
     return take(arr, np.delete(np.arange(length), obj), axis)
 
 
-def array_split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+def array_split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     """Cut at the given positions, or into that many parts of nearly equal length."""
     ary = as_array(ary)
     axis = normalize_axis_index(axis, ary.ndim)
@@ -151,7 +151,7 @@ def array_split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Val
     return [cut(ary, axis, *ends) for ends in itertools.pairwise((0, *edges, None))]
 
 
-def split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+def split(ary: ArrayLike, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     """Cut at the given positions, or into that many equal parts."""
     parts = array_split(ary, indices_or_sections, axis)
     if np.ndim(indices_or_sections) == 0 and parts[0].shape != parts[-1].shape:
@@ -162,22 +162,22 @@ def split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     return parts
 
 
-def hsplit(ary: Value, indices_or_sections: Any) -> list[Value]:
+def hsplit(ary: ArrayLike, indices_or_sections: Any) -> list[Value]:
     """`split` along the second axis, or along a vector."""
     return split(ary, indices_or_sections, int(np.ndim(ary) > 1))
 
 
-def vsplit(ary: Value, indices_or_sections: Any) -> list[Value]:
+def vsplit(ary: ArrayLike, indices_or_sections: Any) -> list[Value]:
     """`split` along the first axis."""
     return split(ary, indices_or_sections, 0)
 
 
-def dsplit(ary: Value, indices_or_sections: Any) -> list[Value]:
+def dsplit(ary: ArrayLike, indices_or_sections: Any) -> list[Value]:
     """`split` along the third axis."""
     return split(ary, indices_or_sections, 2)
 
 
-def unstack(x: Value, axis: int = 0) -> tuple[Value, ...]:
+def unstack(x: ArrayLike, axis: int = 0) -> tuple[Value, ...]:
     """The slices of `x` along `axis`, each without that axis."""
     x = as_array(x)
     axis = normalize_axis_index(axis, x.ndim)
@@ -198,14 +198,14 @@ def apply_along_axis(
     return moveaxis(results, range(-rank, 0), range(axis, axis + rank))
 
 
-def rollaxis(a: Value, axis: int, start: int = 0) -> Value:
+def rollaxis(a: ArrayLike, axis: int, start: int = 0) -> Value:
     """`a` with `axis` moved to stand before the axis `start`."""
     axis = normalize_axis_index(axis, np.ndim(a))
     start += np.ndim(a) * (start < 0)
     return moveaxis(a, axis, start - (axis < start))
 
 
-def resize(a: Value, new_shape: Any) -> Value:
+def resize(a: ArrayLike, new_shape: Any) -> Value:
     """The elements of `a`, repeated as often as it takes to fill `new_shape`."""
     a, shape = ravel(a), as_shape(new_shape)
     return take(a if a.size else pad(a, 1), np.resize(np.arange(a.size), shape))
@@ -241,14 +241,14 @@ def _repeated(x: Value, outer: Shape, inner: Shape) -> Value:
     return copy(reshaped(x, shape=as_shape(shape.astype(int))))
 
 
-def tile(A: Value, reps: Any) -> Value:
+def tile(A: ArrayLike, reps: Any) -> Value:
     """`A` laid side by side `reps` times along each axis."""
     x, reps = as_array(A), as_shape(reps)
     ones = (1,) * max(x.ndim, len(reps))
     return _repeated(_with_leading_axes(x, len(ones)), ones[len(reps) :] + reps, ones)
 
 
-def repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
+def repeat(a: ArrayLike, repeats: Any, axis: int | None = None) -> Value:
     """Each element `repeats` times over, by default of the flattened array."""
     a = ravel(a) if axis is None else atleast_1d(a)
     axis = normalize_axis_index(axis or 0, a.ndim)
@@ -258,31 +258,31 @@ def repeat(a: Value, repeats: Any, axis: int | None = None) -> Value:
     return _repeated(a, (1,) * a.ndim, inner)
 
 
-def flip(m: Value, axis: Any = None) -> Value:
+def flip(m: ArrayLike, axis: Any = None) -> Value:
     """`m` reversed along `axis`, by default along all."""
     m = as_array(m)
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
     return sliced(m, key=tuple(slice(None, None, -1 if i in axes else None) for i in range(m.ndim)))
 
 
-def fliplr(m: Value) -> Value:
+def fliplr(m: ArrayLike) -> Value:
     """`flip` along the second axis."""
     return flip(m, 1)
 
 
-def flipud(m: Value) -> Value:
+def flipud(m: ArrayLike) -> Value:
     """`flip` along the first axis."""
     return flip(m, 0)
 
 
-def rot90(m: Value, k: int = 1, axes: Any = (0, 1)) -> Value:
+def rot90(m: ArrayLike, k: int = 1, axes: Any = (0, 1)) -> Value:
     """`m` turned `k` quarter turns, from the first of `axes` toward the second."""
     first, second = normalize_axis_tuple(axes, np.ndim(m))
     m = flip(m, [(), second, (first, second), first][k % 4])
     return swapaxes(m, first, second) if k % 2 else m
 
 
-def roll(a: Value, shift: Any, axis: Any = None) -> Value:
+def roll(a: ArrayLike, shift: Any, axis: Any = None) -> Value:
     """`a` shifted along `axis`; what leaves at the end comes back at the start."""
     a = as_array(a)
     if axis is None:
@@ -314,7 +314,9 @@ def _margins(x: Value, axis: int, widths: list[int], mode: Any, fill: Value) -> 
     return [broadcast(value, shape=shape) for value, shape in zip(values, shapes, strict=True)]
 
 
-def pad(array: Value, pad_width: Any, mode: str = "constant", constant_values: Value = 0) -> Value:
+def pad(
+    array: ArrayLike, pad_width: Any, mode: str = "constant", constant_values: ArrayLike = 0
+) -> Value:
     """`array` with margins of `pad_width`, which is `((before, after), ...)` or broadcasts to it.
 
     `mode` is constant, edge, reflect, symmetric, wrap, mean, maximum or minimum.

@@ -18,7 +18,7 @@ import numpy as np
 from tinygrad_ko.core.modes import is_grad_enabled
 from tinygrad_ko.core.op import Family, Op, widened
 from tinygrad_ko.core.tensor import Tensor, as_array
-from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.core.types import Array, ArrayLike, Shape, Value
 from tinygrad_ko.ops import random
 from tinygrad_ko.ops.contraction import contract
 from tinygrad_ko.ops.define import primitive
@@ -220,9 +220,9 @@ def _block_of(
 
 
 def attention(
-    query: Value,
-    key: Value,
-    value: Value,
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
     *masks: Value,
     scale: float | None = None,
     causal: bool = False,
@@ -245,7 +245,11 @@ def attention(
 
 
 def attention_weights(
-    query: Value, key: Value, *masks: Value, scale: float | None = None, causal: bool = False
+    query: ArrayLike,
+    key: ArrayLike,
+    *masks: Value,
+    scale: float | None = None,
+    causal: bool = False,
 ) -> Value:
     """The weights (..., L, S) with which `attention` mixes the values."""
     block, dtype = _block_of((query, key, key), masks, scale, causal)

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tinygrad_ko.core.op import Family
 from tinygrad_ko.core.tensor import as_array, as_operand
-from tinygrad_ko.core.types import Value
+from tinygrad_ko.core.types import ArrayLike, Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.elementwise import (
@@ -31,7 +31,11 @@ __all__ = ["diff", "ediff1d", "gradient", "interp", "trapezoid", "unwrap"]
 
 
 def diff(
-    a: Value, n: int = 1, axis: int = -1, prepend: Value = None, append: Value = None
+    a: ArrayLike,
+    n: int = 1,
+    axis: int = -1,
+    prepend: ArrayLike | None = None,
+    append: ArrayLike | None = None,
 ) -> Value:
     """The `n`-th differences between neighbours along `axis`."""
     a = as_array(a)
@@ -48,7 +52,9 @@ def diff(
     return a
 
 
-def ediff1d(ary: Value, to_end: Value = None, to_begin: Value = None) -> Value:
+def ediff1d(
+    ary: ArrayLike, to_end: ArrayLike | None = None, to_begin: ArrayLike | None = None
+) -> Value:
     """The differences of the flattened array, between `to_begin` and `to_end`."""
     steps = diff(ravel(ary))
     parts = [part for part in (to_begin, steps, to_end) if part is not None]
@@ -56,7 +62,7 @@ def ediff1d(ary: Value, to_end: Value = None, to_begin: Value = None) -> Value:
 
 
 def unwrap(
-    p: Value, discont: float | None = None, axis: int = -1, *, period: float = 2 * math.pi
+    p: ArrayLike, discont: float | None = None, axis: int = -1, *, period: float = 2 * math.pi
 ) -> Value:
     """`p` with multiples of `period` added, so that neighbours differ by at most half of it."""
     p, half = as_real(p, "unwrap"), period / 2
@@ -67,7 +73,9 @@ def unwrap(
     return p - period * reductions.cumsum(turns, axis)
 
 
-def trapezoid(y: Value, x: Value = None, dx: Value = 1.0, axis: int = -1) -> Value:
+def trapezoid(
+    y: ArrayLike, x: ArrayLike | None = None, dx: ArrayLike = 1.0, axis: int = -1
+) -> Value:
     """The integral of `y` along `axis` by the trapezoidal rule, over `x` or steps of `dx`."""
     y = as_array(y)
     axis = normalize_axis_index(axis, y.ndim)
@@ -114,7 +122,13 @@ points_up_to = primitive(
 )
 
 
-def interp(x: Value, xp: Value, fp: Value, left: Value = None, right: Value = None) -> Value:
+def interp(
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | None = None,
+    right: ArrayLike | None = None,
+) -> Value:
     """At `x`, the straight lines through the values `fp` at the ascending points `xp`."""
     x, xp, fp = astype(x, np.float64, copy=False), astype(xp, np.float64, copy=False), as_double(fp)
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:

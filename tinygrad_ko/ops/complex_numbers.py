@@ -12,7 +12,7 @@ import numpy as np
 
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import as_array
-from tinygrad_ko.core.types import Array, Value
+from tinygrad_ko.core.types import Array, ArrayLike, Value
 from tinygrad_ko.ops.define import batched_as_is, elementwise, primitive
 from tinygrad_ko.ops.elementwise import (
     as_real,
@@ -78,19 +78,19 @@ from_pairs: Op = _view(
 )
 
 
-def real(val: Value) -> Value:
+def real(val: ArrayLike) -> Value:
     """A view of the real part."""
     val = as_array(val)
     return real_part(val) if val.dtype.kind == "c" else val
 
 
-def imag(val: Value) -> Value:
+def imag(val: ArrayLike) -> Value:
     """A view of the imaginary part, or zeros for real numbers."""
     val = as_array(val)
     return imaginary_part(val) if val.dtype.kind == "c" else masked(val, False)
 
 
-def conjugate(x: Value) -> Value:
+def conjugate(x: ArrayLike) -> Value:
     """A copy of `x` with its imaginary part negated."""
     x = as_array(x)
     return conjugated(x) if x.dtype.kind in "cb" else copy(x)
@@ -99,13 +99,13 @@ def conjugate(x: Value) -> Value:
 conj = conjugate
 
 
-def complex(real: Value, imag: Value) -> Value:
+def complex(real: ArrayLike, imag: ArrayLike) -> Value:
     """The complex numbers with these parts."""
     real, imag = (as_real(x, "complex") if hasattr(x, "dtype") else x for x in (real, imag))
     return from_parts(real, imag)
 
 
-def polar(abs: Value, angle: Value) -> Value:
+def polar(abs: ArrayLike, angle: ArrayLike) -> Value:
     """The complex numbers with these magnitudes and angles."""
     return complex(multiply(abs, cos(angle)), multiply(abs, sin(angle)))
 
@@ -118,7 +118,7 @@ def view_as_real(z: Value) -> Value:
     return as_pairs(z)
 
 
-def view_as_complex(x: Value) -> Value:
+def view_as_complex(x: ArrayLike) -> Value:
     """The reverse of `view_as_real`. It is a view if each pair lies side by side in memory."""
     x = as_array(x)
     if x.shape[-1:] != (2,) or x.dtype.char not in "fd":

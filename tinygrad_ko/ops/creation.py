@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tinygrad_ko.core.tensor import Tensor, as_array, as_operand
-from tinygrad_ko.core.types import Value
+from tinygrad_ko.core.types import ArrayLike, Value
 from tinygrad_ko.ops.elementwise import as_double, astype, multiply
 from tinygrad_ko.ops.shapes import as_shape, broadcast_to, moveaxis, reshape, with_slice
 
@@ -77,8 +77,8 @@ def full(
 
 
 def full_like(
-    a: Value,
-    fill_value: Value,
+    a: ArrayLike,
+    fill_value: ArrayLike,
     dtype: DTypeLike | None = None,
     *,
     shape: Any = None,
@@ -113,8 +113,8 @@ empty, empty_like = _filled("empty", 0)
 
 
 def linspace(
-    start: Value,
-    stop: Value,
+    start: ArrayLike,
+    stop: ArrayLike,
     num: int = 50,
     endpoint: bool = True,
     retstep: bool = False,
@@ -138,8 +138,8 @@ def linspace(
 
 
 def logspace(
-    start: Value,
-    stop: Value,
+    start: ArrayLike,
+    stop: ArrayLike,
     num: int = 50,
     endpoint: bool = True,
     base: float = 10.0,
@@ -151,8 +151,8 @@ def logspace(
 
 
 def geomspace(
-    start: Value,
-    stop: Value,
+    start: ArrayLike,
+    stop: ArrayLike,
     num: int = 50,
     endpoint: bool = True,
     dtype: DTypeLike | None = None,

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import Tensor, as_array
-from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.core.types import Array, ArrayLike, Shape, Value
 from tinygrad_ko.ops.arranging import roll
 from tinygrad_ko.ops.define import batched_as_is, primitive
 from tinygrad_ko.ops.elementwise import as_float, as_real, astype, divide
@@ -174,12 +174,12 @@ def _shifted(x: Value, axes: Any, direction: int) -> Value:
     return roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axes)
 
 
-def fftshift(x: Value, axes: Any = None) -> Value:
+def fftshift(x: ArrayLike, axes: Any = None) -> Value:
     """A spectrum with its zero frequency moved to the middle."""
     return _shifted(x, axes, 1)
 
 
-def ifftshift(x: Value, axes: Any = None) -> Value:
+def ifftshift(x: ArrayLike, axes: Any = None) -> Value:
     """The reverse of `fftshift`."""
     return _shifted(x, axes, -1)
 

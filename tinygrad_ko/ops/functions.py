@@ -11,7 +11,7 @@ import numpy as np
 
 from tinygrad_ko.core.op import Family, Op, widened
 from tinygrad_ko.core.tensor import as_array, as_operand
-from tinygrad_ko.core.types import Rule, Value
+from tinygrad_ko.core.types import ArrayLike, Rule, Value
 from tinygrad_ko.ops.complex_numbers import from_parts
 from tinygrad_ko.ops.define import composite, elementwise
 from tinygrad_ko.ops.elementwise import (
@@ -237,7 +237,12 @@ def clipped(x: Value, low: Value, high: Value) -> Value:
 
 
 def clip(
-    a: Value, a_min: Value = None, a_max: Value = None, *, min: Value = None, max: Value = None
+    a: ArrayLike,
+    a_min: ArrayLike | None = None,
+    a_max: ArrayLike | None = None,
+    *,
+    min: ArrayLike | None = None,
+    max: ArrayLike | None = None,
 ) -> Value:
     """`a` held between the bounds that are given. On a bound, the gradient goes to `a`.
 
@@ -257,7 +262,7 @@ def clip(
     return copy(a) if low is high else maximum(a, low) if high is None else minimum(a, high)
 
 
-def round(a: Value, decimals: int = 0) -> Value:
+def round(a: ArrayLike, decimals: int = 0) -> Value:
     """`a` rounded to `decimals` places, halves to even."""
     a, scale = widened(as_array(a)), 10.0 ** math.fabs(decimals)
     if decimals < 0:
@@ -268,59 +273,59 @@ def round(a: Value, decimals: int = 0) -> Value:
 
 
 @_typed_as(np.fabs)
-def fabs(x: Value) -> Value:
+def fabs(x: ArrayLike) -> Value:
     """The absolute value, as a float."""
     return absolute(x)
 
 
-def angle(z: Value, deg: bool = False) -> Value:
+def angle(z: ArrayLike, deg: bool = False) -> Value:
     """The angle of `z` from the positive real axis. At 0, its gradient is 0."""
     z = as_array(z)
     radians = arctan2(z.imag if z.dtype.kind == "c" else 0, z.real)
     return rad2deg(radians) if deg else radians
 
 
-def float_power(x1: Value, x2: Value) -> Value:
+def float_power(x1: ArrayLike, x2: ArrayLike) -> Value:
     """x1 ** x2 in double precision."""
     return power(as_double(x1), x2)
 
 
-def divmod(x1: Value, x2: Value) -> tuple[Value, Value]:
+def divmod(x1: ArrayLike, x2: ArrayLike) -> tuple[Value, Value]:
     """`(x1 // x2, x1 % x2)`."""
     return floor_divide(x1, x2), remainder(x1, x2)
 
 
 @_typed_as(np.modf)
-def modf(x: Value) -> tuple[Value, Value]:
+def modf(x: ArrayLike) -> tuple[Value, Value]:
     """The fractional and the whole part, both with the sign of `x`."""
     return where(isinf(x), 0, x) - where(isinf(x), 0, trunc(x)), trunc(x)
 
 
 @_typed_as(np.deg2rad)
-def deg2rad(x: Value) -> Value:
+def deg2rad(x: ArrayLike) -> Value:
     """Degrees as radians."""
     return multiply(x, math.pi / 180)
 
 
 @_typed_as(np.rad2deg)
-def rad2deg(x: Value) -> Value:
+def rad2deg(x: ArrayLike) -> Value:
     """Radians as degrees."""
     return multiply(x, 180 / math.pi)
 
 
 @_typed_as(np.heaviside)
-def heaviside(x1: Value, x2: Value) -> Value:
+def heaviside(x1: ArrayLike, x2: ArrayLike) -> Value:
     """0 where x1 < 0, 1 where x1 > 0, and `x2` at 0."""
     step = maximum(sign(x1), 0)
     return where(equal(x1, 0), x2, step)
 
 
-def fmax(x1: Value, x2: Value) -> Value:
+def fmax(x1: ArrayLike, x2: ArrayLike) -> Value:
     """`maximum`, in which a number wins over NaN."""
     return maximum(where(isnan(x1), x2, x1), where(isnan(x2), x1, x2))
 
 
-def fmin(x1: Value, x2: Value) -> Value:
+def fmin(x1: ArrayLike, x2: ArrayLike) -> Value:
     """`minimum`, in which a number wins over NaN."""
     return minimum(where(isnan(x1), x2, x1), where(isnan(x2), x1, x2))
 
@@ -343,18 +348,18 @@ def isfinite(x: Value) -> Value:
     return greater(math.inf, absolute(x))
 
 
-def isposinf(x: Value) -> Value:
+def isposinf(x: ArrayLike) -> Value:
     """Whether x is +inf."""
     return equal(as_real(x, "isposinf"), math.inf)
 
 
-def isneginf(x: Value) -> Value:
+def isneginf(x: ArrayLike) -> Value:
     """Whether x is -inf."""
     return equal(as_real(x, "isneginf"), -math.inf)
 
 
 def isclose(
-    a: Value, b: Value, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+    a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Value:
     """Whether |a - b| <= atol + rtol * |b|."""
     a, b = as_operand(a), as_float(b)
@@ -364,7 +369,7 @@ def isclose(
 
 
 def nan_to_num(
-    x: Value, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+    x: ArrayLike, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Value:
     """`x` with NaN and the infinities replaced, by default by 0 and the largest floats."""
     x = widened(as_array(x))
@@ -382,22 +387,22 @@ def nan_to_num(
     return where(isnan(x), astype(nan, x.dtype), result)
 
 
-def logical_not(x: Value) -> Value:
+def logical_not(x: ArrayLike) -> Value:
     """Whether `x` is zero."""
     return ~astype(x, bool, copy=False)
 
 
-def logical_and(x1: Value, x2: Value) -> Value:
+def logical_and(x1: ArrayLike, x2: ArrayLike) -> Value:
     """Whether both are not zero."""
     return astype(x1, bool, copy=False) & astype(x2, bool, copy=False)
 
 
-def logical_or(x1: Value, x2: Value) -> Value:
+def logical_or(x1: ArrayLike, x2: ArrayLike) -> Value:
     """Whether either is not zero."""
     return astype(x1, bool, copy=False) | astype(x2, bool, copy=False)
 
 
-def logical_xor(x1: Value, x2: Value) -> Value:
+def logical_xor(x1: ArrayLike, x2: ArrayLike) -> Value:
     """Whether exactly one is not zero."""
     return astype(x1, bool, copy=False) ^ astype(x2, bool, copy=False)
 

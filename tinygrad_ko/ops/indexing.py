@@ -13,7 +13,7 @@ from tinygrad_ko.core import views
 from tinygrad_ko.core.modes import current_mode
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import Tensor, as_array, is_scalar, wrap
-from tinygrad_ko.core.types import INEXACT_KINDS, Array, Shape, Value
+from tinygrad_ko.core.types import INEXACT_KINDS, Array, ArrayLike, Shape, Value
 from tinygrad_ko.ops import inplace, kernels
 from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.elementwise import astype, maximum, minimum, where
@@ -195,7 +195,7 @@ def _sliced(x: Value, key: Key) -> Value:
     return x if all(entry == slice(None) for entry in key) else sliced(x, key=key)
 
 
-def getitem(x: Value, key: Any) -> Value:
+def getitem(x: ArrayLike, key: Any) -> Value:
     """`x[key]`. Unlike the operator, it also lets a Tensor index an ndarray."""
     x, key = _narrowed(as_array(x), key) if current_mode.get().observers else (as_array(x), key)
     entries = _entries(key)
@@ -334,7 +334,9 @@ def in_range(indices: Value, length: int, mode: str) -> Value:
     return as_array(minimum(maximum(indices, 0), length - 1) if mode == "clip" else indices)
 
 
-def take(a: Value, indices: Value, axis: int | None = None, *, mode: str = "raise") -> Value:
+def take(
+    a: ArrayLike, indices: ArrayLike, axis: int | None = None, *, mode: str = "raise"
+) -> Value:
     """The slices `indices` of `axis`. Out of range, `mode` may be "raise", "wrap" or "clip"."""
     a = as_array(a)
     if axis is None or a.ndim == 0:
@@ -355,7 +357,7 @@ def key_along_axis(shape: Shape, indices: Value, axis: int) -> Key:
     return (*grids[:axis], indices, *grids[axis + 1 :])
 
 
-def take_along_axis(arr: Value, indices: Value, axis: int | None = -1) -> Value:
+def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Value:
     """From each line of `arr` along `axis`, the elements that the same line of `indices` names."""
     arr = ravel(arr) if axis is None else as_array(arr)
     return gather(arr, *key_along_axis(arr.shape, indices, axis or 0))

@@ -14,7 +14,7 @@ from numpy.linalg import LinAlgError as LinAlgError
 
 from tinygrad_ko.core.op import Op
 from tinygrad_ko.core.tensor import as_array
-from tinygrad_ko.core.types import Value
+from tinygrad_ko.core.types import ArrayLike, Value
 from tinygrad_ko.ops import decompositions, matrices, products, reductions
 from tinygrad_ko.ops.complex_numbers import adjoint, squared_magnitude
 from tinygrad_ko.ops.contraction import matmul
@@ -81,7 +81,7 @@ def _solution(op: Op, a: Value, b: Value, **params: Any) -> Value:
     return op(a, b, **params)
 
 
-def solve(a: Value, b: Value) -> Value:
+def solve(a: ArrayLike, b: ArrayLike) -> Value:
     """The x with `a @ x == b`. `b` is a vector only if it has exactly one axis.
 
     `a` is (..., M, M), and `b` and the result are (M,) or (..., M, K).
@@ -93,7 +93,11 @@ def solve(a: Value, b: Value) -> Value:
 
 
 def solve_triangular(
-    a: Value, b: Value, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
+    a: ArrayLike,
+    b: ArrayLike,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
 ) -> Value:
     """SciPy's `solve` with one triangle of `a`; `trans` is "N", "T" or "C" for its adjoint."""
     if trans not in (0, 1, 2, "N", "T", "C"):
@@ -106,7 +110,7 @@ def solve_triangular(
     return _solution(decompositions.substituted, a, b, lower=bool(lower))
 
 
-def cho_factor(a: Value, lower: bool = False) -> tuple[Value, bool]:
+def cho_factor(a: ArrayLike, lower: bool = False) -> tuple[Value, bool]:
     """SciPy's pair for `cho_solve`: a Cholesky factor, and whether it is the lower one."""
     return cholesky(a, upper=not lower), lower
 
@@ -120,23 +124,25 @@ def cho_solve(c_and_lower: tuple[Value, bool], b: Value) -> Value:
     return solve_triangular(factor, half, "C" if lower else "N", lower)
 
 
-def expm(A: Value) -> Value:
+def expm(A: ArrayLike) -> Value:
     """SciPy's matrix exponential."""
     return decompositions.exponential(as_float(_matrices(A)))
 
 
-def inv(a: Value) -> Value:
+def inv(a: ArrayLike) -> Value:
     """The inverse."""
     return decompositions.inverted(_matrices(a))
 
 
-def pinv(a: Value, rcond: float | None = None) -> Value:
+def pinv(a: ArrayLike, rcond: float | None = None) -> Value:
     """The pseudo-inverse, differentiated at constant rank."""
     rcond = 1e-15 if rcond is None else rcond
     return decompositions.pseudo_inverted(_matrices(a, square=False), rcond=float(rcond))
 
 
-def lstsq(a: Value, b: Value, rcond: float | None = None) -> tuple[Value, Value, Value, Value]:
+def lstsq(
+    a: ArrayLike, b: ArrayLike, rcond: float | None = None
+) -> tuple[Value, Value, Value, Value]:
     """The shortest x that minimises |a @ x - b|, its squared residuals, the rank and `svdvals(a)`.
 
     Unlike NumPy's, it gives the residuals of a tall `a` below full rank too.
@@ -152,57 +158,57 @@ def lstsq(a: Value, b: Value, rcond: float | None = None) -> tuple[Value, Value,
     return x, residuals if a.shape[0] > a.shape[1] else residuals[:0], rank, sizes
 
 
-def det(a: Value) -> Value:
+def det(a: ArrayLike) -> Value:
     """The determinant. Its first and second derivatives are right at singular matrices too."""
     return decompositions.determinant(_matrices(a))
 
 
-def slogdet(a: Value) -> SlogdetResult:
+def slogdet(a: ArrayLike) -> SlogdetResult:
     """The sign of the determinant, and the logarithm of its absolute value."""
     return SlogdetResult(*decompositions.log_determinant(_matrices(a)))
 
 
-def cholesky(a: Value, *, upper: bool = False) -> Value:
+def cholesky(a: ArrayLike, *, upper: bool = False) -> Value:
     """The L with `L @ L.conj().T == a`. Only the triangle that is read has a gradient."""
     a = _matrices(a)
     return cholesky(a.mT).mT if upper else decompositions.cholesky_factor(a)
 
 
-def eigh(a: Value, UPLO: str = "L") -> EighResult:
+def eigh(a: ArrayLike, UPLO: str = "L") -> EighResult:
     """Ascending eigenvalues and eigenvectors. Only the triangle `UPLO` is read."""
     if UPLO.upper() not in ("L", "U"):
         raise ValueError(f"UPLO is 'L' or 'U', not {UPLO!r}.")
     return EighResult(*decompositions.eigensystem(_matrices(a), UPLO=UPLO.upper()))
 
 
-def eigvalsh(a: Value, UPLO: str = "L") -> Value:
+def eigvalsh(a: ArrayLike, UPLO: str = "L") -> Value:
     """The eigenvalues of `eigh`."""
     return eigh(a, UPLO).eigenvalues
 
 
-def eig(a: Value) -> EigResult:
+def eig(a: ArrayLike) -> EigResult:
     """The eigenvalues and eigenvectors of any matrix. They are complex even if NumPy's are not."""
     return EigResult(*decompositions.general_eigensystem(as_float(_matrices(a))))
 
 
-def eigvals(a: Value) -> Value:
+def eigvals(a: ArrayLike) -> Value:
     """The eigenvalues of `eig`."""
     return eig(a).eigenvalues
 
 
-def svd(a: Value, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """U, S and Vh, with `a == (U[:, :k] * S) @ Vh[:k]`; without `compute_uv`, S alone."""
     a, full = _matrices(a, square=False), bool(full_matrices and compute_uv)
     parts = decompositions.singular_system(a, full_matrices=full)
     return SVDResult(*parts) if compute_uv else parts[1]
 
 
-def svdvals(x: Value) -> Value:
+def svdvals(x: ArrayLike) -> Value:
     """The singular values, descending."""
     return svd(x, compute_uv=False)
 
 
-def qr(a: Value) -> QRResult:
+def qr(a: ArrayLike) -> QRResult:
     """The reduced QR factorisation."""
     a = _matrices(a, square=False)
     rows, columns = a.shape[-2:]
@@ -212,7 +218,7 @@ def qr(a: Value) -> QRResult:
     return QRResult(q, concatenate([r, adjoint(q) @ a[..., rows:]], -1))
 
 
-def matrix_power(a: Value, n: int) -> Value:
+def matrix_power(a: ArrayLike, n: int) -> Value:
     """`a @ a @ ...` with `n` factors, by repeated squaring."""
     a, n = _matrices(a), operator.index(n)
     if n < 0:
@@ -229,7 +235,7 @@ def multi_dot(arrays: Sequence[Value]) -> Value:
 
 
 @in_single_precision
-def vector_norm(x: Value, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Value:
+def vector_norm(x: ArrayLike, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Value:
     """The `ord`-norm over `axis`, by default over all. At zero, its gradient is zero."""
     x = as_float(x)
     if isinstance(ord, str):
@@ -244,7 +250,7 @@ def vector_norm(x: Value, *, axis: Any = None, keepdims: bool = False, ord: floa
     return reductions.sum(absolute(x) ** float(ord), axis, keepdims=keepdims) ** (1 / float(ord))
 
 
-def matrix_norm(x: Value, *, keepdims: bool = False, ord: Any = "fro") -> Value:
+def matrix_norm(x: ArrayLike, *, keepdims: bool = False, ord: Any = "fro") -> Value:
     """The norm of order "fro", "nuc", ±1, ±2 or ±inf over the last two axes."""
     x = as_float(_matrices(x, square=False))
     if ord in ("fro", "f"):
@@ -259,7 +265,7 @@ def matrix_norm(x: Value, *, keepdims: bool = False, ord: Any = "fro") -> Value:
     return reshape(result, (*result.shape, 1, 1)) if keepdims else result
 
 
-def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
+def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
     """`vector_norm` over one axis, or `matrix_norm` over two; by default Euclidean over all.
 
     >>> tk.linalg.norm(tk.array([[3.0, 4.0], [0.0, 1.0]]), axis=1)
@@ -275,7 +281,7 @@ def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
     return reshape(result, reduced_shape(x, axes, keepdims)) if keepdims else result
 
 
-def cond(x: Value, p: Any = None) -> Value:
+def cond(x: ArrayLike, p: Any = None) -> Value:
     """The condition number in the matrix norm of order `p`; infinite where `x` is singular."""
     if p in (None, 2, -2):
         sizes = svdvals(x)
@@ -302,12 +308,12 @@ def tensorsolve(a: Value, b: Value) -> Value:
     return reshape(solve(reshape(a, (b.size, -1)), reshape(b, -1)), a.shape[b.ndim :])
 
 
-def diagonal(x: Value, *, offset: int = 0) -> Value:
+def diagonal(x: ArrayLike, *, offset: int = 0) -> Value:
     """`tk.diagonal` of the last two axes."""
     return matrices.diagonal(x, offset, -2, -1)
 
 
-def trace(x: Value, *, offset: int = 0, dtype: Any = None) -> Value:
+def trace(x: ArrayLike, *, offset: int = 0, dtype: Any = None) -> Value:
     """`tk.trace` of the last two axes."""
     return matrices.trace(x, offset, -2, -1, dtype)
 
@@ -317,7 +323,7 @@ def cross(x1: Value, x2: Value, *, axis: int = -1) -> Value:
     return products.cross(x1, x2, axis=axis)
 
 
-def outer(x1: Value, x2: Value) -> Value:
+def outer(x1: ArrayLike, x2: ArrayLike) -> Value:
     """`tk.outer` of two vectors."""
     if np.ndim(x1) != 1 or np.ndim(x2) != 1:
         raise ValueError(f"outer takes vectors, not shapes {np.shape(x1)} and {np.shape(x2)}.")

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from tinygrad_ko.core.op import Family
 from tinygrad_ko.core.tensor import as_array
-from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.core.types import Array, ArrayLike, Shape, Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import where
@@ -48,19 +48,19 @@ last_diagonal.write_back = lambda base, value, offset: with_item(
 )
 
 
-def diagonal(a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+def diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
     """A view of the diagonal of two axes, which becomes the last axis."""
     return last_diagonal(moveaxis(a, (axis1, axis2), (-2, -1)), offset=operator.index(offset))
 
 
 def trace(
-    a: Value, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
+    a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
 ) -> Value:
     """The sum of a diagonal."""
     return reductions.sum(diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
-def diag(v: Value, k: int = 0) -> Value:
+def diag(v: ArrayLike, k: int = 0) -> Value:
     """The `k`-th diagonal of a matrix, or the matrix that has a vector there."""
     v = as_array(v)
     if v.ndim not in (1, 2):
@@ -68,7 +68,7 @@ def diag(v: Value, k: int = 0) -> Value:
     return diagonal(v, k) if v.ndim == 2 else on_diagonal(v, (len(v) + abs(k),) * 2, k)
 
 
-def diagflat(v: Value, k: int = 0) -> Value:
+def diagflat(v: ArrayLike, k: int = 0) -> Value:
     """The matrix with the flattened `v` on its `k`-th diagonal."""
     return diag(ravel(v), k)
 
@@ -77,18 +77,18 @@ def _up_to(m: Value, k: int) -> Array:
     return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
 
 
-def tril(m: Value, k: int = 0) -> Value:
+def tril(m: ArrayLike, k: int = 0) -> Value:
     """`m` with zeros above its `k`-th diagonal."""
     m = as_array(m)
     return where(_up_to(m, k), m, m.dtype.type(0))
 
 
-def triu(m: Value, k: int = 0) -> Value:
+def triu(m: ArrayLike, k: int = 0) -> Value:
     """`m` with zeros below its `k`-th diagonal."""
     m = as_array(m)
     return where(~_up_to(m, k - 1), m, m.dtype.type(0))
 
 
-def matrix_transpose(x: Value) -> Value:
+def matrix_transpose(x: ArrayLike) -> Value:
     """`x` with its last two axes exchanged."""
     return swapaxes(x, -1, -2)

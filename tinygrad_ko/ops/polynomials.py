@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from tinygrad_ko.core.tensor import as_array
-from tinygrad_ko.core.types import Value
+from tinygrad_ko.core.types import ArrayLike, Value
 from tinygrad_ko.ops.arranging import atleast_1d, pad
 from tinygrad_ko.ops.elementwise import add, as_double, multiply, where
 from tinygrad_ko.ops.linalg import lstsq, vector_norm
@@ -16,7 +16,7 @@ from tinygrad_ko.ops.linalg import lstsq, vector_norm
 __all__ = ["polyadd", "polyder", "polyfit", "polyint", "polysub", "polyval", "vander"]
 
 
-def polyval(p: Value, x: Value) -> Value:
+def polyval(p: ArrayLike, x: ArrayLike) -> Value:
     """The polynomial with the coefficients `p`, highest power first, at `x`."""
     x = as_array(x)
     return functools.reduce(
@@ -24,19 +24,19 @@ def polyval(p: Value, x: Value) -> Value:
     )
 
 
-def polyadd(a1: Value, a2: Value) -> Value:
+def polyadd(a1: ArrayLike, a2: ArrayLike) -> Value:
     """The sum of two polynomials."""
     a1, a2 = atleast_1d(a1, a2)
     length = max(len(a1), len(a2))
     return pad(a1, (length - len(a1), 0)) + pad(a2, (length - len(a2), 0))
 
 
-def polysub(a1: Value, a2: Value) -> Value:
+def polysub(a1: ArrayLike, a2: ArrayLike) -> Value:
     """The difference of two polynomials."""
     return polyadd(a1, -as_array(a2))
 
 
-def polyder(p: Value, m: int = 1) -> Value:
+def polyder(p: ArrayLike, m: int = 1) -> Value:
     """The `m`-th derivative."""
     p = as_array(p)
     if m < 0:
@@ -44,7 +44,7 @@ def polyder(p: Value, m: int = 1) -> Value:
     return polyder(p[:-1] * np.arange(len(p) - 1, 0, -1), m - 1) if m else p
 
 
-def polyint(p: Value, m: int = 1) -> Value:
+def polyint(p: ArrayLike, m: int = 1) -> Value:
     """The `m`-th antiderivative that is zero at zero."""
     p = as_array(p)
     if m < 0:
@@ -52,7 +52,7 @@ def polyint(p: Value, m: int = 1) -> Value:
     return polyint(pad(p / np.arange(len(p), 0, -1), (0, 1)), m - 1) if m else p
 
 
-def vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:
+def vander(x: ArrayLike, N: int | None = None, increasing: bool = False) -> Value:
     """The matrix whose columns are the first `N` powers of the vector `x`, highest first."""
     x = as_array(x)
     if x.ndim != 1:
@@ -61,7 +61,9 @@ def vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:
     return x[:, None] ** (powers if increasing else powers[::-1])
 
 
-def polyfit(x: Value, y: Value, deg: int, rcond: float | None = None, *, w: Value = None) -> Value:
+def polyfit(
+    x: ArrayLike, y: ArrayLike, deg: int, rcond: float | None = None, *, w: ArrayLike | None = None
+) -> Value:
     """The polynomial of degree `deg` that fits `y` at `x` by least squares, with weights `w`."""
     x, y = as_double(x), as_double(y)
     if deg < 0 or x.ndim != 1 or not x.size or y.ndim not in (1, 2) or len(y) != len(x):

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tinygrad_ko.core.op import Family
 from tinygrad_ko.core.tensor import as_array
-from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.core.types import Array, ArrayLike, Shape, Value
 from tinygrad_ko.ops import reductions
 from tinygrad_ko.ops.arranging import atleast_1d, flip, pad, unstack
 from tinygrad_ko.ops.complex_numbers import conjugate_if_complex
@@ -136,7 +136,7 @@ def einsum(*operands: Any, optimize: Any = True) -> Value:
     return x[()] if x is arrays[0] else x  # a view or a scalar, as in NumPy
 
 
-def tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
+def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Value:
     """Sum the product over the pairs `axes`, or over the last `axes` of `a` and first of `b`."""
     a, b = as_array(a), as_array(b)
     ours, theirs = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
@@ -152,7 +152,7 @@ def tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
     return contract(a, b, spec=f"{left},{right}->{result}")
 
 
-def dot(a: Value, b: Value) -> Value:
+def dot(a: ArrayLike, b: ArrayLike) -> Value:
     """Sum the product over the last axis of `a` and the rows of `b`."""
     a, b = as_array(a), as_array(b)
     if a.ndim == 0 or b.ndim == 0:
@@ -160,40 +160,40 @@ def dot(a: Value, b: Value) -> Value:
     return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
 
 
-def inner(a: Value, b: Value) -> Value:
+def inner(a: ArrayLike, b: ArrayLike) -> Value:
     """Sum the product over the last axes."""
     a, b = as_array(a), as_array(b)
     return tensordot(a, b, (-1, -1) if a.ndim and b.ndim else 0)
 
 
-def outer(a: Value, b: Value) -> Value:
+def outer(a: ArrayLike, b: ArrayLike) -> Value:
     """The matrix of all products of an element of `a` and one of `b`."""
     return tensordot(ravel(a), ravel(b), 0)
 
 
-def vdot(a: Value, b: Value) -> Value:
+def vdot(a: ArrayLike, b: ArrayLike) -> Value:
     """The dot product of the flattened arrays, with `a` conjugated."""
     return matmul(conjugate_if_complex(ravel(a)), ravel(b))
 
 
-def vecdot(x1: Value, x2: Value, *, axis: int = -1) -> Value:
+def vecdot(x1: ArrayLike, x2: ArrayLike, *, axis: int = -1) -> Value:
     """Dot products along `axis`, with `x1` conjugated, broadcast over the other axes."""
     x1 = conjugate_if_complex(x1)
     rows, columns = moveaxis(x1, axis, -1)[..., None, :], moveaxis(x2, axis, -1)[..., None]
     return squeeze(matmul(rows, columns), (-2, -1))
 
 
-def matvec(x1: Value, x2: Value) -> Value:
+def matvec(x1: ArrayLike, x2: ArrayLike) -> Value:
     """Each matrix of a stack times each vector of a stack."""
     return squeeze(matmul(x1, as_array(x2)[..., None]), -1)
 
 
-def vecmat(x1: Value, x2: Value) -> Value:
+def vecmat(x1: ArrayLike, x2: ArrayLike) -> Value:
     """Each vector of a stack, conjugated, times each matrix of a stack."""
     return squeeze(matmul(conjugate_if_complex(x1)[..., None, :], x2), -2)
 
 
-def kron(a: Value, b: Value) -> Value:
+def kron(a: ArrayLike, b: ArrayLike) -> Value:
     """The Kronecker product: blocks of `b`, each scaled by an element of `a`."""
     a, b = as_array(a), as_array(b)
     ones = (1,) * max(a.ndim, b.ndim)
@@ -244,7 +244,7 @@ def correlated(a: Value, v: Value) -> Value:
     return matmul(_shifts(a, len(v)), v)
 
 
-def convolve(a: Value, v: Value, mode: str = "full") -> Value:
+def convolve(a: ArrayLike, v: ArrayLike, mode: str = "full") -> Value:
     """The convolution of two vectors; `mode` is "full", "same" or "valid"."""
     a, v = sorted(atleast_1d(a, v), key=len, reverse=True)
     overhang = len(v) - 1
@@ -257,7 +257,7 @@ def convolve(a: Value, v: Value, mode: str = "full") -> Value:
     return correlated(pad(a, widths[mode]), flip(v))
 
 
-def correlate(a: Value, v: Value, mode: str = "valid") -> Value:
+def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid") -> Value:
     """The cross-correlation of two vectors."""
     a, v = atleast_1d(a, conjugate_if_complex(v))
     return convolve(a, flip(v), mode) if len(a) >= len(v) else flip(convolve(v, flip(a), mode))

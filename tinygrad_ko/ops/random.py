@@ -22,7 +22,7 @@ from numpy.typing import DTypeLike
 from tinygrad_ko.core.modes import current_mode
 from tinygrad_ko.core.op import Family
 from tinygrad_ko.core.tensor import Tensor, as_array, as_operand, as_tensor
-from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.core.types import Array, ArrayLike, Shape, Value
 from tinygrad_ko.ops.complex_numbers import from_parts
 from tinygrad_ko.ops.define import composite
 from tinygrad_ko.ops.elementwise import (
@@ -278,7 +278,7 @@ def permutation(x: Value) -> Tensor:
     return as_tensor(take(x, order, 0)) if x.ndim else order
 
 
-def multinomial(weights: Value, num_samples: int, replacement: bool = False) -> Tensor:
+def multinomial(weights: ArrayLike, num_samples: int, replacement: bool = False) -> Tensor:
     """Indices along the last axis, drawn in proportion to `weights`, as in PyTorch."""
     weights = astype(weights, np.float64)
     valid = (weights >= 0) & (weights < math.inf)

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import Tensor, as_array
-from tinygrad_ko.core.types import Shape, Value
+from tinygrad_ko.core.types import ArrayLike, Shape, Value
 from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.define import composite, primitive
 from tinygrad_ko.ops.elementwise import as_float, astype, chain, where
@@ -164,7 +164,7 @@ def _reduce(op: Op, x: Value, axis: Any, keepdims: bool, dtype: DTypeLike | None
 
 
 def sum(
-    a: Value, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    a: ArrayLike, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Value:
     """The sum over `axis`, by default over all.
 
@@ -177,7 +177,7 @@ def sum(
 
 
 def mean(
-    a: Value, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    a: ArrayLike, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Value:
     """The arithmetic mean over `axis`.
 
@@ -193,13 +193,13 @@ def mean(
 
 
 def prod(
-    a: Value, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    a: ArrayLike, axis: Any = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Value:
     """The product over `axis`. Its derivatives, of any order, are right at zeros."""
     return _reduce(multiplied, a, axis, keepdims, dtype)
 
 
-def max(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+def max(a: ArrayLike, axis: Any = None, *, keepdims: bool = False) -> Value:
     """The largest element over `axis`. Ties share the gradient evenly.
 
     >>> tk.grad(tk.max)(np.array([1.0, 3.0, 3.0]))
@@ -208,17 +208,17 @@ def max(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
     return _reduce(largest, a, axis, keepdims)
 
 
-def min(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+def min(a: ArrayLike, axis: Any = None, *, keepdims: bool = False) -> Value:
     """The smallest element over `axis`. Ties share the gradient evenly."""
     return _reduce(smallest, a, axis, keepdims)
 
 
-def any(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+def any(a: ArrayLike, axis: Any = None, *, keepdims: bool = False) -> Value:
     """Whether some element over `axis` is not zero."""
     return _truth(largest, a, axis, keepdims)
 
 
-def all(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+def all(a: ArrayLike, axis: Any = None, *, keepdims: bool = False) -> Value:
     """Whether no element over `axis` is zero."""
     return _truth(smallest, a, axis, keepdims)
 
@@ -238,12 +238,12 @@ def _position(op: Op, x: Value, axis: int | None, keepdims: bool) -> Value:
     return reshape(position, (1,) * x.ndim) if keepdims else position
 
 
-def argmax(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
+def argmax(a: ArrayLike, axis: int | None = None, *, keepdims: bool = False) -> Value:
     """The index of the first largest element."""
     return _position(position_of_largest, a, axis, keepdims)
 
 
-def argmin(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
+def argmin(a: ArrayLike, axis: int | None = None, *, keepdims: bool = False) -> Value:
     """The index of the first smallest element."""
     return _position(position_of_smallest, a, axis, keepdims)
 
@@ -256,12 +256,12 @@ def _accumulate(op: Op, x: Value, axis: int | None, dtype: DTypeLike | None) -> 
     return result if dtype is None else astype(result, dtype, copy=False)
 
 
-def cumsum(a: Value, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
+def cumsum(a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
     """Running sums along `axis`, by default of the flattened array."""
     return _accumulate(running_sum, a, axis, dtype)
 
 
-def cumprod(a: Value, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
+def cumprod(a: ArrayLike, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
     """Running products along `axis`. Their derivatives, of any order, are right at zeros."""
     return _accumulate(running_product, a, axis, dtype)
 
@@ -279,14 +279,14 @@ def _cumulative(op: Op, x: Value, axis: int | None, dtype: Any, include_initial:
 
 
 def cumulative_sum(
-    x: Value, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+    x: ArrayLike, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Value:
     """`cumsum`, which with `include_initial` starts with 0."""
     return _cumulative(running_sum, x, axis, dtype, include_initial)
 
 
 def cumulative_prod(
-    x: Value, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+    x: ArrayLike, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Value:
     """`cumprod`, which with `include_initial` starts with 1."""
     return _cumulative(running_product, x, axis, dtype, include_initial)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tinygrad_ko.core.modes import is_traced
 from tinygrad_ko.core.tensor import Tensor, as_array, as_operand
-from tinygrad_ko.core.types import Value
+from tinygrad_ko.core.types import ArrayLike, Value
 from tinygrad_ko.ops import elementwise
 from tinygrad_ko.ops.indexing import in_range, scatter_add, take
 from tinygrad_ko.ops.shapes import ravel
@@ -17,7 +17,7 @@ from tinygrad_ko.ops.shapes import ravel
 __all__ = ["bincount", "choose", "compress", "extract", "nonzero", "piecewise", "select", "where"]
 
 
-def nonzero(a: Value) -> tuple[Value, ...]:
+def nonzero(a: ArrayLike) -> tuple[Value, ...]:
     """For each axis, the indices of the elements that are not zero. It reads the values."""
     a = as_array(a)
     if isinstance(a, Tensor):
@@ -25,7 +25,7 @@ def nonzero(a: Value) -> tuple[Value, ...]:
     return np.nonzero(a)
 
 
-def where(condition: Value, x: Value = None, y: Value = None) -> Any:
+def where(condition: ArrayLike, x: ArrayLike | None = None, y: ArrayLike | None = None) -> Any:
     """`x` where `condition` holds and `y` elsewhere; with neither, `nonzero(condition)`.
 
     The three broadcast together. The branch that is not chosen gets a gradient of zero.
@@ -75,19 +75,19 @@ def choose(a: Value, choices: Any, *, mode: str = "raise") -> Value:
     return result
 
 
-def compress(condition: Value, a: Value, axis: int | None = None) -> Value:
+def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None) -> Value:
     """The slices of `a` along `axis` for which the vector `condition` holds. It reads that."""
     if np.ndim(condition) != 1:
         raise ValueError(f"compress takes a vector of conditions, not shape {np.shape(condition)}.")
     return take(a, nonzero(condition)[0], axis)
 
 
-def extract(condition: Value, arr: Value) -> Value:
+def extract(condition: ArrayLike, arr: ArrayLike) -> Value:
     """`compress` of the flattened arrays."""
     return compress(ravel(condition), arr)
 
 
-def bincount(x: Value, weights: Value = None, minlength: int = 0) -> Value:
+def bincount(x: ArrayLike, weights: ArrayLike | None = None, minlength: int = 0) -> Value:
     """For each integer from 0 up, how often it is in `x`, or the sum of its `weights`.
 
     The length depends on the largest integer. Under `jit` and `vmap`, `minlength` must exceed that.

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import Tensor, as_array
-from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.core.types import Array, ArrayLike, Shape, Value
 from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.elementwise import astype
 
@@ -154,7 +154,7 @@ def reshape(a: Value, shape: Any, order: str = "C") -> Value:
     return transpose(reshape(transpose(a), as_shape(shape)[::-1]))
 
 
-def ravel(a: Value, order: str = "C") -> Value:
+def ravel(a: ArrayLike, order: str = "C") -> Value:
     """`a` with one axis."""
     return contiguous(reshape(a, -1, order))
 
@@ -165,7 +165,7 @@ def contiguous(x: Value) -> Value:
     return x if array.flags.c_contiguous else x.copy()
 
 
-def transpose(a: Value, axes: Any = None) -> Value:
+def transpose(a: ArrayLike, axes: Any = None) -> Value:
     """`a` with its axes permuted, by default reversed.
 
     >>> tk.transpose(tk.ones(2, 3, 4), (0, 2, 1)).shape
@@ -181,7 +181,7 @@ def transpose(a: Value, axes: Any = None) -> Value:
     return transposed(a, axes=tuple(order))
 
 
-def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
+def swapaxes(a: ArrayLike, axis1: int, axis2: int) -> Value:
     """`a` with two axes exchanged."""
     a = as_array(a)
     axes = list(range(a.ndim))
@@ -190,7 +190,7 @@ def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
     return transposed(a, axes=tuple(axes))
 
 
-def moveaxis(a: Value, source: Any, destination: Any) -> Value:
+def moveaxis(a: ArrayLike, source: Any, destination: Any) -> Value:
     """`a` with the axes `source` at `destination`, and the others in their old order."""
     a = as_array(a)
     source, destination = (normalize_axis_tuple(axes, a.ndim) for axes in (source, destination))
@@ -208,7 +208,7 @@ def broadcast_to(array: Value, shape: Any) -> Value:
     return broadcast(as_array(array), shape=as_shape(shape))
 
 
-def expand_dims(a: Value, axis: Any) -> Value:
+def expand_dims(a: ArrayLike, axis: Any) -> Value:
     """`a` with new axes of length 1."""
     a, axis = as_array(a), as_shape(axis)
     added = normalize_axis_tuple(axis, a.ndim + len(axis))
@@ -217,7 +217,7 @@ def expand_dims(a: Value, axis: Any) -> Value:
     return reshaped(a, shape=shape)
 
 
-def squeeze(a: Value, axis: Any = None) -> Value:
+def squeeze(a: ArrayLike, axis: Any = None) -> Value:
     """`a` without the given axes of length 1, by default without all of them."""
     a = as_array(a)
     return reshaped(a, shape=np.broadcast_to(0, a.shape).squeeze(axis).shape)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko.core.op import Family, Op
-from tinygrad_ko.core.types import Shape, Value
+from tinygrad_ko.core.types import ArrayLike, Shape, Value
 from tinygrad_ko.ops.define import composite, in_single_precision
 from tinygrad_ko.ops.elementwise import as_real, chain, chain_either, exp, log, maximum, where
 from tinygrad_ko.ops.reductions import axes_of, largest, reduced_shape, summed, with_kept_axes
@@ -64,7 +64,7 @@ def logsumexp_op(x: Value, axis: Shape, keepdims: bool) -> Value:
 
 
 @in_single_precision
-def softmax(x: Value, axis: Any = -1) -> Value:
+def softmax(x: ArrayLike, axis: Any = -1) -> Value:
     """exp(x), scaled to sum to 1 over `axis`.
 
     >>> tk.softmax(tk.log(tk.array([1.0, 3.0])))
@@ -75,14 +75,14 @@ def softmax(x: Value, axis: Any = -1) -> Value:
 
 
 @in_single_precision
-def log_softmax(x: Value, axis: Any = -1) -> Value:
+def log_softmax(x: ArrayLike, axis: Any = -1) -> Value:
     """log(softmax(x)), without the loss of small probabilities."""
     x = as_real(x, "log_softmax")
     return log_softmax_op(x, axis=axes_of(x, axis))
 
 
 @in_single_precision
-def logsumexp(x: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+def logsumexp(x: ArrayLike, axis: Any = None, *, keepdims: bool = False) -> Value:
     """log(sum(exp(x))) over `axis`, without overflow.
 
     >>> print(f"{tk.logsumexp(tk.array([1000.0, 1000.0])):.3f}")

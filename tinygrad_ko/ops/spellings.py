@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_ko.core.tensor import as_array
-from tinygrad_ko.core.types import Value
+from tinygrad_ko.core.types import ArrayLike, Value
 from tinygrad_ko.ops.arranging import array_split, unstack
 from tinygrad_ko.ops.contraction import matmul
 from tinygrad_ko.ops.elementwise import astype, copy, where
@@ -72,7 +72,7 @@ def accepting_device(function: Callable[..., Any]) -> Callable[..., Any]:
     return respelled
 
 
-def flatten(a: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
+def flatten(a: ArrayLike, start_dim: int = 0, end_dim: int = -1) -> Value:
     """A copy of `a` with the axes from `start_dim` to `end_dim` merged."""
     a = as_array(a)
     start, end = (normalize_axis_index(axis, max(a.ndim, 1)) for axis in (start_dim, end_dim))
@@ -82,7 +82,7 @@ def flatten(a: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
     return copy(reshape(a, (*a.shape[:start], length, *a.shape[end + 1 :])))
 
 
-def chunk(a: Value, chunks: int, axis: int = 0) -> tuple[Value, ...]:
+def chunk(a: ArrayLike, chunks: int, axis: int = 0) -> tuple[Value, ...]:
     """At most `chunks` parts of equal length, of which the last may be shorter."""
     if chunks < 1:
         raise ValueError(f"An array cannot be split into {chunks} chunks.")
@@ -91,7 +91,7 @@ def chunk(a: Value, chunks: int, axis: int = 0) -> tuple[Value, ...]:
     return tuple(array_split(a, range(step, length, step) if length else chunks, axis))
 
 
-def masked_fill(a: Value, mask: Value, value: Value) -> Value:
+def masked_fill(a: ArrayLike, mask: ArrayLike, value: ArrayLike) -> Value:
     """`a` with `value` wherever `mask` holds."""
     a = as_array(a)
     return where(mask, astype(value, a.dtype, copy=False), a)
@@ -102,7 +102,7 @@ class TopkResult(NamedTuple):
     indices: Value
 
 
-def topk(a: Value, k: int, axis: int = -1, largest: bool = True) -> TopkResult:
+def topk(a: ArrayLike, k: int, axis: int = -1, largest: bool = True) -> TopkResult:
     """The `k` largest or smallest elements along `axis`, in order, and their indices."""
     a = as_array(a)
     axis = normalize_axis_index(axis, a.ndim)

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import as_array
-from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.core.types import Array, ArrayLike, Shape, Value
 from tinygrad_ko.ops import kernels, reductions
 from tinygrad_ko.ops.complex_numbers import adjoint, squared_magnitude
 from tinygrad_ko.ops.define import composite, in_single_precision, primitive
@@ -131,7 +131,7 @@ def _spread(op: Op, a: Value, axis: Any, dtype: Any, ddof: float, keepdims: bool
 
 
 def var(
-    a: Value,
+    a: ArrayLike,
     axis: Any = None,
     dtype: DTypeLike | None = None,
     *,
@@ -147,7 +147,7 @@ def var(
 
 
 def std(
-    a: Value,
+    a: ArrayLike,
     axis: Any = None,
     dtype: DTypeLike | None = None,
     *,
@@ -160,9 +160,9 @@ def std(
 
 @in_single_precision
 def average(
-    a: Value,
+    a: ArrayLike,
     axis: Any = None,
-    weights: Value = None,
+    weights: ArrayLike | None = None,
     returned: bool = False,
     *,
     keepdims: bool = False,
@@ -191,7 +191,11 @@ def average(
 
 
 def cov(
-    m: Value, y: Value = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None
+    m: ArrayLike,
+    y: ArrayLike | None = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
 ) -> Value:
     """The covariance matrix of the rows of `m` and `y`, or without `rowvar` of their columns."""
     parts = [as_double(part) for part in (m, y) if part is not None]
@@ -201,7 +205,7 @@ def cov(
     return product.reshape(()) if len(rows) == 1 else product
 
 
-def corrcoef(x: Value, y: Value = None, rowvar: bool = True) -> Value:
+def corrcoef(x: ArrayLike, y: ArrayLike | None = None, rowvar: bool = True) -> Value:
     """The correlation matrix: `cov`, scaled to have ones on its diagonal."""
     covariance = cov(x, y, rowvar)
     if covariance.ndim == 0:
@@ -211,12 +215,12 @@ def corrcoef(x: Value, y: Value = None, rowvar: bool = True) -> Value:
     return exact + stop_gradient(clip(exact.real, -1, 1) - exact.real)  # only rounding errors
 
 
-def ptp(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+def ptp(a: ArrayLike, axis: Any = None, *, keepdims: bool = False) -> Value:
     """The largest element less the smallest."""
     return reductions.max(a, axis, keepdims=keepdims) - reductions.min(a, axis, keepdims=keepdims)
 
 
-def count_nonzero(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+def count_nonzero(a: ArrayLike, axis: Any = None, *, keepdims: bool = False) -> Value:
     """How many elements are not zero."""
     return reductions.sum(astype(a, bool, copy=False), axis, keepdims=keepdims)
 
@@ -230,7 +234,7 @@ order_of = primitive("argsort", kernels.argsort, Family.GENERAL)
 ordered = primitive("sort", np.sort, Family.GENERAL, (_unsort,))
 
 
-def argsort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
+def argsort(a: ArrayLike, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
     """The indices that sort `a` along `axis`. Ties always keep their order."""
     a = as_array(a)
     if axis is None or a.ndim == 0:
@@ -238,7 +242,7 @@ def argsort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = 
     return order_of(a, axis=normalize_axis_index(axis, a.ndim))
 
 
-def sort(a: Value, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
+def sort(a: ArrayLike, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Value:
     """`a` in ascending order along `axis`. Each gradient goes back where its element came from."""
     a = ravel(a) if axis is None else as_array(a)
     return ordered(a, axis=normalize_axis_index(axis or 0, a.ndim))
@@ -250,19 +254,19 @@ def _check_ranks(a: Value, kth: Any, axis: int | None) -> None:
         raise ValueError(f"kth is {kth}, but there are {length} elements to partition.")
 
 
-def partition(a: Value, kth: Any, axis: int | None = -1) -> Value:
+def partition(a: ArrayLike, kth: Any, axis: int | None = -1) -> Value:
     """`a` with its `kth` smallest elements in their sorted places. It sorts the others too."""
     _check_ranks(a, kth, axis)
     return sort(a, axis)
 
 
-def argpartition(a: Value, kth: Any, axis: int | None = -1) -> Value:
+def argpartition(a: ArrayLike, kth: Any, axis: int | None = -1) -> Value:
     """The indices of the elements that `partition` gives."""
     _check_ranks(a, kth, axis)
     return argsort(a, axis)
 
 
-def quantile(a: Value, q: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+def quantile(a: ArrayLike, q: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
     """The `q`-th quantiles over `axis`, interpolated linearly. `q` is constant, in [0, 1]."""
     return quantiles(as_real(a, "quantile"), q, axis, keepdims, skips_nan=False)
 
@@ -290,11 +294,11 @@ def quantiles(a: Value, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> V
     return reshaped(where(spoilt, math.nan, result).T, shape=fractions.shape + shape)
 
 
-def percentile(a: Value, q: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+def percentile(a: ArrayLike, q: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
     """`quantile`, with `q` in [0, 100]."""
     return quantile(a, np.divide(q, 100), axis, keepdims=keepdims)
 
 
-def median(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+def median(a: ArrayLike, axis: Any = None, *, keepdims: bool = False) -> Value:
     """The middle element over `axis`, or the mean of the middle two."""
     return quantile(a, 0.5, axis, keepdims=keepdims)
