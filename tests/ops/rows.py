@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from numpy.exceptions import ComplexWarning
 
 import tinygrad_ko as tk
 from tinygrad_ko.testing.strategies import REALS, arrays, axes, broadcastable_shapes, shapes
@@ -121,8 +122,11 @@ class Example:
             )
         example = Example(self.row, *self.structure.build(leaves))
         try:
-            example.theirs(*example.arrays)
-        except (TypeError, ValueError, IndexError, ZeroDivisionError):
+            with warnings.catch_warnings(action="ignore"):
+                # Where NumPy only warns that it drops imaginary parts, we refuse.
+                warnings.simplefilter("error", ComplexWarning)
+                example.call(self.row.reference, example.arrays)
+        except (TypeError, ValueError, IndexError, ZeroDivisionError, ComplexWarning):
             return None
         return example if places and self.row.complex else None
 

@@ -191,7 +191,12 @@ ROWS = [
         reference=lambda a: complex_eig(a)[0],
         via=in_any_order,
     ),
-    linalg("cond", calls(matrices(), one_of(None, -2, "fro", 1, math.inf)), kinks=True),
+    linalg(
+        "cond",
+        calls(matrices(), one_of(None, -2, "fro", 1, math.inf)),
+        kinks=True,
+        reference=lambda a, p: np.linalg.cond(a, p).real,
+    ),
     linalg("tensorinv", calls(SQUARE_OF_FOUR.map(lambda a: a.reshape(2, 2, 4)))),
     linalg("tensorsolve", calls(SQUARE_OF_FOUR.map(lambda a: a.reshape(4, 2, 2)), arrays(4))),
     linalg("matmul", matmul_operands()),

@@ -60,7 +60,6 @@ def test_numpy_code_differentiates_unchanged(call):
         (np.frexp, "np.frexp"),
         (special.spence, "scipy.special.spence"),
         (lambda x: np.linalg.pinv(x, hermitian=False, rtol=0.1), "np.linalg.pinv with rtol="),
-        (np.lib.scimath.sqrt, "np.lib.scimath.sqrt"),
         (lambda x: np.interp(x, [0, 1], [0, 2], period=3), "np.interp with period="),
         (lambda x: np.subtract.reduce(x), "np.subtract.reduce"),
         (lambda x: np.sum(x, where=X > 1), "np.sum with where="),

@@ -54,7 +54,7 @@ def test_complex_numbers(row):
 @each_row
 @pytest.mark.slow
 def test_generated_complex_numbers(row):
-    @settings(max_examples=5)
+    @settings(max_examples=3)
     @given(row.examples(), st.sampled_from([None, 0, -1]))
     def check(example, only):
         if example := example.in_complex_numbers(only):

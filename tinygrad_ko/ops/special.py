@@ -240,6 +240,9 @@ def rel_entr(x: Value, y: Value) -> Value:
     return where((x < 0) | (y < 0), math.inf, inside)
 
 
+@_formula(
+    lambda out, x, y: log(x / _like(y, out)), lambda out, x, y: 1 - chain(x, 1 / _like(y, out))
+)
 def kl_div(x: Value, y: Value) -> Value:
     """`rel_entr(x, y) - x + y`, which is never negative."""
     return rel_entr(x, y) - x + y
