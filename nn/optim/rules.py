@@ -148,7 +148,21 @@ class Adagrad(Optimizer, exact=True):
 
 
 class Adadelta(Optimizer, exact=True):
-    """Scales each gradient by the ratio of the recent steps' size to the recent gradients'."""
+    """Scales each gradient by the ratio of the recent steps' size to the recent gradients'.
+
+    For a parameter p and g = p.grad + weight_decay * p, a step is:
+
+        s = rho * s + (1 - rho) * g**2
+        d = sqrt(u + eps) / sqrt(s + eps) * g
+        u = rho * u + (1 - rho) * d**2
+        p = p - lr * d
+
+    >>> p = nn.Parameter(1.0)
+    >>> (5 * p).backward()
+    >>> nn.optim.Adadelta([p]).step()
+    >>> round(p.item(), 4)
+    0.9968
+    """
 
     def __init__(
         self,
