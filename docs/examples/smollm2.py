@@ -117,11 +117,11 @@ def load(name, config, length, dtype):
 def generate(model, prompt, count, temperature, end):
     """Up to `count` tokens, each from the 40 likeliest, with the seconds that each one took."""
 
-    @tk.jit
     def step(tokens, positions):
         scores, likeliest = tk.topk(model(tokens, positions), 40)
         return likeliest[tk.multinomial(tk.softmax(scores / temperature), 1)], positions[-1:] + 1
 
+    step = tk.jit(step, defer=False)  # once for the prompt, and once for single tokens
     tokens, positions = tk.tensor(prompt), tk.arange(len(prompt))
     for _ in range(count):
         start = time.perf_counter()
@@ -134,24 +134,21 @@ def generate(model, prompt, count, temperature, end):
 def compare_with_transformers(model, name, dtype, prompt, answer):
     """Feed both the same tokens, one at a time, each with its cache."""
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, DynamicCache
 
     def run(dtype):
-        theirs, cache = (
-            AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)),
-            None,
-        )
+        theirs = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+        cache = DynamicCache()
         for tokens in (prompt, *([token] for token in answer)):
             start = time.perf_counter()
             with torch.inference_mode():
-                output = theirs(torch.tensor([tokens]), past_key_values=cache, use_cache=True)
-            cache = output.past_key_values
+                output = theirs(torch.tensor([tokens]), cache=cache, use_cache=True)
             yield output.logits[0, -1].float().numpy(), time.perf_counter() - start
 
     expected, seconds = zip(*run("float32"), strict=True)
     seconds = seconds if dtype == "float32" else [spent for _, spent in run(dtype)]
     print(f"PyTorch: {1 / np.median(seconds):.0f} tokens a second")
-    scores_after = tk.jit(model)
+    scores_after = tk.jit(model, defer=False)
     found = [scores_after(np.array(prompt), np.arange(len(prompt))).numpy()]
     for position, token in enumerate(answer, len(prompt)):
         found.append(scores_after(np.array([token]), np.array([position])).numpy())
