@@ -1,6 +1,6 @@
 """SmolLM2, a small Llama, answering a question. Each token takes one native call.
 
-pip install huggingface_hub tokenizers    # and for --compare: torch transformers
+pip install huggingface_hub tokenizers    # and for --compare: torch 'transformers>=5.27'
 python docs/examples/smollm2.py "Why is the sky blue?" --dtype bfloat16
 """
 

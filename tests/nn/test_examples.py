@@ -64,9 +64,8 @@ def test_pretrained_resnet18_gives_the_logits_of_pytorch(last_number):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_llama_with_small_random_weights(last_number, tmp_path, dtype):
-    torch, transformers, tokenizers = map(
-        pytest.importorskip, ("torch", "transformers", "tokenizers")
-    )
+    torch, tokenizers = map(pytest.importorskip, ("torch", "tokenizers"))
+    transformers = pytest.importorskip("transformers", "5.27")
     config = transformers.LlamaConfig(
         vocab_size=50, hidden_size=48, intermediate_size=20, num_hidden_layers=2,
         num_attention_heads=6, num_key_value_heads=2, tie_word_embeddings=True,
