@@ -116,7 +116,15 @@ def test_kernels_stay_inside_their_buffers(monkeypatch, target, examples):
 
 @pytest.mark.parametrize(
     ("rows", "inner", "columns"),
-    [(1, 3000, 70), (70, 5003, 3), (301, 2100, 290), (3, 40, 1001), (1000, 17, 1), (5, 100_003, 6)],
+    [
+        (1, 3000, 70),
+        (70, 5003, 3),
+        (301, 2100, 290),
+        (3, 40, 1001),
+        (1000, 17, 1),
+        (5, 100_003, 6),
+        (384, 1100, 140),
+    ],
 )
 @pytest.mark.parametrize("turned", ["", "a", "b", "ab"])
 def test_products_of_every_form(rows, inner, columns, turned):

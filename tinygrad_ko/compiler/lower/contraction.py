@@ -48,10 +48,8 @@ def _lower(builder: Builder, problem: Problem, zero_wins: bool) -> View:
         return _as_loop(builder, problem, zero_wins)
     if found := cheapest_tiling(builder, problem, method.cycles):
         return lower_winograd(builder, *found)
-    terms, run = (
-        problem.count(inner),
-        longest_run(builder.target) * (1 if method.form == "outer" else 4),
-    )
+    terms = problem.count(inner)
+    run = longest_run(builder.target) * (1 if method.form == "outer" else 4)
     label, blocks = inner[0], partial_sums(method.problem, builder.threads, run)
     length = problem.dim(label)[0]
     if blocks == 1:
@@ -87,7 +85,10 @@ def _as_tiles(builder: Builder, parts: list[Problem], method: Method, zero_wins:
     batch, rows, columns, _ = method.problem.groups()
     labels = method.problem.out_labels
     shape = tuple([method.problem.dim(label)[0] for label in labels])
-    order = [labels.index(label) for label in batch + rows + columns]
+    # Groups of channels lie within a pixel, so each line of an image is done for all of them.
+    row_dims, batch_dims = method.problem.dims(rows), method.problem.dims(batch)
+    is_grouped = len(row_dims) > 1 and len(batch_dims) == 1 and batch_dims[0][1] < row_dims[-1][1]
+    order = [labels.index(x) for x in (rows + batch if is_grouped else batch + rows) + columns]
     of_length_one = [axis for axis in range(len(shape)) if axis not in order]
     out = builder.empty(shape, method.problem.a.dtype, of_length_one + order)
     panel = method.vectors * builder.target.lanes(out.dtype.itemsize)
@@ -119,6 +120,8 @@ def _as_tiles(builder: Builder, parts: list[Problem], method: Method, zero_wins:
         if problem.along and problem.count(rows) > builder.target.registers:
             # No operand is worth keeping in the cache, so the image is read in order.
             outer, row_axes = outer + row_axes[:-1], row_axes[-1:]
+        elif is_grouped:
+            outer, row_axes = row_axes[:-1] + outer, row_axes[-1:]
         by_outer = bool(outer) and (bool(batch or problem.along) or problem.count(rows) < _TALL)
         kernel = Contraction(
             out.dtype,

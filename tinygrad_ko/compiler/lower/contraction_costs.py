@@ -234,16 +234,17 @@ def _outer_method(problem: Problem, target: Target) -> Method:
     vectors = min(range(min(widest, across), 0, -1), key=step_cycles)
     repeats = problem.count(batch + columns) / width
     cycles = repeats * height * (terms * step_cycles(vectors) + across) + _layout_cycles(problem)
-    # A panel that is read many times is copied if its rows straddle cache lines or share sets.
+    is_cramped = len(column_dims) > 1 and across < 2 * widest  # as along the rows of an image
+    # A panel is copied if it is read very often, or if its rows share a few sets of the cache.
     step = abs(problem.dims(inner)[-1][2]) * itemsize
-    awkward = height >= 384 or (step % 2048 == 0 and height >= 48 and terms > 128)
-    is_large = across > vectors and terms * step > 1 << 17 and len(column_dims) == 1
+    is_crowded = terms * math.gcd(step, 4096) > target.l2_bytes // 2
+    awkward = height >= 384 or (height >= 48 and (is_crowded or (step % 2048 == 0 and terms > 128)))
+    is_large = across > vectors and terms * step > 1 << 17 and not is_cramped
     packs = stride != 1 or (is_large and awkward)
     if packs:
         rate = _COPY if stride == 1 else _TRANSPOSE if 1 in problem.b.strides else _GATHER
         shares = 8 if problem.b.buffer in problem.steady else max(problem.b_uses // 2, 1)
         cycles += problem.b.size * rate / shares
-    is_cramped = len(column_dims) > 1 and across < 2 * widest  # as along the rows of an image
     return Method(cycles * (1.5 if is_cramped else 1), "outer", problem, vectors, packs)
 
 

@@ -16,7 +16,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tinygrad_ko.compiler.ir import Buffer, View, dense_strides, merged
-from tinygrad_ko.compiler.kernels import Axis, Contraction, Matrix, Transform, is_too_short
+from tinygrad_ko.compiler.kernels import Axis, Contraction, Matrix, Transform
 from tinygrad_ko.compiler.lower.build import Builder
 from tinygrad_ko.compiler.lower.contraction_costs import is_streamed
 from tinygrad_ko.compiler.lower.winograd_costs import Correlation, Tiling
@@ -79,11 +79,7 @@ class _Winograd:
         places = list(zip(self.tiles, self.tiling.sizes, c.axes(c.places, out), strict=True))
         outer = [(x.length, x.out) for x in examples] + [(n, size * x.out) for n, size, x in places]
         image = self._image_tiles(examples, channels)
-        if examples and is_too_short(examples[0].length, self.builder.threads):
-            dims = image.dims  # a task then takes rows of tiles, of all the images
-            for axes in (dims, outer):
-                axes.insert(0, axes.pop(len(examples)))
-            image = image.with_dims(dims)
+        image, outer = image.with_dims(self._ordered(image.dims)), self._ordered(outer)
         rows, depth = image.shape[: len(outer)], c.count(c.summed)
         height = math.prod(rows)
         v = self._skewed((height, count, depth), 0)
@@ -132,7 +128,7 @@ class _Winograd:
         return u
 
     def _filter_gradient(self) -> View:
-        """Each block of examples gives a partial sum, so that its tiles stay in the cache."""
+        """Each block of tiles gives a partial sum, so that it stays in the cache."""
         c, blocks = self.correlation, self.tiling.blocks
         out = self.builder.empty(
             (blocks, *c.out_shape({})),
@@ -146,7 +142,7 @@ class _Winograd:
         width, count = math.prod(x.length for x in channels), math.prod(self.points)
 
         def evaluated(tiles: View, width: int, matrices: Sequence[Matrix]) -> View:
-            (length, stride), *rest = tiles.dims
+            (length, stride), *rest = self._ordered(tiles.dims)
             tiles = tiles.with_dims(
                 [(blocks, length // blocks * stride), (length // blocks, stride), *rest]
             )
@@ -186,6 +182,12 @@ class _Winograd:
         return self.builder.reduce("add", out, [0]).sliced((0,))
 
     # Views
+
+    def _ordered(self, dims: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """`dims` begin with the examples, and then the rows of tiles."""
+        c = self.correlation
+        first = len(c.summed if c.is_gradient else c.a_only) * self.tiling.rows_first
+        return [dims[first], *dims[:first], *dims[first + 1 :]]
 
     def _image_tiles(self, examples: Sequence[Axis], channels: Sequence[Axis]) -> View:
         c = self.correlation

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from tinygrad_ko.compiler.ir import View
-from tinygrad_ko.compiler.kernels import Axis, idleness, is_too_short
+from tinygrad_ko.compiler.kernels import Axis, idleness
 from tinygrad_ko.compiler.lower.build import Builder
 from tinygrad_ko.compiler.lower.contraction_costs import Problem, panel_cycles, widest_panel
 from tinygrad_ko.core.types import Shape
@@ -81,7 +81,8 @@ class Tiling(NamedTuple):
     panel: int
     #: A task of the products takes some rows, or else a panel, a block or some points.
     split: Literal["outer", "rows"]
-    blocks: int = 1  # of examples, with a partial sum each
+    blocks: int = 1  # of tiles, with a partial sum each
+    rows_first: bool = False  # whether tiles are ordered by their row, and then by their example
 
 
 def cheapest_tiling(
@@ -145,23 +146,24 @@ class _Estimates:
         self.out_vectors = math.ceil(self.outputs / self.lanes)
 
     def tilings(self) -> Iterator[Tiling]:
-        c = self.correlation
+        c, both = self.correlation, self.image_vectors + self.out_vectors
+        ways = self._gradients if c.is_gradient else self._convolutions
         for most in range(max(max(c.taps) + 1, 4), _MOST_POINTS[c.problem.a.dtype.itemsize] + 1):
             sizes = tuple([min(most + 1 - k, n) for k, n in zip(c.taps, c.lengths, strict=True)])
             points = math.prod(m + k - 1 for m, k in zip(sizes, c.taps, strict=True))
-            tiles = self.examples * math.prod(
-                -(-n // m) for n, m in zip(c.lengths, sizes, strict=True)
-            )
+            counts = [math.ceil(n / m) for n, m in zip(c.lengths, sizes, strict=True)]
+            tiles = self.examples * math.prod(counts)
             pixels = tiles * math.prod(sizes)
-            is_ragged = pixels > self.examples * math.prod(c.lengths)
-            cycles = tiles * points * (self.image_vectors + self.out_vectors) * _TRANSFORM
-            copy = _COPY * is_ragged if self.image_is_dense else _TRANSPOSE
-            cycles += pixels * (
-                self.image_vectors * copy + self.out_vectors * _COPY * is_ragged * c.is_gradient
-            )
-            ways = self._gradients if c.is_gradient else self._convolutions
-            for way in ways(tiles, points):
-                yield way._replace(cycles=way.cycles + cycles, sizes=sizes)
+            copy = _COPY * (pixels > self.examples * math.prod(c.lengths))
+            cycles = tiles * points * both * _TRANSFORM
+            cycles += pixels * self.image_vectors * (copy if self.image_is_dense else _TRANSPOSE)
+            cycles += pixels * self.out_vectors * copy * c.is_gradient
+            # Tasks that take rows of all images join no chain of tasks that take whole images.
+            unchained = self._moving(pixels * both, pixels * both) * (self.batch > 1)
+            for by_rows in (False, True) if self.batch > 1 else (True,):
+                for way in ways(tiles, points, counts[0] if by_rows else self.batch):
+                    total = way.cycles + cycles + unchained * by_rows
+                    yield way._replace(cycles=total, sizes=sizes, rows_first=by_rows)
 
     def _moving(self, vectors: float, resident: float) -> float:
         """To read or write `vectors`, from the cache that holds `resident` of them."""
@@ -169,15 +171,14 @@ class _Estimates:
         return vectors * size * self.target.cycles_per_byte(resident * size, self.builder.threads)
 
     def _idle(self, units: int) -> float:
-        threads = self.builder.threads
-        return 1.15 if is_too_short(units, threads) else idleness(units, threads)  # no chain
+        return idleness(units, self.builder.threads)
 
     def _product(self, height: int, depth: int, across: int, vectors: int) -> float:
         return height * (
             1.1 * depth * panel_cycles([height], across, vectors, self.target) + 2 * across
         )
 
-    def _convolutions(self, tiles: int, points: int) -> Iterator[Tiling]:
+    def _convolutions(self, tiles: int, points: int, units: int) -> Iterator[Tiling]:
         c = self.correlation
         is_steady = c.problem.b.buffer in c.problem.steady
         image = tiles * points * self.image_vectors
@@ -191,17 +192,10 @@ class _Estimates:
             # Steady filters come from memory, since the other layers' push them out of the cache.
             stored = self._moving(filters, math.inf if is_steady else filters)
 
-            is_short = self.batch == 1 or is_too_short(self.batch, self.builder.threads)
-            units = round((tiles / self.batch) ** 0.5) if is_short else self.batch
-            height = min(
-                max(tiles // units, ROWS_PER_TASK), math.ceil(tiles / self.builder.threads)
-            )
-            cycles = (
-                points
-                * tiles
-                / height
-                * self._product(height, self.channels, self.out_vectors, vectors)
-            )
+            share = math.ceil(tiles / self.builder.threads)
+            height = min(max(tiles // units, ROWS_PER_TASK), share)
+            product = self._product(height, self.channels, self.out_vectors, vectors)
+            cycles = points * tiles / height * product
             own = points * (self.image_vectors + self.out_vectors)
             cycles += self._moving(2 * tiles * own, height * own)
             cycles += self._moving(filters * tiles / height, filters) / 2 + stored
@@ -214,14 +208,14 @@ class _Estimates:
             if panels > 1:
                 yield Tiling((cycles + preparing) * self._idle(panels), (), panel, "outer")
 
-    def _gradients(self, tiles: int, points: int) -> Iterator[Tiling]:
+    def _gradients(self, tiles: int, points: int, units: int) -> Iterator[Tiling]:
         c, across = self.correlation, math.ceil(self.channels / self.lanes)
         widths = range(min(widest_panel(self.target), across), 0, -1)
         vectors = min(widths, key=lambda n: panel_cycles([self.outputs], across, n, self.target))
         panel, filters = vectors * self.lanes, points * self.outputs * across
         both = tiles * points * (self.image_vectors + self.out_vectors)
         fixed = 0.0 if c.axes(c.b_only)[0].b == 1 else both * _TRANSPOSE / 4
-        for blocks in (n for n in range(1, self.batch + 1) if self.batch % n == 0):
+        for blocks in (n for n in range(1, units + 1) if units % n == 0):
             terms = tiles // blocks
             if terms * panel * c.problem.a.dtype.itemsize > self.target.l2_bytes // 2:
                 continue  # a panel would not stay in the cache, and long sums lose digits

@@ -190,9 +190,10 @@ def _shared_bytes(launch: Launch) -> int:
     return sum(p.buffer.nbytes for p in launch.pointers if not p.step)
 
 
-def _is_stacked(kernel: Contraction) -> bool:
+def _is_stacked(launch: Launch) -> bool:
     """Whether a task takes its rows of many small products, whose operands stream by in turn."""
-    return kernel.split == "rows" and bool(kernel.outer)
+    kernel = launch.kernel
+    return isinstance(kernel, Contraction) and kernel.split == "rows" and bool(kernel.outer)
 
 
 def _stage_for(launch: Launch) -> Stage:
@@ -202,7 +203,7 @@ def _stage_for(launch: Launch) -> Stage:
     if isinstance(kernel, Contraction) and kernel.split == "rows":
         # Each task reads all of the other operand, so it needs enough rows to make that pay.
         rows = 24 if _shared_bytes(launch) < _CHAINED_OPERAND_BYTES else 96
-        most = min(most, kernel.height // (ROWS_PER_TASK if _is_stacked(kernel) else rows))
+        most = min(most, kernel.height // (ROWS_PER_TASK if _is_stacked(launch) else rows))
     most = max(most, 1)
     return Stage([launch], launch.units, min(math.ceil(own_bytes / _TASK_BYTES), most), most)
 
@@ -211,9 +212,9 @@ def _can_join(host: Stage, new: Stage, threads: int, is_adjacent: bool) -> bool:
     (launch,) = new.launches
     if launch.kernel is None:
         return False
-    is_product = isinstance(launch.kernel, Contraction) and not _is_stacked(launch.kernel)
+    is_product = isinstance(launch.kernel, Contraction) and not _is_stacked(launch)
     is_large = is_product and _shared_bytes(launch) > _CHAINED_OPERAND_BYTES
-    is_light = launch.cycles < 2e6 or _shared_bytes(launch) <= 1 << 16
+    is_light = launch.cycles < 2e6 or _shared_bytes(launch) <= 1 << 16 or _is_stacked(launch)
     if is_large or not (is_adjacent or is_light):
         return False
     units = math.gcd(host.units, new.units)
