@@ -154,3 +154,13 @@ def test_the_gradient_of_a_determinant_that_is_out_of_range(sizes):
     a = np.diag(np.array(sizes, np.float32))
     with np.errstate(over="ignore"):
         assert_allclose(tk.grad(np.linalg.det)(a), a[::-1, ::-1], 1e-6)
+
+
+def test_padding_an_empty_tensor_gives_a_tensor():
+    assert isinstance(np.pad(tk.zeros(0), 1, constant_values=2), tk.Tensor)
+
+
+@pytest.mark.parametrize("name", ["fft", "rfft", "hfft", "fft2"])
+def test_a_large_transform_in_single_precision(name):
+    x, transform = pattern(np.ones((30, 70))).astype(np.float32), getattr(np.fft, name)
+    assert_same([transform(tk.Tensor(x))], [transform(x)], 1e-6)

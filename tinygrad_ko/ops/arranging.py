@@ -335,5 +335,7 @@ def pad(
     for axis, ends in enumerate(pairs):
         if any(ends):
             before, after = _margins(x, axis, ends, mode, fill)
-            x = concatenate([part for part in (before, x, after) if part.shape[axis]], axis)
+            x = concatenate(
+                [part for part in (before, x, after) if part is x or part.shape[axis]], axis
+            )
     return x

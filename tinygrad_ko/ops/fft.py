@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from tinygrad_ko.core.types import Array, ArrayLike, Shape, Value
 from tinygrad_ko.ops.arranging import roll
 from tinygrad_ko.ops.define import batched_as_is, primitive
 from tinygrad_ko.ops.elementwise import as_float, as_real, astype, divide
+from tinygrad_ko.ops.kernels import SMALL
 from tinygrad_ko.ops.shapes import as_shape, cut, embed
 
 __all__ = [
@@ -57,6 +59,10 @@ class Transform(NamedTuple):
 
 def _fourier(x: Array, transform: Transform) -> Array:
     axes, lengths, sign, power, real, doubles = transform
+    if not power and x.dtype.char in "fF" and x.size > SMALL:
+        out = _fourier(x, transform._replace(power=1.0))  # unscaled, NumPy computes in float64
+        out *= math.prod(lengths)
+        return out
     forward, inverse = _NORMS[power], _NORMS[1 - power]
     if not real:
         if sign < 0:

@@ -136,6 +136,9 @@ class _Splitter(Rewriter):
     def _side_by_side(self, equation: Equation) -> None:
         """For an op whose bodies have been rewritten to take pairs, or else for NumPy."""
         operands = tuple([self.boundary(x) if type(x) is Var else x for x in equation.operands])
+        if equation.op is fourier:  # a reshape lays it out in C order, so that lines are adjacent
+            rows = self.emit(lambda x: [x.reshape(-1).reshape(x.shape)], operands)  # type: ignore[arg-type]
+            operands = tuple(rows)
         for var in filter(_is_complex, equation.results):
             self._pairs[var] = self.new_var((*var.shape, 2), _real_dtype(var.dtype))
         has_bodies = any(type(x) is Program for x in equation.params.values())
