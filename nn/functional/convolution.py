@@ -110,6 +110,9 @@ def _spread(
     computed apart and then interleaved, so that no work goes into inserted zeros.
     """
     rank, ones = len(stride), (1,) * len(stride)
+    # A lone window may have any stride. One as long as the window needs no zeros around it.
+    windows = zip(stride, weight.shape[2:], grad.shape[2:], strict=True)
+    stride = tuple(max(s, k) if n == 1 and dilation == ones else s for s, k, n in windows)
     if stride != ones:
         if dilation != ones:
             shape = weight.shape[:2] + spans(weight.shape[2:], dilation)

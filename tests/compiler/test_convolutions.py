@@ -147,3 +147,18 @@ def test_a_stride_multiplies_no_inserted_zeros():
     plan = tk.jit(with_gradients(convolve)).explain(*arrays)._plan
     work = sum(getattr(launch.kernel, "multiply_adds", 0) for launch in plan.code)
     assert work == 3 * arrays[2].size * 16 * 9
+
+
+@pytest.mark.parametrize(("stride", "padding", "extra"), [(1, 0, 0), (2, 1, 1), (7, 1, 5)])
+def test_a_lone_pixel_is_spread_by_one_plain_product(stride, padding, extra):
+    def convolve(x, w):
+        return F.conv_transpose2d(x, w, None, stride, padding, extra)
+
+    rng = np.random.default_rng(0)
+    x, w, _ = arrays = operands(convolve, rng, (5, 20, 1, 1), (20, 24, 4, 3), np.float64)
+    check(convolve, arrays)
+    spread = np.pad(np.einsum("nc,coij->noij", x[..., 0, 0], w), [(0, 0)] * 2 + [(0, extra)] * 2)
+    expected = spread[..., padding : 4 + extra - padding, padding : 3 + extra - padding]
+    np.testing.assert_allclose(tk.jit(convolve)(x, w), expected, atol=1e-13)
+    plan = tk.jit(convolve).explain(x, w)._plan
+    assert sum(getattr(launch.kernel, "multiply_adds", 0) for launch in plan.code) <= 5 * w.size

@@ -47,6 +47,8 @@ def _untouched(result: Any, operands: Sequence[Value]) -> Any:
     if type(result) is not np.ndarray or result.nbytes < _UNTOUCHED_BYTES:
         return result
     memory = _memory_of(result)
+    if isinstance(memory.base, mmap.mmap):  # a shape rule has seen to it
+        return result
     is_view = any(np.may_share_memory(memory, raw(x)) for x in operands)
     if is_view or memory.nbytes != result.nbytes or min(result.strides) <= 0:
         return result
