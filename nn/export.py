@@ -50,7 +50,7 @@ def export_onnx(
     owner = getattr(model, "__self__", model)  # a method, such as `model.encode`, has its Module
     modes, weights = {}, dict[str, tk.Tensor]()
     if isinstance(owner, Module):
-        modes = {module: module.training for module in owner.modules()}
+        modes = {module: module.training for _, module in owner.named_modules()}
         weights = dict([*owner.named_parameters(), *owner.named_buffers()])
         owner.eval()
     try:

@@ -188,7 +188,7 @@ class Module:
         return self._gather(lambda module: module._own(Parameter), prefix, recurse)
 
     def _all_parameters(self) -> Iterator[Parameter]:
-        return (each for module in self.modules() for _, each in module._own(Parameter))
+        return (each for _, module in self.named_modules() for _, each in module._own(Parameter))
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True

@@ -29,9 +29,10 @@ def load_state(
 ) -> IncompatibleKeys:
     """Values are fetched one at a time and not kept, so `values` may read them from a file."""
 
-    def fetch(name: str) -> Array:
+    def fetch(name: str) -> Tensor | Array:
+        """A Tensor stays one, so that `jit` can follow it."""
         value = values[name]
-        return value.numpy() if isinstance(value, Tensor) else np.asarray(value)
+        return value.detach() if isinstance(value, Tensor) else np.asarray(value)
 
     sources: dict[Tensor, str] = {}
     problems = []
@@ -43,7 +44,7 @@ def load_state(
             problems.append(f"{name} has shape {array.shape}, but the model's is {target.shape}")
         elif not np.can_cast(_plain(array.dtype), _plain(target.dtype), "same_kind"):
             problems.append(f"{name} holds {array.dtype}, but the model's is {target.dtype}")
-        elif first != name and not np.array_equal(fetch(first), array, equal_nan=True):
+        elif first != name and values[first] is not values[name] and _differ(fetch(first), array):
             problems.append(f"{first} and {name} differ, but are tied in the model")
     keys = IncompatibleKeys(
         [name for name, target in targets.items() if target not in sources],
@@ -65,6 +66,10 @@ def load_state(
             target.data = tk.broadcast_to(tk.zeros((), target.dtype), target.shape)
         target.data = array.astype(target.dtype, copy=False)
     return keys
+
+
+def _differ(a: Tensor | Array, b: Tensor | Array) -> bool:
+    return a.shape != b.shape or bool(((a != b) & ((a == a) | (b == b))).any())  # NaN equals NaN
 
 
 def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:

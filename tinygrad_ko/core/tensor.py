@@ -59,12 +59,14 @@ class Tensor(Operators):
     """
 
     __slots__ = (
-        "__weakref__", "_array", "_grad", "_is_scalar", "_node", "_swept", "_view_of", "_views",
+        "__weakref__", "_array", "_grad", "_is_grad", "_is_scalar", "_node", "_swept", "_view_of",
+        "_views",
     )  # fmt: skip
 
     _array: Array  # never written to while anything else refers to it
     _node: Node | None
     _grad: Tensor | Array | None  # an array, or what converts to one, is wrapped on first use
+    _is_grad: bool  # set once it has been read as a `.grad`; else unset
     _is_scalar: bool  # where NumPy would have a number, not an array; else usually left unset
     _swept: int  # the serial of the node from which `backward` last started; else unset
     _view_of: ViewOf | None
@@ -193,10 +195,12 @@ class Tensor(Operators):
         for observer in current_mode.get().observers:
             observer.read_grad(self)
         grad = self._grad
-        if grad is not None and not isinstance(grad, Tensor):
-            # In C order, so that a write through `p.grad.reshape(-1)` reaches it.
-            grad = self._grad = wrap(np.asarray(grad, order="C"))
-        if grad is None and not self.is_leaf and not is_library[_getframe(1).f_code.co_filename]:
+        if grad is not None:
+            if not isinstance(grad, Tensor):
+                # In C order, so that a write through `p.grad.reshape(-1)` reaches it.
+                grad = self._grad = wrap(np.asarray(grad, order="C"))
+            grad._is_grad = True
+        elif not self.is_leaf and not is_library[_getframe(1).f_code.co_filename]:
             assert self._node is not None
             if self._node.owner is None:
                 warnings.warn(

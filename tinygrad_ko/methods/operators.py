@@ -16,6 +16,7 @@ from tinygrad_ko.methods import array_api, dispatch, shared
 from tinygrad_ko.methods.dispatch import defers_to
 from tinygrad_ko.methods.table import Methods, numpys
 from tinygrad_ko.methods.updates import overwrite
+from tinygrad_ko.ops.inplace import snapshot
 from tinygrad_ko.torch_ops.integers import TorchIntegers
 
 Method = Callable[..., Tensor]
@@ -139,12 +140,18 @@ class Operators(Methods):
     # The graph
 
     def detach(self) -> Tensor:
-        """The present values, outside the graph. Later writes to either do not reach the other.
+        """The present values, outside the graph. Later updates of this Tensor leave them alone.
+
+        A write to them reaches a `.grad`, a `.data` or a `state_dict()` entry, but no other Tensor.
 
         >>> (tk.tensor(2.0, requires_grad=True) * 3).detach()
         Tensor(6.)
         """
-        return ops.stop_gradient(cast("Tensor", self))
+        tensor = cast("Tensor", self)
+        link = tensor._view_of
+        if hasattr(tensor, "_is_grad") or (link and link.op is ops.untracked_view):
+            return snapshot(tensor)
+        return ops.stop_gradient(tensor)
 
     def backward(
         self, gradient: Value = None, retain_graph: bool = False, create_graph: bool = False
