@@ -155,11 +155,12 @@ class Module:
 
     def _walk(self, prefix: str, seen: set[int], aliases: bool) -> Iterator[tuple[str, Module]]:
         """Each module once or, with `aliases`, by every path that does not lead back up."""
+        if id(self) in seen:  # not asked of each child, which may be `jit`'s wrapper of one
+            return
         seen.add(id(self))
         yield prefix, self
         for name, child in self._own(Module):
-            if id(child) not in seen:
-                yield from child._walk(_joined(prefix, name), seen, aliases)
+            yield from child._walk(_joined(prefix, name), seen, aliases)
         if aliases:
             seen.remove(id(self))
 
@@ -271,6 +272,8 @@ class Module:
 
     def _each_child(self, action: Callable[[Module], object]) -> None:
         """Recurse through a method that subclasses may override, but never back up to a parent."""
+        if id(self) in _callers.get():  # reached again through `jit`'s wrapper
+            return
         token = _callers.set((*_callers.get(), id(self)))
         try:
             for child in self.children():
@@ -361,6 +364,8 @@ class Module:
         return self._describe(())
 
     def _describe(self, above: tuple[int, ...]) -> str:
+        if id(self) in above:  # reached again through `jit`'s wrapper
+            return "..."
         above, settings = (*above, id(self)), self.extra_repr()
         children = [(name, child) for name, child in self._own(Module) if id(child) not in above]
         if not children:

@@ -276,6 +276,14 @@ class Compiled(Generic[Arguments, Result]):
 class CompiledObject(Compiled[Arguments, Result]):
     """A Module, or another callable object, that `jit` has wrapped. It keeps its attributes."""
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks this too, so a model finds a compiled member, and trains it."""
+        return self.__wrapped__.__class__
+
+    def __repr__(self) -> str:
+        return f"jit({self.__wrapped__!r})"
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
