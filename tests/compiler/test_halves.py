@@ -84,6 +84,14 @@ def test_bfloat16_is_kept_by_moves_and_widened_by_arithmetic():
             np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
+def test_draws_in_bfloat16():
+    tk.manual_seed(0)
+    draws = tk.rand(20_000, dtype=tk.bfloat16), tk.randn(20_000, dtype=tk.bfloat16)
+    assert all(x.dtype == tk.bfloat16 for x in draws)
+    assert (draws[0].min().item(), draws[0].max().item()) == (0, 255 / 256)
+    assert abs(draws[1].std().item() - 1) < 0.02
+
+
 @both_halves
 @pytest.mark.parametrize(
     ("rows", "inner", "columns"),

@@ -29,6 +29,7 @@ from tinygrad_ko.ops.elementwise import (
     add,
     astype,
     cos,
+    floor,
     log,
     minimum,
     multiply,
@@ -206,6 +207,8 @@ def random(size: Any = None, dtype: Any = None) -> Tensor:
     dtype = np.dtype(dtype)
     if dtype.kind == "c":
         return _complex_draw(random, size, dtype)
+    if dtype.kind == "V":  # bfloat16 is cut to its eight digits, since rounding could reach 1
+        return as_tensor(astype(floor(random(size, np.float32) * 256) / 256, dtype))
     if dtype.kind != "f":
         raise TypeError(f"This draw gives floats, not {dtype}. For integers, use tk.randint.")
     wide = dtype.itemsize > 4
@@ -219,6 +222,8 @@ def standard_normal(size: Any = None, dtype: DTypeLike | None = None) -> Tensor:
     """Normal draws of mean 0 and variance 1, by the Box-Muller transform."""
     if np.dtype(dtype).kind == "c":
         return _complex_draw(standard_normal, size, np.dtype(dtype)) * math.sqrt(0.5)
+    if np.dtype(dtype).kind == "V":  # bfloat16
+        return as_tensor(astype(standard_normal(size, np.float32), np.dtype(dtype)))
     radius = sqrt(-2 * log(1 - random(size, dtype)))
     return radius * cos(2 * math.pi * random(size, dtype))
 
