@@ -17,6 +17,9 @@ PRELUDE = """
 import os, signal, sys, threading, time
 import numpy as np
 import tinygrad_ko as tk
+def tasks():
+    return set(os.listdir("/proc/self/task")) if sys.platform == "linux" else set()
+earlier_tasks = tasks()  # an emulator has threads of its own
 tk.set_num_threads(2)
 x = np.random.default_rng(0).standard_normal((200, 200)).astype("f")
 f = tk.jit(lambda x: tk.tanh(x @ x).sum(0))
@@ -62,8 +65,9 @@ def test_a_forked_child_runs_old_and_new_functions():
         threading.Thread(target=lambda: [f(x) for _ in range(10**9)], daemon=True).start()
         for _ in range(3):
             if not (child := os.fork()):
+                earlier_tasks = tasks()
                 right = (f(x) == expected).all() and np.allclose(tk.jit(tk.exp)(x), np.exp(x))
-                os._exit(0 if right and len(os.listdir("/proc/self/task")) == 2 else 1)
+                os._exit(0 if right and len(tasks() - earlier_tasks) == 1 else 1)
             print(os.waitpid(child, 0)[1], end="")
     """
     assert output_of(start(script)) == "000"  # and it exits with a call still running
@@ -94,7 +98,7 @@ def test_ctrl_c_never_leaves_half_an_update():
 def test_idle_workers_sleep_and_affinity_is_respected():
     script = """
         def states():
-            others = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+            others = tasks() - earlier_tasks
             return [open(f"/proc/self/task/{t}/stat").read().split()[2] for t in others]
         while states() != ["S"]:
             time.sleep(0.01)
