@@ -339,3 +339,9 @@ def test_the_report_has_a_status_for_each_input():
     assert tk.gradcheck(lambda a, b: a * b.detach(), X, X + 1).inputs == {"a": "pass", "b": "fail"}
     assert tk.gradcheck(lambda a, b: a * 2, X, X).inputs == {"a": "pass"}
     assert tk.gradcheck(lambda a: tk.log(a), X).inputs == {"a": "inconclusive"}
+
+
+def test_a_bfloat16_input_is_checked_like_any_float():
+    x = tk.Tensor(X).astype(tk.bfloat16)
+    assert tk.gradcheck(lambda x, y: tk.sin(x) * y, x, X).inputs == {"x": "pass", "y": "pass"}
+    assert tk.gradcheck(lambda x, y: sine()(x) * y, x, X).inputs == {"x": "fail", "y": "pass"}

@@ -70,7 +70,7 @@ class _Float64Observer(Observer):
         tracked = [x for x in operands if needs_grad(x)]
         if op is stop_gradient or op is untracked_view:
             self._note_cut(tracked, ".data" if op is untracked_view else ".detach()")
-        elif any(result.dtype.kind in "fc" for result in results) and not is_grad_enabled():
+        elif any(number_kind(y) in _INEXACT for y in results) and not is_grad_enabled():
             self._note_cut(tracked, "no_grad()")
 
     def read(self, tensor: Tensor, how: str) -> None:
@@ -234,7 +234,7 @@ class Recorded:
                 results = [as_tensor(y) for y in trees.flatten(returned)[0] if number_kind(y)]
                 if not results:
                     raise TypeError(f"gradcheck needs f to return numbers, not {returned!r}.")
-                floats = [in_reals(y) for y in results if y.dtype.kind in "fc"] or results
+                floats = [in_reals(y) for y in results if number_kind(y) in _INEXACT] or results
                 result = floats[0] if len(floats) == 1 else concatenate(floats, axis=None)
                 if result.requires_grad:
                     observer.note_captured(result)

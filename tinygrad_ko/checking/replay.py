@@ -154,7 +154,8 @@ def number_kind(value: Any) -> str:
     """NumPy's letter for the kind of number in `value`, or an empty string if it holds none."""
     if not is_numeric(value):
         return ""
-    return str((value if hasattr(value, "dtype") else np.asarray(value)).dtype.kind)
+    kind = str((value if hasattr(value, "dtype") else np.asarray(value)).dtype.kind)
+    return "f" if kind == "V" else kind  # bfloat16
 
 
 def distinct(names: Iterable[str]) -> list[str]:
