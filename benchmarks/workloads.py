@@ -164,8 +164,16 @@ STANDARD = [
     Workload("mlp", dense([784, 256, 256, 10], "relu"), (128, 784), "adam", 2),
     Workload("deep", dense([500] * 11 + [10], "tanh"), (1000, 500), "sgd", 1.5),
     Workload("cnn", _CNN, (64, 1, 28, 28), "adam", 3, 0.6),
-    Workload("lstm", _LSTM, (32, 32), "adam", 2, 0.6),
-    Workload("gpt", transformer(65, 64, 64, 4, 256, 2), (16, 64), "adam", 2.5, 0.6),
+    Workload("lstm", _LSTM, (32, 32), "adam", 2, 0.6, best_peer="torch"),
+    Workload(
+        "gpt",
+        transformer(65, 64, 64, 4, 256, 2),
+        (16, 64),
+        "adam",
+        2.5,
+        0.6,
+        best_peer="torch.compile",
+    ),
     Workload("pinn", dense([2, 32, 32, 32, 1], "tanh"), (256, 2), "adam", 3, loss="burgers"),
 ]
 _RESNET = (basic_block, [64, 64, 64, 128, 128, 256, 256, 512, 512], [1, 1, 2, 1, 2, 1, 2, 1])
