@@ -37,7 +37,8 @@ def test_casts_round_as_numpy_does(dtype):
     values = every.astype(float)
     tiny = 1e-12 if dtype is np.float16 else 1e-5  # older ml_dtypes round float64 twice
     middles = (values[:-1] + values[1:]) / 2
-    doubles = np.concatenate([values, *(middles * (1 + e) for e in (0, 1e-6, -1e-6, tiny, -tiny))])
+    nudges = [np.maximum(abs(middles) * e, 2.0**-149) for e in (1e-6, tiny)]  # as float32 sees them
+    doubles = np.concatenate([values, middles, *(middles + x * s for x in nudges for s in (1, -1))])
     arrays = every, doubles, doubles.astype(np.float32), np.arange(-70_000, 70_000, 7)
 
     def casts(every, *others):

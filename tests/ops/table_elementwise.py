@@ -76,7 +76,7 @@ ROWS = [
     *rows("clip", REALS, REALS, REALS, kinks=True),
     Row("clip", calls(array(), one_of(None, -1, 0.5), one_of(None, 1, 2.5)), kinks=True),
     Row("round", calls(array(), st.integers(-1, 1)), kinks=True),
-    Row("astype", calls(array(), one_of(np.float64, np.int32, bool)), kinks=True, complex=False),
+    Row("astype", calls(array(), one_of(np.float64, np.int32)), kinks=True, complex=False),
     Row("astype", calls(array(), one_of(np.complex128, bool)), kinks=True),
     Row(
         "masked_fill",

@@ -106,7 +106,7 @@ def test_dlpack_both_ways(library):
     x = tk.arange(6, dtype=np.float32).reshape(2, 3).T
     theirs = other.from_dlpack(x)
     back = tk.from_dlpack(theirs)
-    if library != "jax.numpy":
+    if library == "torch" or (library == "numpy" and theirs.flags.writeable):  # since NumPy 2.2
         theirs[0, 0] = 9
     assert_same([x, back], [np.arange(6, dtype=np.float32).reshape(2, 3).T] * 2)
 

@@ -114,7 +114,10 @@ def _bessel(name: str, quick: tuple[str, str], slope: Callable[..., Value]) -> O
     general, special = _kernel(name), [*map(_kernel, quick)]
 
     def kernel(x: Any, order: int) -> Any:
-        return special[order](x) if order in (0, 1) else general(x, order=order)
+        if order in (0, 1):
+            return special[order](x)
+        tiny = np.finfo(np.float64).tiny ** 0.5  # below it the value is 0, but SciPy may give NaN
+        return general(x * (np.abs(x) >= np.float64(tiny)), order=order)
 
     return elementwise(kernel, _rule(slope), name=name)
 
