@@ -219,3 +219,14 @@ def test_arrays_without_axes_still_change_in_place():
             each *= 2
     result.mul_(2)
     assert made.item() == leaf.item() == leaf.grad.item() == result.item() == 2
+
+
+def test_a_gradient_that_two_written_tensors_share_is_not_changed_by_either():
+    def f(x):
+        first, second = x * 2, x * 3
+        first[0], second[1] = 0, 0
+        total = first + second
+        total[2] = 0
+        return (total * np.arange(40.0)).sum()
+
+    assert_array_equal(tk.grad(f)(np.ones(40)), [0, 2, 0, *range(15, 200, 5)])

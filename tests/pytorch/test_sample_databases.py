@@ -73,6 +73,9 @@ def assert_same(mine, theirs, values=True):
     if not isinstance(theirs, torch.Tensor):
         assert mine == theirs
         return
+    if theirs.dtype == torch.bfloat16:  # which PyTorch cannot hand to NumPy
+        assert mine.dtype == tk.bfloat16
+        mine, theirs = mine.float(), theirs.float()
     mine, theirs = tk.as_tensor(mine).detach().numpy(), theirs.detach().resolve_conj().numpy()
     assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
     tolerance = 1e-7 if theirs.dtype in (np.float64, np.complex128) else 1e-4

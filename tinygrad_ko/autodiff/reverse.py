@@ -51,7 +51,7 @@ def sweep(
         grad = pending.sums.pop(node)
         is_found = node.owner is not None if targets is None else node in targets
         if type(grad) is Parts:
-            grad = pending.total(grad, is_shared=is_found or bool(node.hooks))
+            grad = pending.total(node, grad, is_shared=is_found or bool(node.hooks))
         if as_tensors:
             grad = as_tensor(grad)
         if node.hooks:
@@ -100,7 +100,7 @@ class _Pending:
     def __init__(self) -> None:
         self.queue: list[tuple[int, Node]] = []
         self.sums: dict[Node, Value] = {}
-        self._private: Value = None  # the last total, if nothing else refers to it
+        self._private: Node | None = None  # the last whose gradient nothing else refers to
 
     def add(self, node: Any, grad: Value) -> None:
         earlier = self.sums.get(node)
@@ -116,10 +116,9 @@ class _Pending:
         """Whether the newest node is one of `siblings`."""
         return bool(self.queue) and getattr(self.queue[0][1], "siblings", None) is siblings
 
-    def total(self, parts: Parts, is_shared: bool) -> Value:
-        total = parts.total()
-        self._private = total if parts.is_private and not is_shared else None
-        return total
+    def total(self, node: Node, parts: Parts, is_shared: bool) -> Value:
+        self._private = node if parts.is_private and not is_shared else None
+        return parts.total()
 
     def pull_part(
         self, node: Node, grad: Value, needed: list[bool], as_tensors: bool
@@ -129,7 +128,7 @@ class _Pending:
             return pull(node, grad, needed, as_tensors)
         if node.op is sliced:
             return [Parts.of_read(node, grad)]
-        rest, written = Parts.of_write(node, grad, grad is self._private and grad.size > KEPT_SIZE)
+        rest, written = Parts.of_write(node, grad, node is self._private and grad.size > KEPT_SIZE)
         return [rest if needed[0] else None, fitted(written, node.args[1]) if needed[1] else None]
 
 
