@@ -223,3 +223,5 @@ def test_calls_that_run_eagerly_are_counted_and_explained():
     assert f.fallbacks == 1
     assert "1 call(s) ran eagerly, since its backward pass" in str(f.explain(leaf))
     assert "graph of an argument" in f.explain(leaf * 2).reason
+    assert f.explain(leaf * 2).program is None
+    assert f.explain(leaf).program.equations

@@ -1,7 +1,7 @@
 """`jit`: a function's ops, traced and compiled to one native call.
 
-The stages, in order: `capture`, `lower`, `simplify`, `fuse`, `schedule`, `memory`, `emit`,
-`native`, `program`, `launcher`. They are imported when first needed.
+A call passes through `capture`, `lower`, `schedule`, `cpu` and `runtime`, in that order. Most of
+that is imported only when first needed.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 __all__ = [
     "JitError",
     "compiled_when_large",
-    "numpy_only",
     "get_num_threads",
     "is_tracing",
     "jit",
+    "numpy_only",
     "set_num_threads",
 ]
 

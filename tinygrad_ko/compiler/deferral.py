@@ -39,15 +39,17 @@ class Kind:
     #: How many more calls run eagerly, and why.
     wait: int = 0
     reason: str = ""
-    waits: int = 0  # how often it has begun to wait
+    waits_begun: int = 0
     has_waited: bool = False  # since it was last compiled
-    is_deferred: bool = False  # else it cannot be compiled
+    is_deferred: bool = False  # whether it waits by choice, and not because compiling failed
+    #: Whether results are ndarrays, as no Tensor is involved. None until a call has shown it.
     gives_arrays: bool | None = None
 
     def begin_waiting(self, calls: int, reason: str) -> None:
         """Each wait is twice as long as the one before it, so hopeless tries become rare."""
-        self.wait, self.reason, self.has_waited = calls << self.waits, reason, True
-        self.waits, self.is_deferred = self.waits + 1, True
+        self.wait, self.reason = calls << self.waits_begun, reason
+        self.waits_begun += 1
+        self.has_waited = self.is_deferred = True
 
     def retry_later(self, reason: str, may_wait: bool) -> None:
         """What kept a call from compiling, such as a message printed once, may not recur."""
@@ -67,7 +69,9 @@ class Deferral:
     def __init__(self) -> None:
         self._kinds: OrderedDict[Hashable, Kind] = OrderedDict()
         self._compiled_kinds = 0
-        self._spent = self._compiling = self._running = 0.0  # the last two for the latest Program
+        self._spent = 0.0
+        #: The estimates for the Program that was compiled last.
+        self._compiling = self._running = 0.0
 
     def kind(self, signature: Hashable) -> Kind:
         kind = self._kinds.setdefault(signature, Kind())

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy import ndarray
 
@@ -21,9 +21,13 @@ from tinygrad_ko.ops.attention import attend
 from tinygrad_ko.ops.contraction import matmul
 from tinygrad_ko.ops.softmax import log_softmax_op, softmax_op
 
+if TYPE_CHECKING:
+    from tinygrad_ko.compiler.runtime.single_ops import Call
+
 #: The least work, in multiply-adds, for a compiled kernel. From here on a BLAS would start threads
 #: of its own, which would compete with ours.
 LARGE = 2**19
+_NUMPY_ONLY_TYPES = "gFDG"  # the codes of long double and of the complex dtypes
 #: Takes an op's arguments, and gives how many trailing axes of the first make one row, or None.
 RowAxes = Callable[..., int | None]
 
@@ -87,22 +91,22 @@ class _Accelerator:
         args: Sequence[Array],
         params: Params,
     ) -> list[Value] | None:
-        if not current_mode.get().compiles or any(x.dtype.char in "gFDG" for x in args):
+        if not current_mode.get().compiles or any(x.dtype.char in _NUMPY_ONLY_TYPES for x in args):
             return None
-        call = _runner().Call(self._op, needed, results, args, params)
+        call = _call_class()(self._op, needed, results, args, params)
         if self._op is attend:
-            return call.by_padding()  # type: ignore[no-any-return]
+            return call.by_padding()
         if self._op.family is Family.ELEMENTWISE:
-            return call.by_elements()  # type: ignore[no-any-return]
+            return call.by_elements()
         row_axes = self._row_axes and self._row_axes(*args, **params)
-        return call.whole() if row_axes is None else call.by_rows(row_axes)  # type: ignore[no-any-return]
+        return call.whole() if row_axes is None else call.by_rows(row_axes)
 
 
 @functools.cache
-def _runner() -> Any:
-    from tinygrad_ko.compiler.runtime import single_ops
+def _call_class() -> type[Call]:
+    from tinygrad_ko.compiler.runtime.single_ops import Call
 
-    return single_ops
+    return Call
 
 
 def _is_usual(length: int) -> bool:
@@ -122,11 +126,8 @@ def _product_work(a: Array, b: Array) -> int:
 def _softmax_work(x: Array, axis: tuple[int, ...]) -> int:
     """Over a vocabulary, or a usual number of classes; not over a length that keeps changing."""
     lengths = x.shape[-1:] if _last_axis(x, axis) else x.shape[1:]
-    return (
-        32 * x.size
-        if x.size >= LARGE / 32 and all(n > 4096 or _is_usual(n) for n in lengths)
-        else 0
-    )
+    work = 32 * x.size
+    return work if work >= LARGE and all(n > 4096 or _is_usual(n) for n in lengths) else 0
 
 
 def _last_axis(x: Array, axis: tuple[int, ...]) -> int | None:

@@ -54,35 +54,35 @@ class Explanation:
         self.reason = reason
         #: For each reason, how many of the function's calls so far ran eagerly.
         self.fallbacks = dict(fallbacks)
+        #: What was traced, or None if nothing was. Printing it lists its equations.
+        self.program = None if plan is None else plan.program
+        #: One line for each kernel, in the order in which they run.
         self.kernels: list[str] = []
+        #: The names of the ops that have no native code.
         self.through_numpy: list[str] = []
+        #: One report for each op that the function called, those of its backward pass included.
         self.ops: list[OpReport] = []
         self._plan = plan
         if plan is not None:
             self._describe(plan)
 
     def _describe(self, plan: Plan) -> None:
-        #: What was traced. Printing it lists its equations.
-        self.program = plan.program
         launches = [launch for stage in plan.stages if not stage.loop for launch in stage.launches]
         self._numbers = {launch: number for number, launch in enumerate(launches)}
-        #: One line for each kernel, in the order in which they run.
         self.kernels = [describe(launch, plan) for launch in launches]
-        #: The names of the ops that have no native code.
         self.through_numpy = [
             launch.statements[0].op for launch in launches if launch.kernel is None
         ]
         kernels: dict[int, dict[int, None]] = defaultdict(dict)
-        fallbacks = set()
+        numpy_calls = set()
         for number, launch in enumerate(launches):
             for statement in launch.statements:
                 if launch.kernel is None:
-                    fallbacks.add(statement.call)
+                    numpy_calls.add(statement.call)
                 else:
                     kernels[statement.call][number] = None
-        #: One report for each op that the function called, those of its backward pass included.
         self.ops = [
-            OpReport(equation.op.name, tuple(kernels[i]), i in fallbacks)
+            OpReport(equation.op.name, tuple(kernels[i]), i in numpy_calls)
             for i, equation in enumerate(plan.program.equations)
             if equation.origin is not None
         ]

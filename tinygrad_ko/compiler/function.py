@@ -14,7 +14,7 @@ from contextlib import nullcontext
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
-from tinygrad_ko.compiler import threads
+from tinygrad_ko.compiler import fallback, threads
 from tinygrad_ko.compiler.capture import arguments
 from tinygrad_ko.compiler.capture.comparison import Capture, capture
 from tinygrad_ko.compiler.capture.errors import (
@@ -60,7 +60,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def _never(args: Any, kwargs: Any, records: bool) -> Any:
+def _always_miss(args: Any, kwargs: Any, records: bool) -> Any:
     return MISS
 
 
@@ -77,7 +77,7 @@ class Compiled(Generic[Arguments, Result]):
         #: How many times the function has been traced and compiled.
         self.compilations = 0
         self._fallbacks: Counter[str] = Counter()  # by reason
-        self._latest: Launcher = _never
+        self._latest: Launcher = _always_miss
         self._variants: list[Variant] = []  # the most recently used first
         self._newest: Variant | None = None
         self._inputs, self._deferral, self._shared = Inputs(), Deferral(), Shared()
@@ -213,7 +213,7 @@ class Compiled(Generic[Arguments, Result]):
         self._put_first(variant)
 
     def _most_tiny_tensors(self, kind: Kind) -> float:
-        return MOST_TINY_TENSORS if self._defers and not kind.waits else math.inf
+        return MOST_TINY_TENSORS if self._defers and not kind.waits_begun else math.inf
 
     def _capture(self, args: Any, kwargs: Any, most_tiny_tensors: float = math.inf) -> Capture:
         with collection_paused():  # the finalizers that it runs are no part of the function
@@ -251,7 +251,7 @@ class Compiled(Generic[Arguments, Result]):
         """After a `failure` of compiled code, this raises the right error or finds the result."""
         if kind.gives_arrays is None and self._involves_tensors(args, kwargs):
             kind.gives_arrays = False
-        finder = arguments.TensorFinder() if kind.gives_arrays is None else None
+        finder = fallback.TensorFinder() if kind.gives_arrays is None else None
         with (
             self._shared.lock if self._writes_state else nullcontext(),
             all_or_nothing() if failure else nullcontext(),
@@ -261,7 +261,7 @@ class Compiled(Generic[Arguments, Result]):
         self._fallbacks[failure or kind.reason] += 1
         if finder is not None:
             kind.gives_arrays = not finder.found_any()
-        return arguments.with_arrays(result) if kind.gives_arrays else result
+        return fallback.with_arrays(result) if kind.gives_arrays else result
 
     def _involves_tensors(self, args: Any, kwargs: Any) -> bool:
         """As far as is known before the call."""
@@ -270,7 +270,7 @@ class Compiled(Generic[Arguments, Result]):
         return any(isinstance(leaf, Tensor) for leaf in arguments.flatten(args, kwargs)[0])
 
     def _call_with_tensors(self, args: Any, kwargs: Any) -> Any:
-        return arguments.call_with_tensors(self.__wrapped__, args, kwargs)
+        return fallback.call_with_tensors(self.__wrapped__, args, kwargs)
 
 
 class CompiledObject(Compiled[Arguments, Result]):

@@ -96,7 +96,8 @@ def _flattened(shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _order(shape: Shape, strides: Shape) -> Shape:
+def memory_order(shape: Shape, strides: Shape) -> Shape:
+    """The axes from outermost to innermost in memory. Broadcast axes keep their places."""
     real = [axis for axis, n in enumerate(shape) if n > 1 and strides[axis]]
     ranked = iter(sorted(real, key=lambda axis: -abs(strides[axis])))
     return tuple([next(ranked) if axis in real else axis for axis in range(len(shape))])
@@ -153,8 +154,7 @@ class View(NamedTuple):
         return dense and not self.offset and self.size == self.buffer.size
 
     def order(self) -> Shape:
-        """The axes from outermost to innermost in memory. Broadcast axes keep their places."""
-        return _order(self.shape, self.strides)
+        return memory_order(self.shape, self.strides)
 
     def permuted(self, axes: Sequence[int]) -> View:
         shape, strides = [self.shape[i] for i in axes], [self.strides[i] for i in axes]

@@ -84,7 +84,7 @@ class Contraction(NamedTuple):
     panel_stride: int
     adds: bool  # to what the result holds already
     split: Literal["outer", "rows", "columns"]  # whose first axis is cut into tasks
-    reports_nan: bool  # since eager mode may owe a zero there
+    reports_nan: bool  # since eager mode, where a zero gradient wins, may give a number there
     streams: bool  # whether `b` is too large to wait in the L2 cache
     stored: tuple[DType, DType] | None = None  # of `a` and `b`, if either is of half precision
 

@@ -90,7 +90,7 @@ def profile(executable: Executable, capture: Capture, seconds: float = 0.3) -> P
     def tick(launch: Launch | None) -> list[int]:
         places = [0, columns.get(launch, 1)]
         pointers = [
-            [executable.externals + 1, ticks.ctypes.data + 8 * i, 0, ticks.strides[0]]
+            [executable.absolute_base, ticks.ctypes.data + 8 * i, 0, ticks.strides[0]]
             for i in places
         ]
         return [executable.pool.tick, 0, 2, *pointers[0], *pointers[1]]

@@ -14,7 +14,7 @@ class Target(NamedTuple):
     triple: str
     cpu: str
     features: str
-    #: The sizes of the data caches. The defaults suit most cores of the last ten years.
+    #: The sizes of the data caches. The defaults serve where the system does not report them.
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     l3_bytes: int = 16 << 20

@@ -1,1 +1,1 @@
-"""From a Python function to a tape of ops, and the conditions under which the tape holds."""
+"""From a Python function to a Program, and the conditions under which that Program holds."""

@@ -85,7 +85,7 @@ def lines_of(code: CodeType, file: str) -> dict[int | None, Line]:
             line.imports.append((step.value, steps[index - 2].value))
         if steps[index - 1].kind != "constant":
             line.compares_identity |= step.kind == "is"
-            line.compares_or_formats |= step.kind == "whole"
+            line.compares_or_formats |= step.kind == "compare or format"
         index = end
     return dict(lines)
 
@@ -126,7 +126,7 @@ def _kind(instruction: dis.Instruction) -> str:
         return "constant"
     is_equality = name == "COMPARE_OP" and instruction.argval in ("==", "!=")
     if is_equality or name == "CONTAINS_OP" or name.startswith("FORMAT_"):
-        return "whole"
+        return "compare or format"
     if instruction.opcode in _JUMPS:
         return "jump"
     kinds = {"CALL": "call", "PUSH_NULL": "null", "IS_OP": "is", "MATCH_CLASS": "match"}

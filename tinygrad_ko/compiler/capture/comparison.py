@@ -46,6 +46,19 @@ class Capture:
     #: For an output that is a gradient left as rows, the outputs with their values and indices.
     sparse_gradients: dict[int, list[int]] = field(default_factory=dict)
 
+    @property
+    def result_count(self) -> int:
+        """How many of the Program's outputs are the function's results."""
+        return sum(type(result) is Var for result in self.results)
+
+    def effect_outputs(self) -> dict[int, Effect]:
+        """The effects that store a value, by the position of that among the Program's outputs."""
+        return dict(enumerate([x for x in self.effects if x.var is not None], self.result_count))
+
+    def branch_outputs(self) -> dict[int, Branch]:
+        """The branches, by the position of their conditions among the Program's outputs."""
+        return dict(enumerate(self.branches, self.result_count + len(self.effect_outputs())))
+
     def forget_arguments(self) -> None:
         """Let go of the traced call's arrays, which may be views of a whole data set."""
         self.call.leaves.clear()
@@ -143,7 +156,7 @@ def _same_value(a: Any, b: Any) -> bool:
 
 
 def _first_equation_difference(
-    first: Sequence[Equation], second: Sequence[Equation], same: Any
+    first: Sequence[Equation], second: Sequence[Equation], same: dict[Var, Var]
 ) -> str:
     for a, b in zip(first, second, strict=False):
         operands = tuple([same.get(x, x) if type(x) is Var else x for x in a.operands])
@@ -185,13 +198,13 @@ def _difference(first: Trial, second: Trial) -> str:
     return ""
 
 
-def _is_harmless(equation: Equation, may_be_astray: bool) -> bool:
+def _is_harmless(equation: Equation, may_be_on_wrong_path: bool) -> bool:
     """Whether `equation` has no effect, and ends whatever values a wrong path gives it."""
     bodies = [body for body in equation.params.values() if type(body) is Program]
     inner = [part for body in bodies for part in body.primitives()]
-    if equation.op not in registry or (may_be_astray and equation.op is repeated_while):
+    if equation.op not in registry or (may_be_on_wrong_path and equation.op is repeated_while):
         return False
-    return all(_is_harmless(part, may_be_astray) for part in inner)
+    return all(_is_harmless(part, may_be_on_wrong_path) for part in inner)
 
 
 def _refuse_what_eager_mode_must_do(trial: Trial, earlier: set[Tensor]) -> None:
@@ -215,8 +228,7 @@ def _refuse_what_eager_mode_must_do(trial: Trial, earlier: set[Tensor]) -> None:
 
 
 def _combine(first: Trial, second: Trial) -> Capture:
-    call, trace, guards = second.call, second.trace, second.guards
-    positions: dict[Tensor, int] = {tensor: i for i, tensor in enumerate(second.stand_ins)}
+    call, trace, guards, positions = second.call, second.trace, second.guards, second.positions
     earlier = {s.holder for s in first.trace.sources if s.kind == "tensor"}
     earlier.update(first.trace.written, first.trace.grads_touched)
     _refuse_what_eager_mode_must_do(second, earlier)

@@ -41,12 +41,11 @@ C_FUNCTIONS = (
     types.WrapperDescriptorType, types.MethodWrapperType,
 )  # fmt: skip
 #: These read attributes whose names are their arguments, or that read them all.
-BY_NAME, ALL_NAMES = (getattr, hasattr, setattr, delattr), (vars, dir)
-#: Methods that read any attribute of their own object, and of any object.
-READING_OWN, READING_ANY = (
-    ("__reduce_ex__", "__getstate__"),
-    ("__getattribute__", "format", "format_map"),
-)
+BY_NAME, _ALL_NAMES = (getattr, hasattr, setattr, delattr), (vars, dir)
+#: Methods that read any attribute of their own object.
+READING_OWN = ("__reduce_ex__", "__getstate__")
+#: Methods that read any attribute of any object.
+READING_ANY = ("__getattribute__", "format", "format_map")
 #: Attributes that lead to state that has no guard, or to a file, whoever has them.
 UNSAFE_ATTRIBUTES = frozenset({
     "__globals__", "__builtins__", "__closure__", "__subclasses__", "__traceback__", "gi_frame",
@@ -107,6 +106,11 @@ def is_written_in_c(kind: type) -> bool:
 def is_excluded(value: Any) -> bool:
     """Whether `value` is one of the few impure parts of a trusted package."""
     return id(value) in _IMPURE
+
+
+def is_accessor(value: Any) -> bool:
+    """Whether `value` is `getattr`, `vars` or one of their kin."""
+    return any(value is accessor for accessor in (*BY_NAME, *_ALL_NAMES))
 
 
 def is_pure_class(kind: type) -> bool:

@@ -30,11 +30,11 @@ from tinygrad_ko.compiler.capture.guards import Guards, refill
 from tinygrad_ko.compiler.capture.places import CellAsMapping, Place
 from tinygrad_ko.compiler.capture.walk import (
     ABSENT,
-    ALL_OPEN,
     ALWAYS,
     AS_A_WHOLE,
     LISTED,
     NAMED,
+    PROBES,
     Walk,
     is_library_code,
 )
@@ -45,7 +45,7 @@ from tinygrad_ko.core.tensor import Tensor, TensorLike
 #: Longer lists and dicts are compared in one call instead of item by item.
 _SHORT_LIST, _SHORT_DICT = 16, 128
 #: Trusted packages whose classes leave their instances' attributes alone.
-_HANDS_OFF = (purity.package_of(__name__), "abc", "typing")
+_NOT_READING_ATTRIBUTES = (purity.package_of(__name__), "abc", "typing")
 
 
 class _Holder(NamedTuple):
@@ -125,7 +125,7 @@ class Reach(Walk):
         if hasattr(tensor, "__dict__"):
             # Most have no attributes, and only code that probes for one can tell if they gain one.
             visit = partial(self._visit_attributes, tensor, subject, how)
-            self._when(ALWAYS if vars(tensor) else ("probe",), visit)
+            self._when(ALWAYS if vars(tensor) else PROBES, visit)
             self._reach([type(tensor)], subject, how)
         return True
 
@@ -142,7 +142,7 @@ class Reach(Walk):
             self._when(code, self._visit_running, function, code, cells, subject)
             name = partial(self._attribute, function, "__name__", function.__name__, subject, None)
             self._when(("read", "__name__"), name)
-            event = ALWAYS if vars(function) else ("probe",)
+            event = ALWAYS if vars(function) else PROBES
             self._when(event, self._visit_attributes, function, subject, NAMED)
         return True
 
@@ -172,9 +172,9 @@ class Reach(Walk):
     def _visit_c_function(self, function: Any, subject: str, how: int) -> bool:
         owner = getattr(function, "__self__", None)
         owner = getattr(function, "__objclass__", None) if owner is None else owner
-        if any(function is accessor for accessor in (*purity.BY_NAME, *purity.ALL_NAMES)):
+        if purity.is_accessor(function):
             if how != LISTED:
-                self.notice(ALL_OPEN)
+                self.open_all()
             return True
         if owner is None or isinstance(owner, ModuleType):
             return purity.is_pure_function(function)
@@ -183,7 +183,7 @@ class Reach(Walk):
 
     def _visit_class(self, kind: type, is_new: bool) -> bool:
         if kind in (operator.attrgetter, operator.methodcaller):
-            self.notice(ALL_OPEN)
+            self.open_all()
         if purity.is_written_in_c(kind):
             return purity.is_pure_class(kind)
         if purity.is_trusted(kind.__module__) or not is_new:
@@ -369,7 +369,8 @@ def _has_unwatched_methods(kind: type) -> bool:
     if issubclass(kind, Mapping | Sequence) and purity.is_standard(kind.__module__):
         return True
     return any(
-        purity.is_trusted(base.__module__) and not base.__module__.startswith(_HANDS_OFF)
+        purity.is_trusted(base.__module__)
+        and not base.__module__.startswith(_NOT_READING_ATTRIBUTES)
         for base in kind.__mro__
     )
 

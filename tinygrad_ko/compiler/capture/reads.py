@@ -17,7 +17,7 @@ from tinygrad_ko.compiler.capture.bytecode import GlobalUse, Line, Path, lines_o
 from tinygrad_ko.compiler.capture.errors import Interruption, NeedsPlainValues, UnknownUse
 from tinygrad_ko.compiler.capture.reach import Reach
 from tinygrad_ko.compiler.capture.symbols import Script
-from tinygrad_ko.compiler.capture.walk import AS_A_WHOLE, is_library_code
+from tinygrad_ko.compiler.capture.walk import AS_A_WHOLE, PROBES, is_library_code
 from tinygrad_ko.core.origin import Source
 from tinygrad_ko.core.tensor import TensorLike
 
@@ -91,9 +91,7 @@ class Reads:
             return action(*args)
         except Interruption as interruption:
             if isinstance(interruption, UnknownUse):
-                while frame.f_back and is_library_code(
-                    frame.f_code, frame.f_globals.get("__name__")
-                ):
+                while frame.f_back and _is_in_library(frame):
                     frame = frame.f_back
                 source = Source(frame.f_code.co_filename, frame.f_lineno)
                 interruption.args = (f"{interruption} ({source})",)
@@ -102,7 +100,7 @@ class Reads:
 
     def _read(self, frame: FrameType, line: Line) -> bool:
         """Gives whether what the line reads depends on its variables, so may differ next time."""
-        is_library = is_library_code(frame.f_code, frame.f_globals.get("__name__"))
+        is_library = _is_in_library(frame)
         depends_on_variables = bool(line.opened or line.paths)
         self._reach.guards.compares_identity |= line.compares_identity and not is_library
         if line.compares_or_formats and not is_library:
@@ -178,7 +176,7 @@ class Reads:
         if not is_library and any(value is function for function in (repr, str, format)):
             self._reach.notice(AS_A_WHOLE)
         arguments = None if attributes else use.arguments
-        if any(value is accessor for accessor in (*purity.BY_NAME, *purity.ALL_NAMES)):
+        if purity.is_accessor(value):
             values = [_value_at(frame, line, path) for path in arguments or [None]]
             self._access(value, [*values, _UNKNOWN], is_library, arguments == ())
             return True
@@ -198,7 +196,7 @@ class Reads:
     def _access(self, accessor: Any, values: list[Any], is_library: bool, bare: bool) -> None:
         """`getattr(*values)`, or one of its kin."""
         if not is_library:
-            self._reach.notice(("probe",))
+            self._reach.notice(PROBES)
         if accessor in purity.BY_NAME and type(values[1]) is str:
             self._attributes([values[1]], is_library, values[0])
             if values[1] == "__dict__":
@@ -211,6 +209,10 @@ class Reads:
             self._reach.open_all()
         else:
             self._reach.open(value, is_library)
+
+
+def _is_in_library(frame: FrameType) -> bool:
+    return is_library_code(frame.f_code, frame.f_globals.get("__name__"))
 
 
 def _value_at(frame: FrameType, line: Line, path: Path | None) -> Any:

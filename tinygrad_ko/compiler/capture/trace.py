@@ -1,4 +1,4 @@
-"""One trial run of a function on real values: note its ops and its effects, then undo them."""
+"""The observer of a trial: it notes a function's ops and its effects on Tensors, to undo them."""
 
 from __future__ import annotations
 

@@ -40,6 +40,7 @@ class Call(NamedTuple):
     symbol_places: Sequence[Place] = ()
     #: The numbers, by position or by place, that have not varied enough to be more than indices.
     steady: Collection[Hashable] = ()
+    #: Whether the numbers that `tk.live` reads, such as a learning rate, become inputs.
     follows_live: bool = False
     most_tiny_tensors: float = float("inf")
 
@@ -109,12 +110,17 @@ class Trial:
         self.results: list[Any] = []  # variables, `Computed`, `Repeated` and constants
         self.structure = trees.LEAF
         self.subclasses: dict[int, type[Tensor]] = {}  # by result
-        self.differentiable: dict[int, bool] = {}  # by result; False: refuses
+        self.differentiable: dict[int, bool] = {}  # by result; False if its backward pass raises
         self.tracked_state: list[Tensor] = []
         # A live number is replaced where it is kept, so that reading it directly cannot go stale.
         known = {place.identity for place in call.symbol_places}
-        lives = earlier.trace.live_places if earlier else {}
-        self._lives = [place for identity, place in lives.items() if identity not in known]
+        live = earlier.trace.live_places if earlier else {}
+        self._live_places = [place for identity, place in live.items() if identity not in known]
+
+    @property
+    def positions(self) -> dict[Tensor, int]:
+        """For each stand-in, its position among the call's inputs."""
+        return {tensor: i for i, tensor in enumerate(self.stand_ins)}
 
     def run(self) -> None:
         call, trace = self.call, self.trace
@@ -133,7 +139,7 @@ class Trial:
                     reach.watch(leaf, f"argument {position}")
             for container, _ in containers:
                 reach.watch(type(container), "an argument's class")
-            has_symbols = bool(call.numbers or call.symbol_places or self._lives)
+            has_symbols = bool(call.numbers or call.symbol_places or self._live_places)
             with observing(trace):
                 with Reads(reach, trace.script if has_symbols else None).watching():
                     result = call.function(*args, **kwargs)
@@ -171,7 +177,7 @@ class Trial:
             )
         replacements: list[tuple[Place, Any]] = []
         replacements += zip(call.tensor_places, self.stand_ins[len(call.arrays) :], strict=True)
-        for places, is_checked in ((call.symbol_places, True), (self._lives, False)):
+        for places, is_checked in ((call.symbol_places, True), (self._live_places, False)):
             for place in places:
                 source, varies = self.guards.source_of(place), place.identity not in call.steady
                 symbol = script.symbol(source, place.get(), is_checked, varies)
@@ -207,8 +213,7 @@ class Trial:
                     self.differentiable[index] = not observed and not updated
 
     def _note_effects(self) -> None:
-        trace = self.trace
-        positions: dict[Tensor, int] = {tensor: i for i, tensor in enumerate(self.stand_ins)}
+        trace, positions = self.trace, self.positions
         for tensor in list(trace.written):
             kind = "in place" if tensor in trace.written_in_place else "data"
             self.effects.append(Effect(kind, positions.get(tensor, tensor), trace.var_of(tensor)))

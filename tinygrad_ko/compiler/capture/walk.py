@@ -16,7 +16,12 @@ from tinygrad_ko.core.origin import is_library
 
 #: How an object was reached. A library that lists attributes only looks for its own kinds.
 LISTED, NAMED = range(2)
-ALWAYS, ALL_OPEN = ("always",), ("open", None)
+#: An event that has happened from the start.
+ALWAYS = ("always",)
+#: The function may read any attribute of any object.
+ALL_OPEN = ("open", None)
+#: The function calls `getattr` or its kin, and so can tell if an object gains an attribute.
+PROBES = ("probes",)
 #: The function compares or formats some object, which may then read all its attributes in C.
 AS_A_WHOLE = ("as a whole",)
 ABSENT = object()

@@ -85,15 +85,17 @@ class Plan:
 
 
 class Executable:
-    """Base addresses are numbered: the external arrays, the workspace, zero, the prepared
-    weights, then loops' own.
-    """
+    """A Plan, loaded. Its tables give each pointer as a numbered base address and an offset."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.pool = plan, shared_pool()
         self.pool.ensure(plan.threads)
         self.functions = native.load(plan.kernels(), plan.target)
+        #: The first bases are the arrays that a call passes.
         self.externals = len(plan.program.inputs) + len(plan.program.outputs)
+        self.workspace_base = self.externals
+        self.absolute_base = self.externals + 1  # zero, so that the offset is the address
+        self.prepared_base = self.externals + 2
         self._constants: dict[Buffer, Array] = {}
         #: The numbers of the base addresses that loops move, and of their counters.
         self.moving: dict[Buffer | tuple[int, int], int] = {}
@@ -101,8 +103,12 @@ class Executable:
             if stage.loop is not None:
                 windows = stage.launches[0].statements[0].detail.windows
                 for key in (stage.loop, *[window.buffer for window in windows]):
-                    self.moving.setdefault(key, self.externals + 3 + len(self.moving))
+                    self.moving.setdefault(key, self.base_count)
         self.tables = self.write_tables()
+
+    @property
+    def base_count(self) -> int:
+        return self.prepared_base + 1 + len(self.moving)
 
     def write_tables(self, after: Callable[[Launch | None], list[int]] | None = None) -> Array:
         """The stages, then their calls. `after(launch)` adds calls, `after(None)` at the start."""
@@ -151,15 +157,15 @@ class Executable:
         offset = (start + pointer.offset) * buffer.dtype.itemsize
         step *= buffer.dtype.itemsize
         if buffer.external == PREPARED:
-            return [self.externals + 2, self.plan.preparation.offsets[buffer] + offset, step, 0]
+            return [self.prepared_base, self.plan.preparation.offsets[buffer] + offset, step, 0]
         if buffer.external is not None:
             return [self.moving.get(buffer, buffer.external), offset, step, 0]
         if buffer.constant is not None:
             if buffer not in self._constants:
                 self._constants[buffer] = aligned_empty((buffer.size,), buffer.dtype)
                 self._constants[buffer][:] = buffer.constant
-            return [self.externals + 1, self._constants[buffer].ctypes.data + offset, step, 0]
+            return [self.absolute_base, self._constants[buffer].ctypes.data + offset, step, 0]
         if buffer in memory.scratch:
             start = memory.shared_bytes + memory.scratch[buffer]
-            return [self.externals, start + offset, 0, memory.scratch_bytes]
-        return [self.externals, memory.shared[buffer] + offset, step, 0]
+            return [self.workspace_base, start + offset, 0, memory.scratch_bytes]
+        return [self.workspace_base, memory.shared[buffer] + offset, step, 0]

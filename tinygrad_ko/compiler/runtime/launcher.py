@@ -1,7 +1,7 @@
 """Writes the Python that stands between a call and its machine code.
 
-A small step runs in a few microseconds, so this too is generated: straight-line code that tests
-the guards, gathers the arrays, makes one native call and stores the results.
+General code here would outlast a small step, so this too is generated: straight-line code that
+tests the guards, gathers the arrays, makes one native call and stores the results.
 """
 
 from __future__ import annotations
@@ -54,6 +54,7 @@ def _store(target: Tensor | Array | np.generic, array: Array, in_place: bool) ->
 
 
 def _departure(expected: tuple[int, ...], found: tuple[int, ...]) -> Miss:
+    """Outcomes after the first that differs come from a path not taken, and mean nothing."""
     first = next(i for i, outcome in enumerate(found) if outcome != expected[i])
     return Miss(path=found[: first + 1])
 
@@ -88,15 +89,14 @@ class _LauncherWriter(AdmissionWriter):
             refresh=views.refresh, shared=shared,
         )  # fmt: skip
         self.state: list[int] = []  # the outputs that alternate between two sets of arrays
-        self.results = sum(type(result) is Var for result in capture.results)
-        self.effects = [effect for effect in capture.effects if effect.var is not None]
+        self.effects = capture.effect_outputs()
         #: For each output that may be written over an input, the position of that input.
         self.updates = {x.after - len(capture.sources): x.before for x in executable.plan.updates}
 
     def source(self, records: bool, takes_turns: bool) -> str:
         run = self._run()
         lines = [
-            *self._recall(),
+            *self._last_state(),
             *self._admission(records),
             *run,
             *self._verify(),
@@ -108,12 +108,12 @@ class _LauncherWriter(AdmissionWriter):
             lines = ["with shared.lock:", *indented(lines)]
         return "\n".join(["def launch(args, kwargs, records):", *indented(lines)])
 
-    def _recall(self) -> list[str]:
+    def _last_state(self) -> list[str]:
         """State mostly still has the arrays that the last call made, which need no checking."""
         found = {
             source.holder: source.var for source in self.capture.sources if source.kind == "tensor"
         }
-        for i, (kind, holder, var) in enumerate(self.effects, self.results):
+        for i, (kind, holder, var) in self.effects.items():
             fits = holder in found and var is not None and found[holder][1:] == var[1:]
             if fits and kind != "grad" and isinstance(holder, Tensor) and i in self.state:
                 self.last_outputs[holder] = f"last{i}"
@@ -127,7 +127,7 @@ class _LauncherWriter(AdmissionWriter):
 
     def _run(self) -> list[str]:
         variables = self.capture.program.outputs
-        numbered = list(enumerate(self.effects, self.results))
+        numbered = self.effects.items()
         grads = [
             i
             for i, effect in numbered
@@ -139,7 +139,11 @@ class _LauncherWriter(AdmissionWriter):
             if first in grads
             for i in rest
         ]
-        fresh = [i for i in range(self.results) if math.prod(variables[i].shape) <= _SMALL_RESULT]
+        fresh = [
+            i
+            for i in range(self.capture.result_count)
+            if math.prod(variables[i].shape) <= _SMALL_RESULT
+        ]
         taken = {*grads, *fresh, *self.updates}
         self.state = state = [i for i in range(len(variables)) if i not in taken]
         parts = [[variables[i] for i in indices] for indices in (state, grads)]
@@ -178,14 +182,12 @@ class _LauncherWriter(AdmissionWriter):
             *["give_back(session)"] * (not self.updates),
         ]
 
-    # After it
-
     def _verify(self) -> list[str]:
         """Whether the results count. Until the commit, nothing else sees their arrays."""
         branches, leave = self.capture.branches, "give_back(session); " * bool(self.updates)
         lines = [f"if trials.count != trial: {leave}return INTERRUPTED"]
         if branches:
-            numbered = enumerate(branches, self.results + len(self.effects))
+            numbered = self.capture.branch_outputs().items()
             found = "".join(f"{self.name(branch.convert)}(y{i}), " for i, branch in numbered)
             expected = self.name(tuple(branch.outcome for branch in branches))
             lines.append(f"path = ({found})")
@@ -196,7 +198,7 @@ class _LauncherWriter(AdmissionWriter):
 
     def _commit(self) -> list[str]:
         """Plain assignments come first: Ctrl-C cannot strike between them."""
-        numbers = {id(effect): i for i, effect in enumerate(self.effects, self.results)}
+        numbers = {id(effect): i for i, effect in self.effects.items()}
         plain, rest, sparse = [], [], []
         for effect in self.capture.effects:
             y = f"y{numbers[id(effect)]}" if effect.var is not None else "None"
@@ -277,12 +279,12 @@ class _LauncherWriter(AdmissionWriter):
         return tensor
 
     def _differentiable(self, index: int, y: str) -> str:
-        attach = Differentiator(self.capture, index, self.jit)
+        differentiator = Differentiator(self.capture, index, self.jit)
         holders = [
             self._holder(source.holder) if source.kind in ("argument", "tensor") else "None"
             for source in self.capture.sources
         ]
         arrays = [f"x{i}" for i in range(len(holders))]
-        holders += [f"r{position}" for position in attach.earlier_results]
-        arrays += [f"r{position}._array" for position in attach.earlier_results]
-        return f"{self.name(attach)}({y}, [{', '.join(holders)}], [{', '.join(arrays)}])"
+        holders += [f"r{position}" for position in differentiator.earlier_results]
+        arrays += [f"r{position}._array" for position in differentiator.earlier_results]
+        return f"{self.name(differentiator)}({y}, [{', '.join(holders)}], [{', '.join(arrays)}])"

@@ -1,8 +1,8 @@
 """Decides, from the clock, whether a program's tasks are shared among threads or run alone.
 
 Sharing loses when other processes hold the cores, and for small steps when the cores have no cache
-in common; on a virtual machine both change from minute to minute. The tasks are the same either
-way, and so is every bit of the result.
+in common; both can change while a program runs. The tasks are the same either way,
+and so is every bit of the result.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import sys
 import threading
@@ -18,7 +19,7 @@ from tinygrad_ko.compiler.target import host
 from tinygrad_ko.compiler.threads import MOST_THREADS
 
 _POINTER = ctypes.c_void_p
-_LOCK, _NUMBER, _POOL = 4, 5, 6
+_LOCK, _NUMBER, _POOL = 4, 5, 6  # places in a worker's cache line
 
 
 def _address(function: Any) -> int:
@@ -78,11 +79,9 @@ class Pool:
                 self._threads = number + 1
 
 
-_pool: list[Pool] = []
+_only_pool = functools.cache(Pool)
 
 
 def shared_pool() -> Pool:
     with native.lock:
-        if not _pool:
-            _pool.append(Pool())
-    return _pool[0]
+        return _only_pool()

@@ -14,12 +14,11 @@ from tinygrad_ko.compiler.runtime.executable import Executable
 from tinygrad_ko.compiler.runtime.outputs import Outputs
 from tinygrad_ko.compiler.runtime.pacing import Pacer
 from tinygrad_ko.compiler.runtime.updates import Updater
-from tinygrad_ko.compiler.runtime.workspace import Workspace
+from tinygrad_ko.compiler.runtime.workspace import BYTE, Workspace
 from tinygrad_ko.compiler.schedule.memory import aligned_empty
 from tinygrad_ko.program.ir import Var
 
-_BYTE = np.dtype(np.uint8)
-#: A variant that needs less keeps its own memory, which saves each call a microsecond.
+#: A variant that needs less keeps its own memory, which spares each call the borrowing.
 _WORTH_SHARING_BYTES = 1 << 20
 
 
@@ -27,7 +26,7 @@ class Arena:
     """The workspace and the gradients of whichever variant is running."""
 
     def __init__(self) -> None:
-        self.memory, self.address = np.empty(0, _BYTE), 0
+        self.memory, self.address = np.empty(0, BYTE), 0
         self.gradients: tuple[Any, Outputs] = ([], Outputs([]))  # with their shapes and dtypes
 
 
@@ -94,7 +93,7 @@ class Sessions:
     def new(self) -> Session:
         """For when `take` raises an IndexError."""
         if self._shares:
-            workspace = Workspace(self._executable, allocate=lambda *_: np.empty(1, _BYTE))
+            workspace = Workspace(self._executable, borrows=True)
             return self._with_arena(Session(self._executable, self._state, workspace))
         session = Session(self._executable, self._state, Workspace(self._executable))
         session.grads = Outputs(self._grads)
@@ -110,7 +109,7 @@ class Sessions:
             arena = Arena()
         if len(arena.memory) < self._bytes:
             del arena.memory
-            arena.memory = aligned_empty((self._bytes,), _BYTE)
+            arena.memory = aligned_empty((self._bytes,), BYTE)
             arena.address = arena.memory.ctypes.data
         if self._grads and arena.gradients[0] != self._types:
             arena.gradients = self._types, Outputs(self._grads)

@@ -12,8 +12,9 @@ import numpy as np
 
 from tinygrad_ko.autodiff.reverse import run_rules
 from tinygrad_ko.compiler import threads
+from tinygrad_ko.compiler.ir import memory_order
 from tinygrad_ko.compiler.runtime.executable import Executable, Plan
-from tinygrad_ko.compiler.runtime.workspace import Workspace
+from tinygrad_ko.compiler.runtime.workspace import BYTE, Workspace
 from tinygrad_ko.compiler.schedule.memory import aligned_empty
 from tinygrad_ko.compiler.target import host
 from tinygrad_ko.core.modes import using
@@ -25,7 +26,6 @@ from tinygrad_ko.ops.shapes import broadcast, transposed
 from tinygrad_ko.program.abstract import AbstractTracer, placeholder
 from tinygrad_ko.program.ir import Var
 
-_BYTES = np.dtype(np.uint8)
 #: One more call costs as much as this many elements. With a matrix of weights, it costs this many
 #: multiply-adds, and this many rows for the passes over the matrix.
 _CALL_ELEMENTS, _CALL_MULTIPLY_ADDS, _CALL_ROWS = 1 << 14, 1 << 20, 48
@@ -54,10 +54,7 @@ def _inverse(order: Shape) -> Shape:
 def _layout(shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> _Layout | None:
     """None for an array with gaps."""
     lengths = [n if stride else 1 for n, stride in zip(shape, strides, strict=True)]
-    real = [axis for axis, n in enumerate(lengths) if n > 1]
-    ranked = iter(sorted(real, key=lambda axis: -strides[axis]))
-    order = tuple([next(ranked) if axis in real else axis for axis in range(len(shape))])
-    step = dtype.itemsize
+    order, step = memory_order(shape, strides), dtype.itemsize
     for axis in reversed(order):
         if lengths[axis] > 1 and strides[axis] != step:
             return None
@@ -129,12 +126,12 @@ class _Kernel:
         filled = filled if first is None else [first, *filled]
         memory = getattr(_scratch, "memory", None)
         if memory is None or len(memory) < self._plan.workspace_bytes:
-            memory = _scratch.memory = aligned_empty((self._plan.workspace_bytes,), _BYTES)
+            memory = _scratch.memory = aligned_empty((self._plan.workspace_bytes,), BYTE)
             _scratch.address = memory.ctypes.data
         try:
             workspace = self._workspaces.pop()
         except IndexError:
-            workspace = Workspace(self._executable, allocate=lambda *_: np.empty(1, _BYTES))
+            workspace = Workspace(self._executable, borrows=True)
         workspace.borrow(_scratch.address)
         failed = workspace.run((workspace.header, *arrays, *[y for y in filled if y is not None]))
         self._workspaces.append(workspace)

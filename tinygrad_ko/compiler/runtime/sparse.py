@@ -57,8 +57,7 @@ def with_sparse_gradients(capture: Capture) -> Capture:
         return capture
     makers = {equation.results[0]: equation for equation in primitives}
     outputs, rows = list(capture.program.outputs), {}
-    effects = [effect for effect in capture.effects if effect.var is not None]
-    for position, effect in enumerate(effects, sum(type(x) is Var for x in capture.results)):
+    for position, effect in capture.effect_outputs().items():
         if effect.kind == "grad" and (found := _rows_of(outputs[position], makers)):
             rows[position] = [position, *range(len(outputs), len(outputs) + len(found) - 1)]
             outputs[position], *others = found

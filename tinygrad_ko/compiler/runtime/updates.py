@@ -2,8 +2,8 @@
 
 Such an array is a window on a `_Block`, and every view of it refers to the window. So two reference
 counts tell whether anything but its Tensor holds that memory. If something does, the update goes
-to a new block. The segment that writes holds the GIL, so no other thread and no
-Ctrl-C can come between the count and the last write.
+to a new block. The native call that writes holds the GIL, so no other thread and no Ctrl-C
+can come between the count and the last write.
 """
 
 from __future__ import annotations
@@ -24,7 +24,6 @@ from tinygrad_ko.compiler.schedule.memory import ALIGNMENT
 from tinygrad_ko.compiler.schedule.updates import Roles, Update
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Array
-from tinygrad_ko.program.ir import Var
 
 #: For less, keeping track costs more than a second copy.
 _LEAST_BYTES = 32 << 10
@@ -56,17 +55,14 @@ def roles_of(capture: Capture) -> Roles:
         is_whole = isinstance(tensor, Tensor) and tensor._view_of is None
         if is_whole and source.kind != "grad" and source.var.nbytes >= _LEAST_BYTES:
             positions[source.holder] = position
-    after, replaces = len(inputs) + sum(type(x) is Var for x in capture.results), {}
-    for kind, holder, var in capture.effects:
-        if var is not None:
-            if kind != "grad" and holder in positions and var[1:] == inputs[positions[holder]][1:]:
-                replaces[after] = positions[holder]
-            after += 1
-    return Roles(
-        replaces,
-        inspects=range(after, after + len(capture.branches)),
-        steady=_steady_inputs(capture),
-    )
+    replaces = {
+        len(inputs) + output: positions[holder]
+        for output, (kind, holder, var) in capture.effect_outputs().items()
+        if kind != "grad" and holder in positions
+        if var is not None and var[1:] == inputs[positions[holder]][1:]
+    }
+    inspects = [len(inputs) + output for output in capture.branch_outputs()]
+    return Roles(replaces, inspects=inspects, steady=_steady_inputs(capture))
 
 
 def _steady_inputs(capture: Capture) -> list[int]:
@@ -102,7 +98,7 @@ def _place_for(update: Update, before: Array, tensor: Tensor | None) -> Array:
 
 
 class Updater:
-    """Runs the late segment. A launcher uses it so:
+    """Runs the late stages, which write in place. A launcher uses it so:
 
     failed = updater.begin()
     try: updater.run(arrays, tensors)

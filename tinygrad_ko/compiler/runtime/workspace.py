@@ -17,10 +17,11 @@ from tinygrad_ko.compiler.schedule.preparation import PREPARED
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.program.ir import Var
 
+BYTE = np.dtype(np.uint8)
 _ALARM, _POOL, _FIRST_STAGE = 4, 5, 6  # places in the header
 
 
-class Prepared:
+class _Prepared:
     """Folded, transformed and packed weights. Holding the arrays keeps them from changing."""
 
     def __init__(self) -> None:
@@ -33,16 +34,18 @@ class Workspace:
     """The memory that one call at a time needs.
 
     `run((header, *inputs, *outputs))`, for C-contiguous arrays, is true if the alarm was raised.
-    If the plan updates state in place, that runs only its early stages.
+    If the plan updates state in place, that runs only its early stages. One that `borrows` has no
+    memory until `borrow` is called.
     """
 
     def __init__(
-        self, executable: Executable, tables: Array | None = None, allocate: Any = aligned_empty
+        self, executable: Executable, tables: Array | None = None, borrows: bool = False
     ) -> None:
         self._executable, self._tables = executable, executable.tables if tables is None else tables
-        self.memory: Array = allocate((executable.plan.workspace_bytes,), np.dtype(np.uint8))
-        self._bases = np.zeros(executable.externals + 3 + len(executable.moving), np.int64)
-        self._bases[executable.externals] = self._address = alarm = self.memory.ctypes.data
+        size = 1 if borrows else executable.plan.workspace_bytes
+        self.memory: Array = aligned_empty((size,), BYTE)
+        self._bases = np.zeros(executable.base_count, np.int64)
+        self._bases[executable.workspace_base] = self._address = alarm = self.memory.ctypes.data
         stages, pool = executable.plan.stages, executable.pool
         rest = [self._bases.ctypes.data, executable.externals, alarm, pool.address, 0]
         self.header, self.late_header, self.undo_header, self._preparing_header = (
@@ -51,8 +54,7 @@ class Workspace:
         )
         needs_numpy = any(stage.launches[0].is_numpy for stage in stages)
         self._run = self.run = self._run_with_numpy if needs_numpy else pool.run
-        #: A caller whose weights take turns may keep one for each, and swap them in here.
-        self.prepared = Prepared()
+        self._prepared = _Prepared()
         if executable.plan.preparation.statements:
             self.run = self._run_prepared
 
@@ -60,7 +62,7 @@ class Workspace:
         """Run in the memory at `address` from now on. NumPy steps and updates need `memory` too."""
         self.memory = memory  # type: ignore[assignment]
         if address != self._address:
-            self._address = self._bases[self._executable.externals] = address
+            self._address = self._bases[self._executable.workspace_base] = address
             self.header[_ALARM] = self.late_header[_ALARM] = self.undo_header[_ALARM] = address
 
     def share(self, among_threads: bool, late: bool = False) -> None:
@@ -69,13 +71,13 @@ class Workspace:
         header[_POOL] = pool.address if among_threads else pool.always_busy.ctypes.data
 
     def _run_prepared(self, call: tuple[Any, ...]) -> int:
-        executable, prepared = self._executable, self.prepared
+        executable, prepared = self._executable, self._prepared
         preparation = executable.plan.preparation
         weights = [call[position + 1] for position in preparation.inputs]
         if prepared.memory is None:
-            prepared.memory = aligned_empty((preparation.nbytes,), np.dtype(np.uint8))
+            prepared.memory = aligned_empty((preparation.nbytes,), BYTE)
             prepared.address = prepared.memory.ctypes.data
-        self._bases[executable.externals + 2] = prepared.address
+        self._bases[executable.prepared_base] = prepared.address
         if not (prepared.weights and all(map(operator.is_, weights, prepared.weights))):
             prepared.weights = []  # in case of a Ctrl-C
             self._preparing_header[[_ALARM, _POOL]] = self.header[[_ALARM, _POOL]]
@@ -114,9 +116,11 @@ class Workspace:
             memory: Any = (c_char * buffer.nbytes).from_address(address)
             return view.over(np.frombuffer(memory, buffer.dtype))
         if buffer.external == PREPARED:
-            assert self.prepared.memory is not None
+            assert self._prepared.memory is not None
             start = self._executable.plan.preparation.offsets[buffer]
-            return view.over(self.prepared.memory[start : start + buffer.nbytes].view(buffer.dtype))
+            return view.over(
+                self._prepared.memory[start : start + buffer.nbytes].view(buffer.dtype)
+            )
         if buffer.external is not None:
             return view.over(arrays[buffer.external].reshape(-1).view(buffer.dtype))
         if buffer.constant is not None:
