@@ -64,6 +64,15 @@ def test_a_while_loop_carries_complex_numbers():
     assert_allclose(tk.jit(grown)(Z), grown(Z))
 
 
+@pytest.mark.parametrize("other", [2.0, 2j])
+def test_a_complex_condition_holds_if_either_part_is_not_zero(other):
+    def chosen(z):
+        return tk.where(z, z.imag + 3, other) + tk.where(1j, z.real, other)
+
+    z = np.array([0, 1j, 1, 1 - 1j])
+    assert_allclose(tk.jit(chosen)(z), np.where(z, z.imag + 3, other) + z.real)
+
+
 def test_a_hook_and_a_seed_have_the_same_convention():
     z, seen = tk.Tensor(1 + 2j, requires_grad=True), []
     y = z * 1j

@@ -59,6 +59,11 @@ class Equation(NamedTuple):
         """The operands that are not numbers."""
         return [x for x in self.operands if type(x) is Var]
 
+    @property
+    def bodies(self) -> list[Program]:
+        """The parameters that are Programs."""
+        return [x for x in self.params.values() if type(x) is Program]
+
 
 @dataclass(eq=False, repr=False)
 class Program:
@@ -123,15 +128,15 @@ def renamed(equations: Sequence[Equation], names: Mapping[Any, Var]) -> list[Equ
 
 def may_fail(equation: Equation) -> bool:
     """Whether some values make `equation` raise, so that it counts even if nothing uses it."""
-    bodies = [x for x in equation.params.values() if type(x) is Program]
-    return equation.op.may_fail or any(may_fail(e) for x in bodies for e in x.primitives())
+    inner = (part for body in equation.bodies for part in body.primitives())
+    return equation.op.may_fail or any(map(may_fail, inner))
 
 
 def _signature(program: Program) -> list[Any]:
-    params = [x for each in program.primitives() for x in each.params.values()]
+    bodies = [body for each in program.primitives() for body in each.bodies]
     flat = Program(program.inputs, program.primitives(), program.outputs, program.constants)
     constants = [value.tobytes() for value in program.constants.values()]
-    return [_lines(flat), constants, *[_signature(x) for x in params if type(x) is Program]]
+    return [_lines(flat), constants, *map(_signature, bodies)]
 
 
 def _lines(program: Program) -> list[str]:

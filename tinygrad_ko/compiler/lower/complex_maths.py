@@ -76,6 +76,10 @@ def _is_zero(z: Pair) -> Value:
     return ops.equal(z.re, 0) if z.im is None else (z.re == 0) & (z.im == 0)
 
 
+def is_nonzero(z: Pair) -> Value:
+    return ~_is_zero(z)
+
+
 def _zero_where(condition: Value, z: Pair) -> Pair:
     return z.map(lambda part: where(condition, 0, part))
 
@@ -233,7 +237,7 @@ RULES: dict[Op, Callable[..., Any]] = {
     from_parts: lambda real, imag: Pair(real.re, imag.re),
     conjugated: lambda z: Pair(z.re, None if z.im is None else -z.im),
     cast: lambda z, dtype: z,
-    cast_to_integer: lambda z, dtype: ~_is_zero(z),  # only booleans may come of complex numbers
+    cast_to_integer: lambda z, dtype: is_nonzero(z),  # only booleans may come of complex numbers
     ops.positive: lambda z: z,
     ops.negative: _negative,
     ops.rint: lambda z: z.map(ops.rint),

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko import ops
-from tinygrad_ko.compiler.lower.complex_maths import RULES, Pair
+from tinygrad_ko.compiler.lower.complex_maths import RULES, Pair, is_nonzero
 from tinygrad_ko.compiler.lower.fourier import FourierRewriter
 from tinygrad_ko.core.op import Family, Op, registry
 from tinygrad_ko.core.types import Value
@@ -42,7 +42,7 @@ def _is_complex(operand: Any) -> bool:
 def _has_complex(program: Program) -> bool:
     return any(map(_is_complex, (*program.inputs, *program.outputs))) or any(
         any(map(_is_complex, (*equation.operands, *equation.results)))
-        or any(_has_complex(x) for x in equation.params.values() if type(x) is Program)
+        or any(map(_has_complex, equation.bodies))
         for equation in program.primitives()
     )
 
@@ -103,6 +103,8 @@ class _Splitter(Rewriter):
             for forms in (self._pairs, self._parts):
                 if operands[0] in forms:
                     forms[equation.result] = forms[operands[0]]  # type: ignore[index, assignment]
+        elif op is where and _is_complex(operands[0]):
+            self.rewrite(equation._replace(operands=(self._truth_of(operands[0]), *operands[1:])))
         elif op in RULES:
             self._by_rule(equation, RULES[op])
         elif op in _SELECTIONS or (
@@ -111,6 +113,11 @@ class _Splitter(Rewriter):
             self._by_rule(equation, functools.partial(_part_by_part, op))
         else:
             self._side_by_side(equation)
+
+    def _truth_of(self, condition: Any) -> Var | bool:
+        if type(condition) is not Var:
+            return bool(condition)
+        return self._on_parts(lambda z: [is_nonzero(z)], [condition])[0]
 
     def _by_rule(self, equation: Equation, rule: Callable[..., Any]) -> None:
         out, op = equation.result, equation.op
@@ -141,8 +148,7 @@ class _Splitter(Rewriter):
             operands = tuple(rows)
         for var in filter(_is_complex, equation.results):
             self._pairs[var] = self.new_var((*var.shape, 2), _real_dtype(var.dtype))
-        has_bodies = any(type(x) is Program for x in equation.params.values())
-        op = equation.op if has_bodies else _on_pairs(equation)
+        op = equation.op if equation.bodies else _on_pairs(equation)
         results = tuple(map(self.boundary, equation.results))
         self.emitted.append(Equation(op, operands, equation.params, results))
 
