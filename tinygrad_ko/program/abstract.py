@@ -23,7 +23,8 @@ from tinygrad_ko.program.replay import replay
 from tinygrad_ko.program.shapes import shape_rule
 from tinygrad_ko.program.trace import Tracer
 
-_UNTOUCHED_BYTES = 1 << 18
+#: A placeholder of this size gets pages of its own.
+_LEAST_MAPPED_BYTES = 1 << 18
 
 
 class _Placeholder(NamedTuple):
@@ -42,12 +43,12 @@ def _memory_of(array: Array) -> Array:
     return array.base if type(array.base) is np.ndarray else array
 
 
-def _untouched(result: Any, operands: Sequence[Value]) -> Any:
+def _on_fresh_pages(result: Any, operands: Sequence[Value]) -> Any:
     """A large new placeholder on pages of its own, which take no memory until they are written."""
-    if type(result) is not np.ndarray or result.nbytes < _UNTOUCHED_BYTES:
+    if type(result) is not np.ndarray or result.nbytes < _LEAST_MAPPED_BYTES:
         return result
     memory = _memory_of(result)
-    if isinstance(memory.base, mmap.mmap):  # a shape rule has seen to it
+    if isinstance(memory.base, mmap.mmap):  # the shape rule has mapped it already
         return result
     is_view = any(np.may_share_memory(memory, raw(x)) for x in operands)
     if is_view or memory.nbytes != result.nbytes or min(result.strides) <= 0:
@@ -81,7 +82,7 @@ class AbstractTracer(Tracer):
             try:
                 with np.errstate(all="ignore"):
                     result = shape_rule(op)(*map(raw, operands), **params)
-                return self._unshared(_untouched(result, operands))
+                return self._unshared(_on_fresh_pages(result, operands))
             except (ValueError, IndexError, TypeError):
                 pass  # the kernel words the error, if the true values give one
         if not is_known:
@@ -128,11 +129,9 @@ class AbstractTracer(Tracer):
     ) -> None:
         if op.body is not None:
             if not self._depth:
-                expansion, variables = (
-                    self.primitives[self._expansion_start :],
-                    map(self.var_of, results),
-                )
-                equation = self.equation_for(op, operands, params, results, list(variables))
+                expansion = self.primitives[self._expansion_start :]
+                variables = list(map(self.var_of, results))
+                equation = self.equation_for(op, operands, params, results, variables)
                 self.equations.append(equation._replace(expansion=expansion))
             return
         equation = self.equation_for(op, operands, params, results)
@@ -149,7 +148,7 @@ class AbstractTracer(Tracer):
     def attached(
         self, op: Op, operands: Sequence[Value], params: Params, results: list[Tensor]
     ) -> None:
-        """The ops that did compute `results` have been noted."""
+        """Adds no equation, since the ops that computed `results` have theirs."""
         for result in results:
             self.bind(result, self.var_of(result))
 

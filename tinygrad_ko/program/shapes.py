@@ -46,7 +46,7 @@ def _corner(x: Any) -> Any:
 
 
 def _zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    """Fresh pages cost neither time nor memory until they are touched. The heap's are cleared."""
+    """Mapped pages cost nothing until they are touched, while the heap's must be cleared."""
     size = math.prod(shape) * dtype.itemsize
     if size < _LEAST_MAPPED_BYTES:
         return np.zeros(shape, dtype)

@@ -22,9 +22,8 @@ def verify(program: Program) -> None:
         if not defined.isdisjoint(equation.results):
             raise TypeError(f"A result of {name} is defined twice.")
         defined.update(equation.results)
-        for body in equation.params.values():
-            if type(body) is Program:
-                verify(body)
+        for body in equation.bodies:
+            verify(body)
         if equation.op in registry and equation.op.body is None:
             _check_types(equation)
     for equation in program.equations:

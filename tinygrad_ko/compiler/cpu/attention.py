@@ -125,8 +125,7 @@ class _Job:
         routine, size, queries = self.routine, self.block.width, self.sizes["queries"]
 
         def block(first: Vector) -> None:
-            self.first, self.count = first, queries - first
-            self.count = self.count.intrinsic("smin", size)
+            self.first, self.count = first, (queries - first).intrinsic("smin", size)
             self.attend()
 
         self.writer.span((self.enter(member) * size, queries, routine.parts * size), block)
@@ -167,7 +166,7 @@ class _Job:
 
         def extend(key: Vector, stop: Vector) -> list[Vector]:
             visible = functools.reduce(operator.or_, self._masks(key)[0])
-            return [visible.in_any_lane().select(key + 1, stop)]
+            return [visible.any().select(key + 1, stop)]
 
         def block(start: Vector) -> None:
             stop = end.intrinsic("smin", start + KEY_BLOCK)
@@ -206,7 +205,8 @@ class _Job:
         product = Product(
             self.keys.at(start), self.scratch["query"], count, routine.key_width, self.block
         )
-        if not routine.packs and routine.blocks.length <= 16:  # in decoding, they come from afar
+        # With few queries, as in decoding, the keys and values are not in the cache yet.
+        if not routine.packs and routine.blocks.length <= 16:
             keys = self.keys.at(start + KEY_BLOCK // 4), routine.key_width
             product = product._replace(
                 upcoming=[keys, (self.values.at(start), routine.value_width)]

@@ -38,7 +38,8 @@ def write(key: str, code: bytes) -> None:
         draft = folder / f"{key}.{os.urandom(8).hex()}.part"
         draft.write_bytes(_seal(key, code) + code)
         draft.replace(folder / f"{key}.o")
-        if key.startswith("0") or len(code) > MOST_BYTES >> 8:  # listing the folder takes a while
+        # Listing the folder is slow, so only large files and one key in 16 lead to it.
+        if key.startswith("0") or len(code) > MOST_BYTES >> 8:
             _trim(folder)
 
 

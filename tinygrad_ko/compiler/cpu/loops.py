@@ -19,7 +19,8 @@ def emit_loop(loop: Loop, target: Target) -> Code:
     return _LoopEmitter(loop, target).emit()
 
 
-def power_of_two_above(n: int) -> int:
+def next_power_of_two(n: int) -> int:
+    """The smallest that is at least `n`."""
     return 1 << (n - 1).bit_length()
 
 
@@ -82,7 +83,7 @@ class _LoopEmitter(LoopNest):
         super().__init__(loop)
         self.last, self.root = len(loop.shape) - 1, loop.body[-1]
         floats = [max(step.dtype.itemsize, 4) for step in loop.body if step.dtype.kind == "f"]
-        self.lanes = min(target.lanes(min(floats, default=4)), power_of_two_above(loop.shape[-1]))
+        self.lanes = min(target.lanes(min(floats, default=4)), next_power_of_two(loop.shape[-1]))
         if loop.carried and self.last not in loop.carried and len(loop.body) <= 4:
             # Going down the columns, a strip of several cache lines suits the prefetchers.
             self.lanes *= 4 if loop.shape[-1] >= 8 * self.lanes else 1

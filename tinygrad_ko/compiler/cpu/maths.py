@@ -80,7 +80,7 @@ def exp(x: Vector) -> Vector:
 
 
 def softmax_weight(x: Vector) -> Vector:
-    """exp(x) for x <= 0, in half the steps of `exp`. Its error is small beside 1, not beside it."""
+    """exp(x) for x <= 0, in half the steps of `exp`. Only its absolute error is small."""
     if not _is_single(x):
         return exp(x)
     shifted = x.multiply_add(1 / float(_LN2), 1.5 * 2**23 + 127)  # the exponent, with its bias

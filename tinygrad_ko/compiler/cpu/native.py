@@ -20,7 +20,7 @@ class Function:
 
     def __init__(self, engine: Any, name: str) -> None:
         self.address: int = engine.get_function_address(name)
-        self._engine = engine
+        self._engine = engine  # owns the code
 
 
 _loaded: weakref.WeakValueDictionary[tuple[str, Target], Function] = weakref.WeakValueDictionary()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tinygrad_ko.compiler.cpu.halves import widened
-from tinygrad_ko.compiler.cpu.loops import power_of_two_above
+from tinygrad_ko.compiler.cpu.loops import next_power_of_two
 from tinygrad_ko.compiler.cpu.writer import Code, Vector, Writer
 from tinygrad_ko.compiler.kernels import Axis, Contraction
 from tinygrad_ko.compiler.target import Target
@@ -30,6 +30,11 @@ Rows = list[tuple[int, int]]
 
 def emit_contraction(kernel: Contraction, target: Target) -> Code:
     return _TileEmitter(kernel, target).emit()
+
+
+def tallest_tile(vectors: int, target: Target) -> int:
+    """How many rows of sums fit in the registers, beside a row of `b` and an element of `a`."""
+    return min((target.registers - vectors - 1) // max(vectors, 1), 14)
 
 
 def _block_length(length: int, most: int) -> int:
@@ -143,12 +148,12 @@ class _TileEmitter:
 
     def _panels(self, at: Pointers) -> None:
         kernel = self.kernel
-        self.lanes = min(self.lanes, max(power_of_two_above(kernel.column.length), 4))
+        self.lanes = min(self.lanes, max(next_power_of_two(kernel.column.length), 4))
 
         def panel(at: Pointers, width: int, _: list[Vector]) -> None:
             counts = [min(self.lanes, width - start) for start in range(0, width, self.lanes)]
             self.writer.lines.append(f"store i64 0, ptr {self.tiles_done}")
-            most = min((self.target.registers - len(counts) - 1) // len(counts), 14)
+            most = tallest_tile(len(counts), self.target)
             self._row_tiles(at, most, lambda at, rows: self._outer_tile(at, rows, counts))
 
         self._blocks(
@@ -254,7 +259,7 @@ class _TileEmitter:
 
 def _lane_sums(vectors: list[Vector]) -> Vector:
     """A vector whose lane `i` is the sum of all lanes of `vectors[i]`."""
-    wanted = power_of_two_above(len(vectors))
+    wanted = next_power_of_two(len(vectors))
     vectors = vectors + [vectors[0].like(0)] * (wanted - len(vectors))
     run = vectors[0].lanes  # how many neighbouring lanes still belong to one sum
     while len(vectors) > 1 or run > 1:

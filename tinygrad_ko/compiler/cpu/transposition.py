@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tinygrad_ko.compiler.cpu.loops import LoopNest, power_of_two_above
+from tinygrad_ko.compiler.cpu.loops import LoopNest, next_power_of_two
 from tinygrad_ko.compiler.cpu.writer import Code, Vector
 from tinygrad_ko.compiler.kernels import Loop
 from tinygrad_ko.compiler.target import Target
@@ -33,7 +33,7 @@ def emit_transposition(loop: Loop, target: Target) -> Code:
     writer, (source, destination) = nest.writer, loop.strides
     read_along, written_along = source.index(1), len(loop.shape) - 1
     longest = max(loop.shape[read_along], loop.shape[written_along])
-    lanes = min(target.lanes(dtype.itemsize), power_of_two_above(longest))
+    lanes = min(target.lanes(dtype.itemsize), next_power_of_two(longest))
     nest.blocked = {read_along: lanes, written_along: lanes}
 
     def strip(pointers: list[str], width: int, _: list[Vector]) -> None:

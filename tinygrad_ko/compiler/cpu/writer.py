@@ -155,20 +155,17 @@ class Vector:
 
     def lane(self, index: int) -> str:
         """One element, as a typed operand."""
-        return (
-            f"{element_type(self.dtype)} {self.writer.value(f'extractelement {self}, i32 {index}')}"
-        )
+        name = self.writer.value(f"extractelement {self}, i32 {index}")
+        return f"{element_type(self.dtype)} {name}"
 
     def scalar(self) -> Vector:
         """The first element."""
         return Vector(self.writer, self.lane(0).split()[1], self.dtype, 0)
 
-    def any(self) -> str:
+    def any(self) -> Vector:
+        """A scalar: whether any lane is true."""
         bits = self.writer.value(f"bitcast {self} to i{self.lanes}")
-        return self.writer.value(f"icmp ne i{self.lanes} {bits}, 0")
-
-    def in_any_lane(self) -> Vector:
-        return Vector(self.writer, self.any(), BOOL, 0)
+        return Vector(self.writer, self.writer.value(f"icmp ne i{self.lanes} {bits}, 0"), BOOL, 0)
 
 
 class Code(NamedTuple):
@@ -184,13 +181,13 @@ class Writer:
     def __init__(self, pointers: int) -> None:
         self.lines = ["entry:"]
         self.declarations: set[str] = set()
-        self.block, self.count, self.depth = "entry", 0, 0
+        self.block, self.trips, self.depth = "entry", 0, 0
         self._names = itertools.count()
         slots = [self.value(f"getelementptr ptr, ptr %arguments, i64 {i}") for i in range(pointers)]
         self.pointers = [self.value(f"load ptr, ptr {slot}") for slot in slots]
 
     def finish(self) -> Code:
-        return Code("\n".join([*self.lines, "ret void"]), frozenset(self.declarations), self.count)
+        return Code("\n".join([*self.lines, "ret void"]), frozenset(self.declarations), self.trips)
 
     def value(self, instruction: str) -> str:
         name = f"%v{next(self._names)}"
@@ -241,8 +238,8 @@ class Writer:
         if count <= 1:
             return list((body(None, list(carried)) or ()) if count else carried)
         limit = str(count)
-        if not self.count and not self.depth:
-            self.count, limit = count, "%count"
+        if not self.trips and not self.depth:
+            self.trips, limit = count, "%count"
         before, head = self.block, f"loop{next(self._names)}"
         self.lines.append(f"br label %{head}")
         self._start(head)
@@ -295,9 +292,8 @@ class Writer:
             following = body(index, *carried) or ()
             return [index.binary("add nsw", step), *following]
 
-        return self.repeat(lambda index, *_: index < stop, advance, [self.index(start), *carried])[
-            1:
-        ]
+        first = [self.index(start), *carried]
+        return self.repeat(lambda index, *_: index < stop, advance, first)[1:]
 
     def when(self, condition: Vector, body: Callable[[], object]) -> None:
         """Run `body` if the scalar `condition` holds."""
@@ -309,12 +305,12 @@ class Writer:
         self._start(f"{block}.end")
 
     def rarely(
-        self, condition: str, body: Callable[[], Vector | None], usual: Vector | None = None
+        self, condition: Vector, body: Callable[[], Vector | None], usual: Vector | None = None
     ) -> Any:
         """Run `body` if `condition`; gives what it returns, or else `usual`."""
         before, rare = self.block, f"rare{next(self._names)}"
         weights = '!prof !{!"branch_weights", i32 1, i32 1000}'
-        self.lines.append(f"br i1 {condition}, label %{rare}, label %{rare}.end, {weights}")
+        self.lines.append(f"br {condition}, label %{rare}, label %{rare}.end, {weights}")
         self._start(rare)
         value, last = body(), self.block
         self.lines.append(f"br label %{rare}.end")

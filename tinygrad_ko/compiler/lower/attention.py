@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tinygrad_ko.compiler.cpu.loops import power_of_two_above
+from tinygrad_ko.compiler.cpu.loops import next_power_of_two
 from tinygrad_ko.compiler.ir import INDEX, Buffer, View
-from tinygrad_ko.compiler.lower.build import Builder
+from tinygrad_ko.compiler.lower.build import Builder, unbroadcast
 from tinygrad_ko.compiler.routines import Attention, Operand, Panels
 from tinygrad_ko.core.types import Array
 
@@ -26,7 +26,7 @@ class AttentionLowering:
         self.builder, self.scale, self.causal, self.dropout = builder, scale, causal, dropout
         self.query, self.key, self.value, *self.masks = operands
         self.seeds = self.masks.pop(0) if dropout else None
-        self.softmax = ("softmax", self.query, self.key, *self.masks, scale, causal)
+        self.softmax_key = ("softmax", self.query, self.key, *self.masks, scale, causal)
         batch = self.query.shape[:-2]
         #: A lone query fills no vector, so the queries that share its keys lie along one instead.
         self.axes = list(range(len(batch) + 2))
@@ -42,7 +42,7 @@ class AttentionLowering:
         self.shared = [i for i, n in enumerate(self.batch) if n != self.key.shape[i]]
 
         target = builder.target
-        lanes = min(target.lanes(self.query.dtype.itemsize), max(power_of_two_above(queries), 4))
+        lanes = min(target.lanes(self.query.dtype.itemsize), max(next_power_of_two(queries), 4))
         # Half of each block on the diagonal is wasted, so short causal sequences take narrow ones.
         most = 4 if not causal or queries > 64 * lanes else 2 if queries > 4 * lanes else 1
         self.blocks = Panels.covering(queries, lanes, target.registers, most)
@@ -50,7 +50,7 @@ class AttentionLowering:
         self.features = Panels.covering(widest, lanes, target.registers)
 
     def output(self) -> View:
-        key = (self.softmax, self.value, self.seeds, self.dropout)
+        key = (self.softmax_key, self.value, self.seeds, self.dropout)
         if key not in self.builder.made:
             shape = (*self.query.shape[:-1], self.value.shape[-1])
             order = [axis for axis in self.query.order() if axis != len(shape) - 1]
@@ -63,11 +63,11 @@ class AttentionLowering:
 
     def gradients(self, grad: View, average: View) -> list[View]:
         builder, dtype = self.builder, self.query.dtype
-        if self.softmax not in builder.made:  # the forward pass is not part of this program
+        if self.softmax_key not in builder.made:  # the forward pass is not part of this program
             self._forward({})
         sources = {
             **self._sources(),
-            **builder.made[self.softmax],
+            **builder.made[self.softmax_key],
             "grad": self._by_rows(grad.permuted(self.axes)),
             "average": self._by_query(average),
         }
@@ -85,7 +85,7 @@ class AttentionLowering:
     def _forward(self, targets: dict[str, View]) -> None:
         shape, dtype = (*self.batch, 1, self.blocks.length), self.query.dtype
         softmax = {name: self.builder.empty(shape, dtype) for name in ("peak", "total")}
-        self.builder.made[self.softmax] = softmax
+        self.builder.made[self.softmax_key] = softmax
         self._add(self._sources(), targets | softmax, self._parts(backward=False))
 
     def _sources(self) -> dict[str, View]:
@@ -100,9 +100,7 @@ class AttentionLowering:
 
     def _by_query(self, view: View) -> View:
         """`view` (..., L, S) as (..., S, L), from which whole blocks of queries can be loaded."""
-        view = view.permuted([*self.axes[:-2], self.axes[-1], self.axes[-2]])
-        dims = zip(view.shape, view.strides, strict=True)
-        view = view._replace(shape=tuple([n if stride else 1 for n, stride in dims]))
+        view = unbroadcast(view.permuted([*self.axes[:-2], self.axes[-1], self.axes[-2]]))
         queries, length = view.shape[-1], self.blocks.length
         if queries == 1 or (queries == length and view.strides[-1] == 1):
             return view

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,9 +47,11 @@ class Builder:
         self.steady: set[Buffer] = set()
         self._ages: dict[Buffer, int] = {}  # the serial of the buffer whose layout each has taken
         self.statements: list[Statement] = []
+        #: The position of the equation that the next statements are made for.
         self.call = 0
         #: Set by a kernel that meets something which only eager mode can deal with.
         self.alarm = Buffer(BOOL, 1)
+        #: Earlier results, by a key that says how each was made.
         self.made: dict[Any, Any] = {}
 
     def add(self, kind: str, op: str, target: View, *sources: View, detail: Any = None) -> None:
@@ -113,9 +116,7 @@ class Builder:
     def _aligned(self, view: View, order: Shape) -> View:
         if not is_transposed(view.permuted(order)):
             return view
-        dims = zip(view.shape, view.strides, strict=True)
-        own = tuple([n if stride else 1 for n, stride in dims])
-        return self.relaid(view._replace(shape=own), order).broadcast(view.shape)
+        return self.relaid(unbroadcast(view), order).broadcast(view.shape)
 
     def cast(self, view: View, dtype: DType) -> View:
         if view.dtype == dtype:
@@ -258,6 +259,20 @@ class Builder:
         kept = [i for i in order if view.shape[i] > 1]
         self.add("scan", op, result.permuted(kept), view.permuted(kept), detail=kept.index(axis))
         return result
+
+
+def unbroadcast(view: View) -> View:
+    """`view` with length 1 along the axes that only repeat it."""
+    return view._replace(shape=tuple([n if stride else 1 for n, stride in view.dims]))
+
+
+def writers_by_buffer(statements: Sequence[Statement]) -> dict[Buffer, list[Statement]]:
+    """The statements that write to each buffer, in order."""
+    writers: dict[Buffer, list[Statement]] = defaultdict(list)
+    for statement in statements:
+        for view in statement.targets:
+            writers[view.buffer].append(statement)
+    return writers
 
 
 def is_transposed(view: View) -> bool:

@@ -42,7 +42,7 @@ def lower_contraction(builder: Builder, problem: Problem, zero_wins: bool) -> Vi
 
 
 def _lower(builder: Builder, problem: Problem, zero_wins: bool) -> View:
-    batch, rows, columns, inner = problem.groups()
+    inner = problem.groups()[3]
     method = cheapest_method(problem, builder.target)
     if method.form == "loop":
         return _as_loop(builder, problem, zero_wins)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tinygrad_ko.compiler.cpu.tiles import tallest_tile
 from tinygrad_ko.compiler.ir import Buffer, View, merged
 from tinygrad_ko.compiler.lower.build import Builder
 from tinygrad_ko.compiler.target import Target
@@ -70,7 +71,7 @@ class Problem(NamedTuple):
         """A range of an inner axis. With `blocks`, it is cut into that many sums, labelled "#"."""
 
         def cut(view: View, labels: str) -> View:
-            axis, dims = labels.index(label), list(zip(view.shape, view.strides, strict=True))
+            axis, dims = labels.index(label), view.dims
             length, stride = (stop - start) // (blocks or 1), view.strides[axis]
             dims[axis] = (length, stride)
             return view.with_dims([(blocks, length * stride)] * bool(blocks) + dims, start * stride)
@@ -170,12 +171,12 @@ def cheapest_method(problem: Problem, target: Target) -> Method:
 
 
 def loop_order(problem: Problem) -> tuple[str, Shape, View, View]:
+    """All labels, the order in which a plain loop takes them, and both operands along them."""
     labels = "".join(dict.fromkeys(problem.out_labels + problem.a_labels + problem.b_labels))
     dims = [problem.dim(label) for label in labels]
     a, b = problem.a.with_dims(dims), problem.b.with_dims([(n, s) for n, _, s in dims])
     larger = max(a, b, key=lambda view: view.distinct)
-    order = larger.order()
-    return labels, order, a, b
+    return labels, larger.order(), a, b
 
 
 def _loop_cycles(problem: Problem, lanes: int) -> float:
@@ -206,7 +207,7 @@ def panel_cycles(rows: Sequence[int], across: int, vectors: int, target: Target)
     """For one term of one row that is `across` vectors wide, in panels of `vectors`."""
 
     def panel(n: int) -> float:
-        most, tall = min((target.registers - n - 1) // max(n, 1), 14), 1.0
+        most, tall = tallest_tile(n, target), 1.0
         for length in reversed(rows):  # short axes go into a tile whole, and one more in even parts
             parts = math.ceil(length / (most // tall))
             tall *= length / parts

@@ -115,7 +115,7 @@ def stacked_variables(equation: Equation) -> list[Var]:
 def lower_scan(outer: Lowering, equation: Equation, operands: list[View]) -> list[View | None]:
     """A loop that is run again only to keep more values is lowered once, with all of them."""
     loop = Loop(**equation.params)
-    key = (loop.body, *operands, *loop[1:5])
+    key = (loop.body, *operands, loop.carries, loop.sequences, loop.length, loop.reverse)
     if key not in outer.made:
         alike = [x for x in outer.equations if x.params.get("body") is loop.body]
         last = {i for x in alike for i in range(loop.carries) if outer.uses[x.results[i]]}

@@ -14,9 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tinygrad_ko.compiler.ir import BOOL, INDEX, Buffer, DType, View, broadcast_shapes
-from tinygrad_ko.compiler.lower.build import Builder
+from tinygrad_ko.compiler.lower.build import Builder, unbroadcast
 
 _WORTH_THREADS = 1 << 15  # elements
+#: For Fibonacci hashing: 2 ** 64 over the square of the golden ratio.
+_HASH_FACTOR = 0x61C8864680B583EB
 #: Changes the array that it is given.
 Edit = Callable[[View], None]
 
@@ -100,17 +102,15 @@ class Overwriter:
     def _firsts(self, offsets: View) -> View:
         """True only where an offset comes for the first time, and at nearly all such places."""
         builder, shape = self._builder, offsets.shape
-        own = offsets._replace(shape=tuple([n if s else 1 for n, s in _dims(offsets)]))
+        own = unbroadcast(offsets)
         bits = (32 * own.size).bit_length()
-        mixed = builder.map("multiply", INDEX, own, builder.constant(0x61C8864680B583EB))
+        mixed = builder.map("multiply", INDEX, own, builder.constant(_HASH_FACTOR))
         mixed = builder.map("right_shift", INDEX, mixed, builder.constant(64 - bits))
         slots = builder.map("bitwise_and", INDEX, mixed, builder.constant(2**bits - 1))
         positions = builder.constant(np.arange(own.size, dtype=np.int32).reshape(own.shape))
         # Only slots that are written are read, so the table needs no clearing.
-        table, backwards = (
-            builder.empty((2**bits,), positions.dtype),
-            (slice(None, None, -1),) * len(shape),
-        )
+        table = builder.empty((2**bits,), positions.dtype)
+        backwards = (slice(None, None, -1),) * len(shape)
         start = table._replace(shape=(), strides=()).broadcast(own.shape)
         sources = slots.sliced(backwards), positions.sliced(backwards)
         builder.add("scatter", "replace", start, *sources, detail=table)
@@ -201,4 +201,5 @@ class Overwriter:
 
 
 def _dims(view: View) -> list[tuple[int, int]]:
-    return [(n, s if n > 1 else 0) for n, s in zip(view.shape, view.strides, strict=True)]
+    """`view.dims`, with stride 0 for length 1, so that equal layouts compare equal."""
+    return [(n, s if n > 1 else 0) for n, s in view.dims]

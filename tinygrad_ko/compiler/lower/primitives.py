@@ -34,7 +34,7 @@ from tinygrad_ko.program.ir import Equation, Program, Var, needed_for
 
 #: Ops on constants are run once, while compiling, up to this many elements.
 _FOLDED_SIZE = 1 << 16
-#: NumPy sorts values, though not their positions, several times faster: for more, that counts.
+#: More values than this go to NumPy, whose `sort`, unlike its `argsort`, is the faster one.
 _MOST_SORTED_VALUES = 1 << 16
 _SKIP_EMPTY_OPERANDS = ("embed", "concatenate", "assign")
 _COMBINERS = {
@@ -90,13 +90,14 @@ class Lowering(Builder):
         self.edited: set[Var] = set()
         self.assembler, self.overwriter = Assembler(self), Overwriter(self)
         self.origins: dict[Var | float, Var | float] = {}  # of views
-        self.products: Counter[Var | float] = Counter()  # how many contractions use each origin
+        #: How many contractions use each origin.
+        self.product_uses: Counter[Var | float] = Counter()
         for equation in equations:
             origins = [self.origins.get(x, x) for x in equation.operands]
             if equation.op.write_back is not None:
                 self.origins[equation.result] = origins[0]
             elif equation.op is contract:
-                self.products.update(origins)
+                self.product_uses.update(origins)
 
     def run(self, call: int | None = None) -> None:
         """Lower the equations. Their statements count as made for `call`, or each for its own."""
@@ -121,7 +122,7 @@ class Lowering(Builder):
         inner = Lowering(body, views, outputs, self.target, self.threads)
         inner.alarm, inner.state, inner.call = self.alarm, self.state, self.call
         for var in invariant:
-            inner.products[var] *= trips
+            inner.product_uses[var] *= trips
         inner.run(self.call)
         return inner
 
@@ -148,11 +149,11 @@ class Lowering(Builder):
 
     def lower_all(self, equation: Equation) -> Sequence[View | None]:
         """A view for each result, or None for one that nothing uses."""
+        operands = self.operands(equation)
         if equation.op in LOOPS and all(
             self.is_native(x.dtype) for x in (*equation.variables, *equation.results)
         ):
-            return LOOPS[equation.op](self, equation, self.operands(equation))
-        operands = self.operands(equation)
+            return LOOPS[equation.op](self, equation, operands)
         if equation.op is attention_gradients and all(
             x.size and self.is_native(x.dtype) for x in operands
         ):
@@ -297,7 +298,7 @@ class Lowering(Builder):
         self, equation: Equation, a: View, b: View, spec: str, zero_wins: bool = False
     ) -> View:
         dtype = equation.result.dtype
-        uses = [self.products[self.origins.get(x, x)] for x in equation.operands]
+        uses = [self.product_uses[self.origins.get(x, x)] for x in equation.operands]
         problem = Problem(self.cast(a, dtype), self.cast(b, dtype), *parse(spec), uses[0], uses[1])
         return lower_contraction(self, problem, zero_wins)
 

@@ -1,6 +1,6 @@
 """Computes cheap values again where they are needed, instead of keeping them in memory.
 
-A *family* is a large array, its root, with all that follows from it by a little elementwise work:
+A *lineage* is a large array, its root, with all that follows from it by a little elementwise work:
 a convolution's result with its normalised, activated and padded forms. Only the root is kept
 for the backward pass, or while the statistics of a batch are gathered.
 """
@@ -13,6 +13,7 @@ from collections.abc import Collection, Sequence
 
 from tinygrad_ko.compiler.cpu.elementwise import cycles_of
 from tinygrad_ko.compiler.ir import Buffer, Statement, View
+from tinygrad_ko.compiler.lower.build import writers_by_buffer
 from tinygrad_ko.compiler.target import Target
 
 #: Smaller arrays cost too little to keep.
@@ -27,7 +28,7 @@ def recomputed(
     """Some of `statements` may be dead afterwards."""
     if sum(x.target.buffer.nbytes for x in statements if x.kind != "map") < target.l3_bytes // 4:
         return statements
-    families = _Families(statements, state, target)
+    lineages = _Lineages(statements, state, target)
     copies: dict[tuple[Buffer, int], Buffer] = {}
     result: list[Statement] = []
 
@@ -35,9 +36,9 @@ def recomputed(
         buffer = view.buffer
         if (buffer, episode) not in copies:
             copies[buffer, episode] = Buffer(buffer.dtype, buffer.size)
-            for writer in families.writers[buffer]:
+            for writer in lineages.writers[buffer]:
                 place, *sources = (
-                    again(x, episode) if families.are_related(x.buffer, buffer) else x
+                    again(x, episode) if lineages.are_related(x.buffer, buffer) else x
                     for x in (writer.target, *writer.sources)
                 )
                 result.append(
@@ -46,27 +47,24 @@ def recomputed(
         return view._replace(buffer=copies[buffer, episode])
 
     for statement in statements:
-        episodes = [families.episode(statement, x.buffer) for x in statement.sources]
+        episodes = [lineages.episode(statement, x.buffer) for x in statement.sources]
         pairs = zip(statement.sources, episodes, strict=True)
         statement.sources = tuple([again(x, episode) if episode else x for x, episode in pairs])
         result.append(statement)
     return result
 
 
-class _Families:
-    """Sorts the readers of each family into episodes, between which its values leave the cache."""
+class _Lineages:
+    """Sorts the readers of each lineage into episodes, between which its values leave the cache."""
 
     def __init__(
         self, statements: Sequence[Statement], state: Collection[Buffer], target: Target
     ) -> None:
         self._state, self._target = state, target
-        self.writers: dict[Buffer, list[Statement]] = defaultdict(list)
+        self.writers = writers_by_buffer(statements)
         self._roots: dict[Buffer, Buffer] = {}
         self._recipes: dict[Buffer, set[Statement]] = defaultdict(set)
         self._episodes: dict[tuple[Statement, Buffer], int] = {}
-        for statement in statements:
-            for view in statement.targets:
-                self.writers[view.buffer].append(statement)
         for statement in statements:
             if statement is self.writers[statement.target.buffer][-1]:
                 self._adopt(statement.target.buffer)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from tinygrad_ko.compiler.ir import Buffer, Statement, View, dense_strides
-from tinygrad_ko.compiler.lower.build import Builder
+from tinygrad_ko.compiler.lower.build import Builder, writers_by_buffer
 from tinygrad_ko.compiler.lower.halves import read_halves_directly
 from tinygrad_ko.compiler.lower.recompute import recomputed
 from tinygrad_ko.compiler.lower.sorting import shorten_sorts
@@ -134,10 +134,7 @@ def _without_spare_copies(statements: list[Statement]) -> list[Statement]:
 
     So the layers of a decoder can each write to their own part of one cache, and read that part.
     """
-    writers: dict[Buffer, list[Statement]] = defaultdict(list)
-    for statement in statements:
-        for view in statement.targets:
-            writers[view.buffer].append(statement)
+    writers = writers_by_buffer(statements)
     copies = {
         own[0]: original
         for own in writers.values()

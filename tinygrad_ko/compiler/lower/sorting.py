@@ -27,7 +27,7 @@ def lower_sort(builder: Builder, x: View, axis: int, gives_values: bool) -> View
 
 def _columns(view: View, length: int) -> tuple[int, int]:
     """Bounds on the places that `view` reads within lines of `length`."""
-    dims = [dim for dim in zip(view.shape, view.strides, strict=True) if dim[1] % length]
+    dims = [dim for dim in view.dims if dim[1] % length]
     low, high = view._replace(offset=view.offset % length).with_dims(dims).bounds()
     return (low, high) if low >= 0 and high <= length else (0, length)
 

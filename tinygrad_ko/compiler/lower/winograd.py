@@ -48,7 +48,11 @@ def lower_winograd(builder: Builder, correlation: Correlation, tiling: Tiling) -
 
 
 class _Winograd:
-    """`a` is the image. `b` is the filter or, for a filter's gradient, the result's gradient."""
+    """`a` is the image. `b` is the filter or, for a filter's gradient, the result's gradient.
+
+    As in the literature, `v` is the transformed image, `u` the transformed filters, and `m` their
+    products. `d` is the transformed gradient.
+    """
 
     def __init__(self, builder: Builder, correlation: Correlation, tiling: Tiling) -> None:
         self.builder, self.correlation, self.tiling = builder, correlation, tiling

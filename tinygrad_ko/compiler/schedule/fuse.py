@@ -9,21 +9,23 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tinygrad_ko.compiler.cpu.elementwise import cycles_of
-from tinygrad_ko.compiler.ir import BOOL, Buffer, Statement, View
-from tinygrad_ko.compiler.kernels import Axis, Contraction, Instruction, Launch, Loop, Pointer
+from tinygrad_ko.compiler.ir import Buffer, Statement, View
+from tinygrad_ko.compiler.kernels import Instruction, Launch, Loop, Pointer
 from tinygrad_ko.compiler.lower.build import is_transposed
-from tinygrad_ko.compiler.routines import Jobs
-from tinygrad_ko.compiler.schedule.transforms import transform_body
+from tinygrad_ko.compiler.schedule.launches import (
+    contraction_launch,
+    jobs_launch,
+    pointer_into,
+    transform_launch,
+)
 from tinygrad_ko.compiler.target import Target
 from tinygrad_ko.core.types import Shape
 
 # Larger loops spill their pointers, overwhelm the prefetchers and compile slowly.
 _MOST_STATEMENTS, _MOST_BUFFERS, _MOST_COPIES = 96, 24, 9
-_MOST_JOB_UNITS = 256
 
 
 @dataclass(eq=False)
@@ -99,11 +101,11 @@ def fuse(statements: list[Statement], alarm: Buffer, target: Target) -> list[Lau
             pointers += [Pointer(x.buffer, 0, False, 0, False) for x in root.sources]
             launches.append(Launch(None, pointers, [root]))
         elif root.kind == "jobs":
-            launches.append(_jobs_launch(root))
+            launches.append(jobs_launch(root))
         elif root.kind == "transform":
-            launches.append(_transform_launch(root, alarm, target))
+            launches.append(transform_launch(root, alarm, target))
         elif root.kind == "contract":
-            launches.append(_contraction_launch(root, alarm, target))
+            launches.append(contraction_launch(root, alarm, target))
         else:
             launches.append(_LoopMaker(group, readers, target).launch())
     return launches
@@ -131,14 +133,6 @@ def _is_sibling(statement: Statement, group: _Group) -> bool:
         and statement.target[:3] == root.target[:3]
         and len(group.statements) < _MOST_COPIES
     )
-
-
-def _pointer(view: View, writes: bool, dims: Iterable[tuple[int, int]], step: int) -> Pointer:
-    """`dims` are the lengths and strides of all axes but the split one, whose stride is `step`."""
-    reaches = [(length - 1) * stride for length, stride in dims]
-    low = view.offset + sum(reach for reach in reaches if reach < 0)
-    high = view.offset + sum(reach for reach in reaches if reach > 0)
-    return Pointer(view.buffer, view.offset, writes, step, low >= 0 and high < step)
 
 
 class _LoopMaker:
@@ -218,7 +212,7 @@ class _LoopMaker:
         axis, pointers = loop.split_axis, []
         for (view, writes, indexed), own in zip(self.views, strides, strict=True):
             others = [dim for i, dim in enumerate(zip(self.shape, own, strict=True)) if i != axis]
-            pointer = _pointer(view, writes, others, 0 if axis is None else own[axis])
+            pointer = pointer_into(view, writes, others, 0 if axis is None else own[axis])
             pointers.append(pointer._replace(tidy=False) if indexed else pointer)
         length = 1 if axis is None else self.shape[axis]
         return Launch(loop, pointers, statements, length, length, cycles=self._cycles(loop))
@@ -228,60 +222,3 @@ class _LoopMaker:
         per_vector = sum(cycles_of(step.op, lanes) for step in loop.body) + 2 * len(self.views)
         per_row = math.ceil(loop.shape[-1] / lanes) * per_vector + 8 * bool(loop.carried)
         return math.prod(loop.shape[:-1]) * per_row
-
-
-def _jobs_launch(statement: Statement) -> Launch:
-    kernel: Jobs = statement.detail
-    granule = math.ceil(kernel.length / _MOST_JOB_UNITS)
-    units, room = math.ceil(kernel.length / granule), kernel.routine.scratch_bytes
-    pointers = [
-        Pointer(view.buffer, view.offset, view in statement.targets, step * granule, False)
-        for view, (_, step) in zip(statement.sources + statement.targets, kernel.steps, strict=True)
-    ]
-    pointers.append(Pointer(Buffer(BOOL, units * room), 0, True, room, True))
-    cycles = kernel.length * kernel.routine.cycles
-    return Launch(kernel, pointers, [statement], kernel.length, units, granule, cycles)
-
-
-def _transform_launch(statement: Statement, alarm: Buffer, target: Target) -> Launch:
-    (matrices, checks), views = statement.detail, (*statement.sources, statement.target)
-    count = len(statement.target.shape) - len(matrices)
-    shape, strides = statement.target.shape[:count], [view.strides[:count] for view in views]
-    within = [view.strides[count:] for view in views]
-    body = transform_body(matrices, statement.target.dtype, *within, checks)
-    pointers = [
-        _pointer(view, writes, zip(view.shape[1:], view.strides[1:], strict=True), view.strides[0])
-        for view, writes in zip(views, (False, True), strict=True)
-    ]
-    if checks:
-        pointers.append(Pointer(alarm, 0, True, 0, False))
-        strides.append((0,) * count)
-    cycles = math.prod(shape) / target.lanes(statement.target.dtype.itemsize) * len(body) / 2
-    loop = Loop(shape, tuple(strides), body, overlaps=True)
-    return Launch(loop, pointers, [statement], shape[0], shape[0], cycles=cycles)
-
-
-def _contraction_launch(statement: Statement, alarm: Buffer, target: Target) -> Launch:
-    kernel: Contraction = statement.detail
-    column, granule = kernel.column, kernel.panel or 1
-    # The columns as two axes: across the panels, and within one.
-    count = math.ceil(column.length / granule)
-    panels = Axis(count, column.a * granule, kernel.panel_stride or column.b, granule)
-    within = Axis(min(granule, column.length), column.a, 1, 1)
-    axes = [*kernel.outer, *kernel.rows, panels, within, *kernel.inner]
-    splits_columns = kernel.split == "columns"
-    position = len(kernel.outer) * (kernel.split != "outer") + len(kernel.rows) * splits_columns
-    split = axes.pop(position)
-    pointers = []
-    for index, view in enumerate((*statement.sources[:2], statement.target), 1):
-        dims = [(axis.length, axis[index]) for axis in axes]
-        if not splits_columns and panels[index] == granule:  # the last may be narrower
-            unsplit = [*kernel.outer, *kernel.rows, column, *kernel.inner]
-            del unsplit[position]
-            dims = [(axis.length, axis[index]) for axis in unsplit]
-        pointers.append(_pointer(view, index == 3, dims, split[index]))
-    pointers.append(Pointer(alarm, 0, True, 0, False))
-    cycles = kernel.multiply_adds / (1.6 * target.lanes(kernel.dtype.itemsize))
-    cycles += sum(view.distinct for view in (*statement.sources[:2], statement.target)) / 8
-    length, granule = (column.length, granule) if splits_columns else (split.length, 1)
-    return Launch(kernel, pointers, [statement], length, split.length, granule, cycles)

@@ -61,7 +61,8 @@ def _task_bytes(stage: Stage, launch: Launch, local: set[Buffer]) -> dict[Buffer
     return {p.buffer: stage.task_step(launch, p) * p.buffer.dtype.itemsize for p in pointers}
 
 
-def _whole_lines(size: int) -> int:
+def aligned_size(size: int) -> int:
+    """`size` bytes, rounded up to whole cache lines."""
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
@@ -71,7 +72,7 @@ def _allocate(steps: list[dict[Buffer, int]], offsets: dict[Buffer, int]) -> int
     free: list[tuple[int, int]] = []  # start and end, in order
     top = 0
     for position, step in enumerate(steps):
-        sizes = {buffer: _whole_lines(size) for buffer, size in step.items()}
+        sizes = {buffer: aligned_size(size) for buffer, size in step.items()}
         for buffer, size in sizes.items():
             if buffer in offsets:
                 continue
@@ -90,6 +91,7 @@ def _allocate(steps: list[dict[Buffer, int]], offsets: dict[Buffer, int]) -> int
 
 
 def _allocate_alike(steps: list[dict[Buffer, int]], offsets: dict[Buffer, int]) -> int:
+    """`_allocate`, where a place is reused only by a buffer of the same size."""
     last_use = {buffer: position for position, step in enumerate(steps) for buffer in step}
     free: dict[int, list[int]] = defaultdict(list)
     top = 0
@@ -97,7 +99,7 @@ def _allocate_alike(steps: list[dict[Buffer, int]], offsets: dict[Buffer, int]) 
         for buffer, size in step.items():
             if buffer not in offsets:
                 offsets[buffer] = free[size].pop() if free[size] else top
-                top = max(top, offsets[buffer] + _whole_lines(size))
+                top = max(top, offsets[buffer] + aligned_size(size))
         for buffer, size in step.items():
             if last_use[buffer] == position:
                 free[size].append(offsets[buffer])

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
 from tinygrad_ko.compiler.ir import Buffer, Statement
-from tinygrad_ko.compiler.schedule.memory import ALIGNMENT
+from tinygrad_ko.compiler.lower.build import writers_by_buffer
+from tinygrad_ko.compiler.schedule.memory import aligned_size
 
 #: The `external` of a buffer that a preparation leaves for all later calls.
 PREPARED = -2
@@ -28,12 +28,11 @@ def set_apart(
     statements: list[Statement], steady: Collection[int]
 ) -> tuple[Preparation, list[Statement]]:
     """What follows from the `steady` inputs, and the remaining statements."""
-    writers: dict[Buffer, list[Statement]] = defaultdict(list)
-    for statement in statements if steady else ():
-        for view in statement.targets:
-            writers[view.buffer].append(statement)
-    prepared: set[Buffer] = set()
-    for statement in statements if steady else ():
+    nothing = Preparation([], [], {}, 0)
+    if not steady:
+        return nothing, statements
+    writers, prepared = writers_by_buffer(statements), set[Buffer]()
+    for statement in statements:
         buffer = statement.target.buffer
         if statement is writers[buffer][-1] and all(map(_is_pure, writers[buffer])):
             read = {x.buffer for each in writers[buffer] for x in each.sources} - {buffer}
@@ -42,7 +41,7 @@ def set_apart(
             if is_steady and buffer.size <= _MOST_GROWTH * sum(x.size for x in read):
                 prepared.add(buffer)
     if sum(buffer.size for buffer in prepared) < _FEWEST_ELEMENTS:
-        return Preparation([], [], {}, 0), statements
+        return nothing, statements
 
     own = [statement for statement in statements if statement.target.buffer in prepared]
     rest = [statement for statement in statements if statement.target.buffer not in prepared]
@@ -50,7 +49,7 @@ def set_apart(
     for buffer in dict.fromkeys(x.buffer for statement in rest for x in statement.sources):
         if buffer in prepared:
             buffer.external, offsets[buffer] = PREPARED, size
-            size += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+            size += aligned_size(buffer.nbytes)
     for statement in own:
         statement.waits = False
     inputs = {x.buffer.external for statement in own for x in statement.sources}
