@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar, cast
@@ -18,7 +17,7 @@ from nn.data.workers import Fetcher, Workers
 Example = TypeVar("Example", covariant=True)
 
 
-class _ByIndex:
+class _IndexFetcher:
     is_stream = False
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], is_batched: bool) -> None:
@@ -41,7 +40,7 @@ class _ByIndex:
         return [self._collate([dataset[index] for index in task])]
 
 
-class _InTurn:
+class _StreamFetcher:
     is_stream = True
 
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], batches: Iterable[Any]) -> None:
@@ -137,16 +136,12 @@ class DataLoader(Generic[Example]):
         fetch: Fetcher
         tasks: Iterator[Any]
         if self._is_stream:
-            fetch, tasks = (
-                _InTurn(self.dataset, self.collate_fn, self._order),
-                itertools.repeat(None),
-            )
+            fetch = _StreamFetcher(self.dataset, self.collate_fn, self._order)
+            tasks = itertools.repeat(None)
         else:
-            fetch = _ByIndex(self.dataset, self.collate_fn, self.batch_sampler is not None)
-            stream = PrivateStream(seed)  # so the order is the same with any number of workers
-            order = stream.run(functools.partial(iter, self._order))
-            singly = iter(lambda: stream.run(lambda: list(itertools.islice(order, 1))), [])
-            tasks = itertools.chain.from_iterable(singly)
+            fetch = _IndexFetcher(self.dataset, self.collate_fn, self.batch_sampler is not None)
+            # Drawn apart, so that the order is the same with any number of workers.
+            tasks = PrivateStream(seed).iterate(self._order)
         if self.num_workers:
             yield from self._from_workers(fetch, tasks, seed)
             return

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -53,3 +54,9 @@ class PrivateStream:
             result = function()
             self.state = tk.get_rng_state()
         return result
+
+    def iterate(self, items: Iterable[Result]) -> Iterator[Result]:
+        """`iter(items)`, which draws from this stream as it starts and for each item."""
+        ahead = self.run(lambda: iter(items))
+        singly = iter(lambda: self.run(lambda: list(itertools.islice(ahead, 1))), [])
+        return itertools.chain.from_iterable(singly)

@@ -1,4 +1,4 @@
-"""Processes that make batches. Each is asked in turn, so the order never hangs on their speed."""
+"""Processes that make batches. Each is asked in turn, so the order never depends on their speed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ import numpy as np
 
 import tinygrad_ko as tk
 
-_SEARCHED_DEPTH, _SEARCHED_LENGTH = 8, 100  # a longer list holds examples
+#: How far a dataset's attributes are searched for generators. A longer list holds examples.
+_SEARCHED_DEPTH, _SEARCHED_LENGTH = 8, 100
 
 
 class WorkerInfo(NamedTuple):

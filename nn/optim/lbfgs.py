@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
 import tinygrad_ko as tk
+from nn.optim.line_search import Trial, strong_wolfe
 from nn.optim.optimizer import Group, Optimizer, Parameters, parameters_of, real_pairs, widened
 from tinygrad_ko import Array, Tensor
-
-#: Wolfe's conditions: the share of the promised decrease to reach, and of the slope to leave.
-_DECREASE, _CURVATURE = 1e-4, 0.9
-
-
-class _Trial(NamedTuple):
-    """The loss at `length` times the search direction from where a line search began."""
-
-    length: float
-    loss: float
-    gradient: Array
-    slope: float
 
 
 class LBFGS(Optimizer):
@@ -92,12 +80,12 @@ class LBFGS(Optimizer):
         first_loss = tk.enable_grad()(closure)()
         loss, gradient, evaluations = _as_number(first_loss), _flat_gradient(params), 1
 
-        def try_at(start: Array, direction: Array, length: float) -> _Trial:
+        def try_at(start: Array, direction: Array, length: float) -> Trial:
             nonlocal evaluations
             evaluations += 1
             _assign(params, start + length * direction)
             value, found = _as_number(tk.enable_grad()(closure)()), _flat_gradient(params)
-            return _Trial(length, value, found, float(found @ direction))
+            return Trial(length, value, found, float(found @ direction))
 
         for iteration in range(1, group["max_iter"] + 1):
             if abs(gradient).max() <= group["tolerance_grad"]:
@@ -105,7 +93,7 @@ class LBFGS(Optimizer):
             # With no curvature known yet, a large gradient says nothing about the distance.
             length = group["lr"] * (1 if state else min(1, 1 / float(abs(gradient).sum())))
             direction = _direction(state, gradient, group["history_size"])
-            here = _Trial(0.0, loss, gradient, float(gradient @ direction))
+            here = Trial(0.0, loss, gradient, float(gradient @ direction))
             state["gradient"], state["move"] = Tensor(gradient), Tensor(0 * direction)
             if here.slope > -least_change:
                 break
@@ -114,7 +102,7 @@ class LBFGS(Optimizer):
             if group["line_search_fn"]:
                 resolution = 1e-9 / float(abs(direction).max())
                 trials = group["max_eval"] - evaluations
-                found = _line_search(attempt, here, length, resolution, trials)
+                found = strong_wolfe(attempt, here, length, resolution, trials)
             elif iteration < group["max_iter"]:
                 found = attempt(length)
             else:  # the next call evaluates the loss there anyway
@@ -170,59 +158,3 @@ def _direction(state: dict[str, Any], gradient: Array, history_size: int) -> Arr
     for (move, change), curvature, share in zip(pairs, curvatures, shares[::-1], strict=True):
         direction += (share - change @ direction / curvature) * move
     return direction
-
-
-def _line_search(
-    attempt: Callable[[float], _Trial], start: _Trial, length: float, resolution: float, most: int
-) -> _Trial:
-    """A point that meets the strong Wolfe conditions, or else the best of `most` more trials."""
-
-    def is_too_high(trial: _Trial, best: _Trial) -> bool:
-        promised = start.loss + _DECREASE * trial.length * start.slope
-        return not (trial.loss <= promised and (best is start or trial.loss < best.loss))
-
-    def is_flat(trial: _Trial) -> bool:
-        return abs(trial.slope) <= -_CURVATURE * start.slope
-
-    best, trial = start, attempt(length)
-    while not is_too_high(trial, best):  # go further until a minimum lies between two trials
-        if is_flat(trial) or most <= 0:
-            return trial
-        if trial.slope >= 0:
-            best, trial = trial, best
-            break
-        nearest = trial.length + 0.01 * (trial.length - best.length)
-        length = _cubic_minimum(best, trial, nearest, 10 * trial.length)
-        best, trial, most = trial, attempt(length), most - 1
-
-    other, was_near_an_end = trial, False
-    for _ in range(most):
-        low, high = sorted((best.length, other.length))
-        if high - low < resolution:
-            break
-        length, margin = _cubic_minimum(best, other, low, high), 0.1 * (high - low)
-        is_near_an_end = not low + margin <= length <= high - margin
-        if is_near_an_end and (was_near_an_end or length in (low, high)):  # too slow a progress
-            length, is_near_an_end = min(max(length, low + margin), high - margin), False
-        trial, was_near_an_end = attempt(length), is_near_an_end
-        if is_too_high(trial, best):
-            other = trial
-        elif is_flat(trial):
-            return trial
-        else:
-            other = best if trial.slope * (other.length - best.length) >= 0 else other
-            best = trial
-    return best
-
-
-def _cubic_minimum(a: _Trial, b: _Trial, low: float, high: float) -> float:
-    """Of the cubic with the losses and slopes of both trials, between `low` and `high`."""
-    a, b = sorted((a, b), key=lambda trial: trial.length)
-    width = b.length - a.length
-    bend = a.slope + b.slope - 3 * (b.loss - a.loss) / width
-    discriminant = bend * bend - a.slope * b.slope
-    if 0 <= discriminant < math.inf:
-        root = math.sqrt(discriminant)
-        if divisor := b.slope - a.slope + 2 * root:
-            return min(max(b.length - width * (b.slope + root - bend) / divisor, low), high)
-    return (low + high) / 2

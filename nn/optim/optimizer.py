@@ -203,7 +203,9 @@ class Optimizer:
     def _numbers_in(self, state_dict: Mapping[str, Any]) -> dict[Tensor, int]:
         numbers: dict[Tensor, int] = {}
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            numbers |= zip(group["params"], in_order(saved, group.get("param_names")), strict=True)
+            numbers |= zip(
+                group["params"], saved_numbers(saved, group.get("param_names")), strict=True
+            )
         return numbers
 
     def differences(self, state_dict: Mapping[str, Any]) -> list[str]:
@@ -247,7 +249,7 @@ def settings_of(group: Group) -> Group:
     return {name: value for name, value in group.items() if name not in ("params", "param_names")}
 
 
-def in_order(saved: Group, names: Sequence[str] | None) -> list[int]:
+def saved_numbers(saved: Group, names: Sequence[str] | None) -> list[int]:
     """The numbers of a saved group's parameters, in the order of `names` if it has names too."""
     if names is None or saved.get("param_names", names) == names:
         return list(saved["params"])

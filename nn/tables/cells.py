@@ -7,6 +7,7 @@ Each reader looks at a distinct value once. `read_table` leaves what it learnt a
 from __future__ import annotations
 
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +38,10 @@ def tidy(cell: Any) -> str:
 def name_key(name: Any) -> str:
     """The same for `Body Mass`, `body_mass` and ` BODY  MASS`."""
     return tidy(unicodedata.normalize("NFKC", str(name)).replace("_", " ")).casefold()
+
+
+def repeated_names(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
 
 
 def require_columns(table: pd.DataFrame, wanted: Sequence[str]) -> list[Any]:

@@ -11,14 +11,14 @@ import numpy as np
 import pandas as pd
 
 from nn.tables.cells import Reading, checked, listing, tidy
-from nn.tables.dates import Known, holds_dates, read_dates
-from nn.tables.labels import match_labels, read_labels
+from nn.tables.dates import DAYS_IN_YEAR, Known, holds_dates, read_dates
+from nn.tables.labels import UNKNOWN, UNLISTED, match_labels, read_labels
 from nn.tables.numbers import checked_numbers, is_meant_as_numbers, read_numbers
 from tinygrad_ko import Array
 
 _ID_NAME = re.compile(r"(?i:(.*[ _.-])?(id|uuid)|index|unnamed: 0)|.*[a-z](Id|ID)|번호|순번|연번")
 #: In days. A date is its distance in time and its place in each of these cycles.
-_CYCLES = {"year": 365.2425, "week": 7.0, "day": 1.0}
+_CYCLES = {"year": DAYS_IN_YEAR, "week": 7.0, "day": 1.0}
 _NUMBER_REMEDY = (
     ", declare it a mark for missing with --missing, "
     "or name the column in --categorical or --drop when training"
@@ -53,10 +53,10 @@ class Column:
         return [f"{self.name}={'(missing)' if c is None else c}" for c in self.categories]
 
     def read(self, column: pd.Series, marks: Collection[str]) -> tuple[list[Array], Array]:
-        """The measures, and each row's indicator: -1 for none, -2 where nothing is known."""
+        """The measures, and each row's indicator: its number, UNLISTED or UNKNOWN."""
         if self.kind == "category":
             places = match_labels(column, self.categories, marks)
-            return [], places if self.pools_rare else np.where(places < 0, -2, places)
+            return [], places if self.pools_rare else np.where(places < 0, UNKNOWN, places)
         if self.kind == "date":
             known = Known(self.style, self.span, self.has_short_years)
             values = checked(column, read_dates(column, marks, known), "a date")
@@ -65,10 +65,10 @@ class Column:
             values = checked_numbers(column, reading, _NUMBER_REMEDY)
         angles = [2 * np.pi * (values / _CYCLES[cycle] % 1) for cycle in self.cycles]
         waves = [wave(angle).round(12) for angle in angles for wave in (np.sin, np.cos)]
-        return [values, *waves], np.where(np.isnan(values), 0, -1).astype(np.int8)
+        return [values, *waves], np.where(np.isnan(values), 0, UNLISTED).astype(np.int8)
 
 
-def decide(
+def plan_column(
     column: pd.Series,
     marks: Collection[str],
     max_categories: int,

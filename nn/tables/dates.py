@@ -24,7 +24,7 @@ _MONTH = rf"({'|'.join(_MONTHS)})[a-z]*\.?"
 _NAMED_MONTH = re.compile(
     rf"(?:(\d\d?)[ -]{_MONTH}|{_MONTH} (\d\d?)),?[ -](\d\d(?:\d\d)?)({_TIME})", re.I
 )
-_YEAR = 365.2425
+DAYS_IN_YEAR = 365.2425
 
 
 class Known(NamedTuple):
@@ -58,7 +58,7 @@ def read_dates(column: pd.Series, marks: Collection[str] = (), known: Known = Kn
         orders = (asked,)
     earliest = column.attrs.get("earliest_year")
     if earliest is None and known.span:
-        earliest = round(1970 + (known.span[0] + known.span[1]) / 2 / _YEAR) - 50
+        earliest = round(1970 + (known.span[0] + known.span[1]) / 2 / DAYS_IN_YEAR) - 50
     fields = {order: [_fields(text, order) for text in texts] for order in orders}
     starts = {order: earliest or _earliest_year(fields[order]) for order in orders}
     readings = {order: _parse(fields[order], starts[order] or 1969) for order in orders}
@@ -101,7 +101,7 @@ def _likeliest(
         return [known.order]
     if len(orders) > 1 and are_short and known.span:  # in another form than the training rows had
         first, last = known.span
-        margin = max(last - first, 2 * _YEAR)
+        margin = max(last - first, 2 * DAYS_IN_YEAR)
         near = [
             order
             for order in orders

@@ -67,7 +67,7 @@ def read_delimited(
     header_lines, rows = _check_rows(path, data, separator, header, width, note)
     if not rows:
         return pd.DataFrame(columns=range(width)), head, header
-    # As text, a million distinct fractions take ten times the time and memory.
+    # Fractions seldom recur, so as text they would take far more time and memory.
     columns = columns_below(head, header)[:width]
     fractions = {mark: _columns_of_fractions(columns, mark) for mark in ".,"}
     mark = max(fractions, key=lambda mark: len(fractions[mark]))

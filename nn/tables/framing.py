@@ -10,7 +10,16 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from nn.tables.cells import Note, TableError, is_blank, is_missing_mark, listing, name_key, tidy
+from nn.tables.cells import (
+    Note,
+    TableError,
+    is_blank,
+    is_missing_mark,
+    listing,
+    name_key,
+    repeated_names,
+    tidy,
+)
 from nn.tables.dates import holds_dates
 from nn.tables.numbers import read_numbers
 
@@ -58,7 +67,7 @@ def named(body: pd.DataFrame, header: Sequence[str]) -> pd.DataFrame:
         name = tidy(header[place]) if place < len(header) else ""
         if name or not all(map(is_blank, body[place])):
             names[place] = name or f"column {place + 1}"
-    if repeated := [name for name, count in Counter(names.values()).items() if count > 1]:
+    if repeated := repeated_names(names.values()):
         raise TableError(
             f"{body.attrs['source']} has more than one column named {listing(repeated)}. "
             "Give each its own name in the header."

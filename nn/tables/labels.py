@@ -13,6 +13,9 @@ import pandas as pd
 from nn.tables.cells import distinct_cells, is_missing_mark, tidy
 from tinygrad_ko import Array
 
+#: In place of a category's number: one that has no indicator, and a cell that nothing is known of.
+UNLISTED, UNKNOWN = -1, -2
+
 
 def spelling(cell: Any) -> str:
     """A label as it is shown: 1.0 is 1, but 007 stays 007."""
@@ -75,17 +78,17 @@ def _marks_that_are_labels(texts: list[str]) -> list[str]:
 
 
 def match_labels(column: pd.Series, known: Sequence[str | None], marks: Collection[str]) -> Array:
-    """Each cell's place in `known`; -1 for an unseen label, -2 for an unforeseen missing cell."""
+    """Each cell's place in `known`. Else UNLISTED for a label, and UNKNOWN for a missing cell."""
     exact = {label_key(name): place for place, name in enumerate(known) if name is not None}
     loose: dict[str | float, int] = {}
     for key, place in exact.items():  # a spreadsheet saves 007 as 7
-        loose[_loose_key(key)] = -1 if _loose_key(key) in loose else place
-    missing = known.index(None) if None in known else -2
+        loose[_loose_key(key)] = UNLISTED if _loose_key(key) in loose else place
+    missing = known.index(None) if None in known else UNKNOWN
 
     def place_of(text: str) -> int:
         if label_key(text) in exact:
             return exact[label_key(text)]
-        return missing if is_missing_mark(text, marks) else loose.get(_loose_key(text), -1)
+        return missing if is_missing_mark(text, marks) else loose.get(_loose_key(text), UNLISTED)
 
     codes, cells = distinct_cells(column)
     return np.array([place_of(spelling(cell)) for cell in cells], np.intp)[codes]

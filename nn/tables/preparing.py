@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -15,8 +14,17 @@ from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.validation import check_is_fitted
 
-from nn.tables.cells import Note, TableError, cell_error, is_blank, listing, require_columns
-from nn.tables.columns import Column, decide
+from nn.tables.cells import (
+    Note,
+    TableError,
+    cell_error,
+    is_blank,
+    listing,
+    repeated_names,
+    require_columns,
+)
+from nn.tables.columns import Column, plan_column
+from nn.tables.labels import UNKNOWN
 from tinygrad_ko import Array
 
 _FORMAT = 2  # format 1 had no `span` and `has_short_years` in its columns
@@ -96,7 +104,7 @@ class TablePreparer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return [
             Column(name, "dropped", "as asked")
             if name in dropped
-            else decide(table[name], *settings, wanted.get(name), self.drop_constant, is_alone)
+            else plan_column(table[name], *settings, wanted.get(name), self.drop_constant, is_alone)
             for name in table
         ]
 
@@ -192,7 +200,7 @@ class TablePreparer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 features[:, place] = standard
                 place += 1
             if width := len(column.categories):
-                rows, unknown = np.flatnonzero(chosen >= 0), chosen == -2
+                rows, unknown = np.flatnonzero(chosen >= 0), chosen == UNKNOWN
                 indicators[rows, start + chosen[rows].astype(np.intp)] += 1
                 indicators[unknown, start : start + width] = 0
                 start += width
@@ -248,6 +256,6 @@ def _as_list(items: Any) -> list[str]:
 def _as_table(table: Any) -> pd.DataFrame:
     table = table if isinstance(table, pd.DataFrame) else pd.DataFrame(table)
     names = [str(name) for name in table.columns]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    if repeated := repeated_names(names):
         raise TableError(f"More than one column is named {listing(repeated)}. Rename them.")
     return table.set_axis(names, axis=1)

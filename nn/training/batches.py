@@ -66,7 +66,7 @@ def are_plain_rows(batch: Batch) -> bool:
     return type(batch[0]) is Rows and all(rows.is_plain for rows in batch)
 
 
-def read(batch: Batch) -> Batch:
+def read_rows(batch: Batch) -> Batch:
     """`batch` as arrays, if it is of `Rows`."""
     return tuple([rows[:] for rows in batch]) if type(batch[0]) is Rows else batch
 
@@ -106,7 +106,7 @@ class Arrays:
 
     def sample(self) -> Batch:
         """A batch of rows from all over the data, which may be sorted."""
-        return read(self._rows(self._spread(self._size)))
+        return read_rows(self._rows(self._spread(self._size)))
 
     def sample_targets(self) -> Array:
         """More rows than a batch has, so that a rare kind of row is among them."""
@@ -155,7 +155,7 @@ class Arrays:
             if block == size:
                 yield chosen
                 continue
-            parts = read(chosen)
+            parts = read_rows(chosen)
             count, rest = divmod(len(parts[0]), size)
             stacked = (x[: count * size].reshape(count, size, *x.shape[1:]) for x in parts)
             yield from zip(*stacked, strict=True)
@@ -270,7 +270,7 @@ def _checksum(arrays: Iterable[Array]) -> int:
     return total
 
 
-def checksum(source: Source) -> int:
+def checksum_of_targets(source: Source) -> int:
     """Of a sample of the targets, which tells one random split from another."""
     return _checksum(source.sample()[-1:])
 

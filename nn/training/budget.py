@@ -15,7 +15,7 @@ from tinygrad_ko import Tensor
 #: The share of a run's time that compiling may take, even if it should gain nothing.
 _AFFORDED = 0.25
 
-# In seconds, fitted to dense, convolutional and attention networks: the first four on the low side.
+# Estimates in seconds. The eager ones are low, so that in doubt compiling comes later.
 _EAGER_STEP, _EAGER_NODE, _EAGER_ELEMENT, _EAGER_MULTIPLY_ADD = 1e-4, 1.6e-5, 3e-9, 4e-11
 _COMPILER_START, _COMPILING_NODE = 0.18, 0.006
 

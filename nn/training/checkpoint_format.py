@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nn.training.tensor_files import StoredTensors, check_storable, checksum_of, serialize
+from nn.training.tensor_files import NOTES, StoredTensors, check_storable, checksum_of, serialize
 from tinygrad_ko import Array, Tensor, Value
 
 FORMAT = 2
@@ -61,6 +62,22 @@ def as_json(data: Any) -> str:
     return json.dumps(data, default=plain)
 
 
+def from_json(saved: Any, like: Any) -> Any:
+    """`saved`, with the types that `like` shows it had: JSON has only lists, and text as keys."""
+    with suppress(TypeError):  # `like` is not fit for JSON, so it was something else that was saved
+        if json.loads(as_json(like)) == saved:
+            return like
+        if isinstance(saved, dict) and isinstance(like, dict):
+            keys = dict(zip(json.loads(as_json(dict.fromkeys(like))), like, strict=False))
+            return {
+                keys.get(key, key): from_json(value, like[keys[key]]) if key in keys else value
+                for key, value in saved.items()
+            }
+        if isinstance(saved, list) and isinstance(like, list) and len(saved) == len(like):
+            return list(map(from_json, saved, like))
+    return saved
+
+
 def _storable(name: str, value: Value) -> Array:
     array = value.numpy() if isinstance(value, Tensor) else np.asarray(value)
     check_storable(name, array)
@@ -71,7 +88,7 @@ def _take_apart(data: Any, path: str, tensors: dict[str, Array]) -> Any:
     """`data` as JSON that keeps its types. Arrays go to `tensors`, under their dotted paths."""
     if isinstance(data, Tensor | np.ndarray):
         name = path.removesuffix(".")
-        while name in tensors:  # as for {"a.b": ..., "a": {"b": ...}}
+        while name in tensors or name == NOTES:  # as for {"a.b": ..., "a": {"b": ...}}
             name += "_"
         tensors[name] = _storable(name, data)
         return {"tensor" if isinstance(data, Tensor) else "array": name}

@@ -15,10 +15,10 @@ import tinygrad_ko as tk
 from nn.module import Module
 from nn.optim import Optimizer
 from nn.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from nn.optim.optimizer import in_order
+from nn.optim.optimizer import saved_numbers
 from nn.state import StateMismatch, load_state
 from nn.training.checkpoint_format import Checkpoint as Checkpoint
-from nn.training.checkpoint_format import CheckpointFile, to_chunks
+from nn.training.checkpoint_format import CheckpointFile, from_json, to_chunks
 from nn.training.files import PathLike, write_atomically
 from nn.training.tensor_files import StoredTensors
 from nn.training.two_layer_net import TwoLayerNet
@@ -85,7 +85,7 @@ def _names(model: Model, optimizer: Optimizer) -> list[list[str]]:
     if not isinstance(model, Module):
         return []
     known: dict[Tensor, str] = {}
-    # The first name in the alphabet, so that a tied weight's does not hang on the order either.
+    # The first name in the alphabet, so that a tied weight's does not depend on the order either.
     for name, tensor in sorted(model.state_dict(keep_vars=True).items()):
         known.setdefault(tensor, name)
     numbers = itertools.count()
@@ -206,7 +206,7 @@ def _state_by_name(file: CheckpointFile, model: Model, optimizer: Optimizer) -> 
         raise ValueError("the file holds none")
     groups = list(map(dict, state["param_groups"]))
     for group, names in zip(groups, _names(model, optimizer), strict=False):
-        group["params"] = in_order(group, names)
+        group["params"] = saved_numbers(group, names)
         group.pop("param_names", None)
     return {**state, "param_groups": groups}
 
@@ -220,7 +220,7 @@ def _schedule_differences(file: CheckpointFile, scheduler: LRScheduler) -> list[
 
 def _load_schedule(file: CheckpointFile, scheduler: LRScheduler) -> None:
     assert file.scheduler is not None
-    state = file.scheduler["state"]
+    state = from_json(file.scheduler["state"], like=scheduler.state_dict())
     if "_last_lr" not in state and file.param_groups:  # format 1 kept the rates only there
         state = {**state, "_last_lr": [group["lr"] for group in file.param_groups]}
     scheduler.load_state_dict(state)

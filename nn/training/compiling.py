@@ -19,7 +19,7 @@ def count_inputs(batch: Batch) -> int:
     return sum(math.prod(part.shape) for part in batch)
 
 
-def prepared(
+def maybe_compiled(
     function: Callable[..., Tensor],
     objective: Objective,
     compile: bool | Budget,

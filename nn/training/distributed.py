@@ -28,7 +28,7 @@ def _sum_over_ranks(flat: Array, flags: int) -> Array:
 all_reduce = tk.Op("all_reduce", _sum_over_ranks, tk.Family.GENERAL)
 
 
-def joined(output: Any, places: Tensor, rows: int) -> Any:
+def join_outputs(output: Any, places: Tensor, rows: int) -> Any:
     """The model's output for all `rows`, from each rank's for its own, which are at `places`.
 
     Each rank then computes the whole loss, and the ranks' gradients are averaged. So the gradient
@@ -160,3 +160,8 @@ class DistributedOptimizer(Optimizer):
 
     def differences(self, state_dict: Mapping[str, Any]) -> list[str]:
         return self.optimizer.differences(state_dict)
+
+
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside a wrapper such as `DistributedOptimizer`, or else itself."""
+    return getattr(optimizer, "optimizer", optimizer)

@@ -10,7 +10,7 @@ import tinygrad_ko as tk
 from nn.module import Module
 from nn.training.batches import Data, Source, options_for, source_of, whole_epoch
 from nn.training.budget import Budget
-from nn.training.compiling import prepared
+from nn.training.compiling import maybe_compiled
 from nn.training.forms import form_of
 from nn.training.losses import default_loss
 from nn.training.measures import Measure, default_metrics
@@ -32,7 +32,7 @@ class Evaluator:
             with tk.no_grad():
                 return objective(*batch)
 
-        self._measure = prepared(measure, objective, compile, _FORWARD_SHARE)
+        self._measure = maybe_compiled(measure, objective, compile, _FORWARD_SHARE)
 
     def __call__(self, source: Source) -> dict[str, float]:
         with in_mode(self._objective.model, training=False):

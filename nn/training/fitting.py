@@ -15,7 +15,7 @@ from nn.module import Module
 from nn.optim import Adam, Optimizer
 from nn.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from nn.optim.optimizer import parameters_of
-from nn.training.batches import Data, Options, Source, checksum, options_for, source_of
+from nn.training.batches import Data, Options, Source, checksum_of_targets, options_for, source_of
 from nn.training.budget import Budget
 from nn.training.distributed import DistributedOptimizer
 from nn.training.evaluation import Evaluator
@@ -169,7 +169,7 @@ def fit(
             epochs=epochs or math.inf,
             steps=steps or math.inf,
             monitor=monitor,
-            sign=_sign(monitor, mode, scheduler, held_out, metrics) if watching else 1,
+            sign=_monitor_sign(monitor, mode, scheduler, held_out, metrics) if watching else 1,
             patience=patience,
             checkpoint=path,
             checkpoint_every=checkpoint_every,
@@ -276,7 +276,7 @@ def _check_ownership(model: Module, optimizer: Optimizer, scheduler: LRScheduler
 
 
 def _check_same_data(source: Source, ranks: World) -> None:
-    if len(set(ranks.gather((source.summary, source.length, checksum(source))))) > 1:
+    if len(set(ranks.gather((source.summary, source.length, checksum_of_targets(source))))) > 1:
         raise ValueError(
             "The ranks have different data. Give each the whole set, as fit shards the batches, "
             "and seed any random split. For a separate run on each rank, pass distributed=False."
@@ -290,7 +290,7 @@ def _steps_each_batch(scheduler: LRScheduler | None, every: str | None) -> bool:
     return isinstance(scheduler, OneCycleLR) if every is None else every == "step"
 
 
-def _sign(
+def _monitor_sign(
     monitor: str,
     mode: str | None,
     scheduler: LRScheduler | None,

@@ -11,7 +11,7 @@ import tinygrad_ko as tk
 from nn import functional as F
 from nn.module import Module
 from nn.training.batches import Source
-from nn.training.measures import Measure, is_ours
+from nn.training.measures import Measure, is_builtin_loss
 from nn.training.objective import in_mode
 from tinygrad_ko import Array, Tensor, Value
 
@@ -39,7 +39,7 @@ def _try_out(model: Module, source: Source, rows: slice = slice(None)) -> tuple[
 
 def needs_all_rows(loss: Measure, model: Module, source: Source) -> bool:
     """Whether ranks should join their outputs: the loss may be no mean over rows, and they can."""
-    if is_ours(loss) or loss is _column_mse:
+    if is_builtin_loss(loss) or loss is _column_mse:
         return False
     count = len(source.sample()[0])
     for rows in {count, max(count - 1, 1)}:  # two sizes, as another axis may be as long as one
@@ -66,7 +66,7 @@ def default_loss(model: Module, source: Source) -> Measure:
     targets = source.sample_targets()
     if output.shape == (*target.shape, 1):
         if targets.dtype.kind in "iub" or _are_bits(targets):
-            _ask(
+            _refuse_to_guess(
                 "One output and whole-number targets could be two classes or a quantity",
                 "nn.BCEWithLogitsLoss() or nn.MSELoss(), with targets shaped like the output",
             )
@@ -78,7 +78,7 @@ def default_loss(model: Module, source: Source) -> Measure:
     return F.cross_entropy
 
 
-def _ask(doubt: str, choices: str) -> NoReturn:
+def _refuse_to_guess(doubt: str, choices: str) -> NoReturn:
     raise ValueError(f"{doubt}. Pass loss={choices}.")
 
 
@@ -101,13 +101,15 @@ def _are_one_hot(targets: Array) -> bool:
         if axes == [1]:
             return True
         if axes:
-            _ask_for_axis(f"One-hot targets of {targets.shape[1:]} a row have their classes last")
-        _ask(
+            _refuse_class_axis(
+                f"One-hot targets of {targets.shape[1:]} a row have their classes last"
+            )
+        _refuse_to_guess(
             "Targets of 0 and 1 could be answers of yes and no, or quantities",
             "nn.BCEWithLogitsLoss() or nn.MSELoss()",
         )
     if axes:
-        _ask(
+        _refuse_to_guess(
             "Targets that sum to 1 could be the probabilities of classes, or quantities",
             "nn.CrossEntropyLoss() or nn.MSELoss()",
         )
@@ -116,11 +118,13 @@ def _are_one_hot(targets: Array) -> bool:
 
 def _check_class_axis(output: tk.Shape, labels: tk.Shape) -> None:
     if len(output) > 2 and output[:-1] == labels:
-        _ask_for_axis(f"An output of {output} for labels of {labels} may have its classes last")
+        _refuse_class_axis(
+            f"An output of {output} for labels of {labels} may have its classes last"
+        )
 
 
-def _ask_for_axis(doubt: str) -> NoReturn:
-    _ask(
+def _refuse_class_axis(doubt: str) -> NoReturn:
+    _refuse_to_guess(
         f"{doubt}, and cross-entropy takes them along axis 1",
         "nn.CrossEntropyLoss() once they are there, as by output.swapaxes(1, 2); or a function "
         "that first reshapes to (rows, classes)",

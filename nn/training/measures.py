@@ -44,7 +44,7 @@ def is_over_classes(loss: Measure | None) -> bool:
     return isinstance(loss, CrossEntropyLoss | NLLLoss) or getattr(loss, "func", loss) in functions
 
 
-def is_ours(loss: Measure) -> bool:
+def is_builtin_loss(loss: Measure) -> bool:
     """Whether `loss` is one of `nn`'s, which are means or sums over rows."""
     function = getattr(loss, "func", loss)
     return any(x is function or x is type(loss) for x in (vars(F) | vars(layers)).values())

@@ -10,8 +10,8 @@ import numpy as np
 
 import tinygrad_ko as tk
 from nn.module import Module
-from nn.training.batches import Batch, read
-from nn.training.distributed import Sharder, joined
+from nn.training.batches import Batch, read_rows
+from nn.training.distributed import Sharder, join_outputs
 from nn.training.forms import Form, accepts
 from nn.training.measures import (
     Measure,
@@ -75,7 +75,7 @@ class Objective:
         if self.sharder is not None and self.sharder.joins_outputs:
             places = parts.pop()
             output, _ = self.form.call(self.model, [tk.gather(part, places) for part in parts])
-            output, target = joined(output, places, len(parts[0])), self.form.targets(parts)
+            output, target = join_outputs(output, places, len(parts[0])), self.form.targets(parts)
         else:
             output, target = self.form.call(self.model, parts)
         if originals is not None:
@@ -109,7 +109,7 @@ class Objective:
 
     def own_rows(self, batch: Batch) -> Batch:
         """This rank's part of `batch`, as arrays."""
-        return read(batch) if self.sharder is None else self.sharder(*batch)
+        return read_rows(batch) if self.sharder is None else self.sharder(*batch)
 
     def rows_to_examine(self, batch: Batch) -> Batch:
         """What `forward` takes without waiting for other ranks, which may have stopped early."""

@@ -11,20 +11,21 @@ from nn.module import Module
 from nn.optim import Optimizer
 from nn.optim.lr_scheduler import LRScheduler
 from nn.optim.optimizer import settings_of
-from nn.training.batches import Arrays, Source, checksum
+from nn.training.batches import Arrays, Source, checksum_of_targets
 from nn.training.checkpoint_format import as_json
+from nn.training.distributed import unwrapped
 from nn.training.objective import Objective
 
 
 def data_settings(
     source: Source, validation: Mapping[str, Source], objective: Objective
 ) -> dict[str, Any]:
-    """Those on which the place in the data and the record of the run hang."""
+    """Those on which the place in the data and the record of the run depend."""
     loss: Any = getattr(objective.loss, "func", objective.loss)
     name = getattr(loss, "__name__", type(loss).__name__)
     return {
         "data": source.summary,
-        "checksum of targets": checksum(source) if isinstance(source, Arrays) else 0,
+        "checksum of targets": checksum_of_targets(source) if isinstance(source, Arrays) else 0,
         "checksums of inputs and targets": source.checksums(),
         "number of batches": source.length,
         "metrics": list(objective.metrics),
@@ -37,7 +38,7 @@ def data_settings(
 def optimizer_settings(optimizer: Optimizer, scheduler: LRScheduler | None) -> dict[str, Any]:
     """Less what a schedule moves, which depends on how far the objects have been trained."""
     schedule = {"kind": None} if scheduler is None else scheduler.settings()
-    found: dict[str, Any] = {"optimizer": type(getattr(optimizer, "optimizer", optimizer)).__name__}
+    found: dict[str, Any] = {"optimizer": type(unwrapped(optimizer)).__name__}
     found |= {f"schedule's {name}": value for name, value in schedule.items()}
     for number, group in enumerate(optimizer.param_groups):
         settings = settings_of(group)

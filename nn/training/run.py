@@ -36,7 +36,7 @@ _SAVED_HISTORY = ("by_epoch", "sets", "epoch_ends", "best_epoch")
 
 @dataclass
 class Run:
-    """The state of `fit`, which describes the settings."""
+    """The state of one call of `fit`, whose docstring describes the fields that it sets."""
 
     stepper: Stepper
     source: Source

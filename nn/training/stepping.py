@@ -14,13 +14,13 @@ from nn.optim.clipping import square_sum
 from nn.optim.lr_scheduler import LRScheduler
 from nn.optim.optimizer import parameters_of, real_pairs
 from nn.training.budget import Budget, costs_of
-from nn.training.compiling import count_inputs, prepared
-from nn.training.distributed import DistributedOptimizer
+from nn.training.compiling import count_inputs, maybe_compiled
+from nn.training.distributed import DistributedOptimizer, unwrapped
 from nn.training.mpi import World
 from nn.training.objective import Objective
 from tinygrad_ko import Tensor, Value
 
-#: Of parameters. Larger ones are guarded, as snapshots would triple the memory of training.
+#: A model with more bytes of parameters is guarded, as snapshots would triple its memory.
 _SNAPSHOT_BYTES = 2**21
 
 
@@ -100,13 +100,13 @@ class Stepper:
         self.objective, self.optimizer, self.scheduler = objective, optimizer, scheduler
         self.schedule = None if scheduler is None else scheduler.step
         self._ranks, trained = ranks, parameters_of(optimizer)
-        searches = getattr(optimizer, "optimizer", optimizer).needs_closure
+        searches = unwrapped(optimizer).needs_closure
         size = sum(param.size * param.dtype.itemsize for param in trained)
         self.is_guarded = size > _SNAPSHOT_BYTES and not searches
         compile = False if searches else compile  # a search branches on each loss
         self._budget = compile if isinstance(compile, Budget) else None
         self._function = _step_function(objective, optimizer, clip_norm, self.is_guarded)
-        self._run = prepared(self._function, objective, compile, is_large=self.is_guarded)
+        self._run = maybe_compiled(self._function, objective, compile, is_large=self.is_guarded)
         model = objective.model
         self._tensors = {tensor for _, tensor in model.named_buffers()}
         if not self.is_guarded:

@@ -25,7 +25,8 @@ _DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
 }
 _DTYPES["C64"] = "complex64"
 _CODES = {name: code for code, name in _DTYPES.items()}
-_NOTES = "__metadata__"
+#: The key of the metadata in a header, which no tensor may have.
+NOTES = "__metadata__"
 #: The format has no complex128. This note names the tensors stored as float64 of shape (..., 2).
 _PAIRED = "complex128"
 
@@ -54,7 +55,7 @@ def serialize(
         arrays = {**arrays, **{name: view_as_real(arrays[name]) for name in paired}}
         notes = {**notes, _PAIRED: json.dumps(paired)}
     widest_first = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # keeps all aligned
-    header: dict[str, Any] = {_NOTES: dict(notes), **dict.fromkeys(arrays)}
+    header: dict[str, Any] = {NOTES: dict(notes), **dict.fromkeys(arrays)}
     end = 0
     for name in widest_first:
         array = arrays[name]
@@ -100,7 +101,7 @@ class StoredTensors(Mapping[str, Array]):
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         start = 8 + int.from_bytes(memory[:8], "little")
         header = json.loads(memory[8:start])
-        notes: dict[str, str] = header.pop(_NOTES, None) or {}
+        notes: dict[str, str] = header.pop(NOTES, None) or {}
         paired = json.loads(notes.pop(_PAIRED, "[]"))
         for name, entry in header.items():
             if name in self._entries:

@@ -166,6 +166,30 @@ def test_a_schedule_loaded_without_its_optimizer_sets_the_saved_rate(version):
     assert scheduler.optimizer.param_groups[0]["lr"] == 0.25
 
 
+class RatesByEpoch(nn.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, rates):
+        self.rates = rates
+        super().__init__(optimizer)
+
+    def rate(self, lr, base_lr):
+        return self.rates.get(self.last_epoch, lr)
+
+
+@pytest.mark.parametrize("rate_before_loading", [0.5, 0.7])
+def test_a_schedule_keeps_the_keys_of_its_dicts(path, rate_before_loading):
+    model = nn.Linear(2, 1)
+    nn.save(path, model, None, RatesByEpoch(nn.optim.SGD(model.parameters(), lr=1), {1: 0.5}))
+    scheduler = RatesByEpoch(nn.optim.SGD(model.parameters(), lr=1), {1: rate_before_loading})
+    nn.load(path, model, None, scheduler)
+    scheduler.step()
+    assert scheduler.get_last_lr() == [0.5]
+
+
+def test_a_dict_may_have_the_key_that_safetensors_reserves(path):
+    nn.save(path, {"__metadata__": np.arange(2)})
+    assert nn.load(path)["__metadata__"].tolist() == [0, 1]
+
+
 def test_damage_anywhere_is_noticed_and_nothing_is_loaded(path):
     train(*(parts := trio(0)))
     nn.save(path, *parts, arrays={"mean": np.ones(3)}, metadata={"epoch": 12})
