@@ -27,9 +27,8 @@ def _bags(indices: Tensor, offsets: ArrayLike | None, has_end: bool) -> tuple[Te
     is_valid = (steps >= 0) & ((starts == 0) | (np.arange(len(starts)) > 0))
     message = f"embedding_bag: offsets rise from 0 to at most {len(indices)}, but one is {{}}."
     starts = tk.require(starts, is_valid, message)
-    return tk.torch.bucketize(np.arange(len(indices)), starts, right=True) - 1, len(
-        starts
-    ) - has_end
+    bags = tk.torch.bucketize(np.arange(len(indices)), starts, right=True) - 1
+    return bags, len(starts) - has_end
 
 
 def embedding_bag(

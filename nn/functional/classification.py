@@ -191,9 +191,9 @@ def cross_entropy(
     classes, labels = x.shape[1], None
     if target.ndim == 1:
         ignoring = not _all_count(target, classes, ignore_index)
-        labels = (
-            _checked(target, classes=classes, ignore_index=ignore_index) if ignoring else target
-        )
+        labels = target
+        if ignoring:
+            labels = _checked(target, classes=classes, ignore_index=ignore_index)
         if weight is None and not label_smoothing:
             losses = _labelled(x, labels, reduction=reduction, ignoring=ignoring)
             return shaped(losses, shape) if reduction == "none" else losses

@@ -86,10 +86,8 @@ def _phases(length: int, size: int, stride: int, before: int, dilation: int) -> 
         taps, first, end = (-((low - n) // stride) for n in (size, before, before + length))
         place = (low - before) % stride
         if taps and end > first:
-            places, weights = (
-                slice(place, place + high - low),
-                slice(low, high + (taps - 1) * stride),
-            )
+            places = slice(place, place + high - low)
+            weights = slice(low, high + (taps - 1) * stride)
             outputs = slice(first - (taps - 1) * dilation, end)
             found.append(_Phases(places, weights, taps, end - first, outputs))
     return found
@@ -126,9 +124,9 @@ def _spread(
         (max([0, *(-x.outputs.start for x in axis)]), max([0, *(x.outputs.stop - n for x in axis)]))
         for axis, n in zip(axes, grad.shape[2:], strict=True)
     )
-    group, places, offsets, phases = "g" * (groups > 1), "xyz"[:rank], "ijk"[:rank], "pqr"[:rank]
-    interleaved = "".join(map(str.__add__, places, phases))
-    spec = f"n{group}{places}{offsets}o,{group}oc{phases}{offsets}->n{interleaved}{group}c"
+    group, places, offsets, within = "g" * (groups > 1), "xyz"[:rank], "ijk"[:rank], "pqr"[:rank]
+    interleaved = "".join(map(str.__add__, places, within))
+    spec = f"n{group}{places}{offsets}o,{group}oc{within}{offsets}->n{interleaved}{group}c"
     steps = [-(-n // s) for n, s in zip(lengths, stride, strict=True)]
     channels = (groups,) * (groups > 1) + weight.shape[1:2]
     shape = (*itertools.chain(*zip(steps, stride, strict=True)), *channels)
@@ -206,7 +204,7 @@ def _conv_transpose_rule(
     **geometry: Any,
 ) -> list[Value]:
     return [
-        _correlate(grad, w, True, **geometry) if needed[0] else None,
+        _correlate(grad, w, zero_wins=True, **geometry) if needed[0] else None,
         _weight_gradient(x, grad, w.shape, **geometry) if needed[1] else None,
         *(_bias_gradient(grad) if need else None for need in needed[2:]),
     ]
@@ -233,9 +231,9 @@ def _operands(
             f"{name}: a weight of shape {weight.shape} takes {inputs} channels, but the input of "
             f"shape {np.shape(input)} has {x.shape[1]}. Channels come before the spatial axes."
         )
-    return [x, weight] + (
-        [] if bias is None else [with_shape(bias, (outputs,), f"{name}: the bias")]
-    )
+    if bias is None:
+        return [x, weight]
+    return [x, weight, with_shape(bias, (outputs,), f"{name}: the bias")]
 
 
 def margins_for(padding: Size | str, kernel: Shape, stride: Shape, dilation: Shape) -> Margins:

@@ -242,9 +242,9 @@ def refuse_output_of(activation: str, x: Value, loss: str) -> None:
     while node is not None and node.op is not None:
         if node.op.name == activation:
             raise applied_twice(activation, loss)
-        node = (
-            node.inputs[0] if node.op.name in ("reshape", "transpose", "index", "astype") else None
-        )
+        if node.op.name not in ("reshape", "transpose", "index", "astype"):
+            return
+        node = node.inputs[0]
 
 
 def applied_twice(activation: str, loss: str) -> ValueError:

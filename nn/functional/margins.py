@@ -140,7 +140,9 @@ def triplet_margin_loss(
 ) -> Tensor:
     """`triplet_margin_with_distance_loss` with the `p`-norm as the distance."""
     return triplet_margin_with_distance_loss(
-        *(anchor, positive, negative),
+        anchor,
+        positive,
+        negative,
         distance_function=lambda a, b: pairwise_distance(a, b, p, eps),
         margin=margin,
         swap=swap,

@@ -28,6 +28,9 @@ def check_probability(p: float) -> float:
 
 
 def _drop(input: Value, p: float, training: bool, inplace: bool, shared_axes: int) -> Value:
+    """Dropout with one draw for all of the last `shared_axes` axes."""
+    if shared_axes:
+        batched(f"dropout{shared_axes}d", tk.as_array(input), shared_axes)  # checks the shape
     p = check_probability(p)
     if p == 0 or not training:
         return input
@@ -55,7 +58,6 @@ def dropout1d(
     input: ArrayLike, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Value:
     """`dropout` of whole channels of (N, C, L)."""
-    batched("dropout1d", tk.as_array(input), 1)
     return _drop(input, p, training, inplace, 1)
 
 
@@ -63,7 +65,6 @@ def dropout2d(
     input: ArrayLike, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Value:
     """`dropout` of whole channels of (N, C, H, W)."""
-    batched("dropout2d", tk.as_array(input), 2)
     return _drop(input, p, training, inplace, 2)
 
 
@@ -71,7 +72,6 @@ def dropout3d(
     input: ArrayLike, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Value:
     """`dropout` of whole channels of (N, C, D, H, W)."""
-    batched("dropout3d", tk.as_array(input), 3)
     return _drop(input, p, training, inplace, 3)
 
 

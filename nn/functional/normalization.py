@@ -19,9 +19,8 @@ _FEWEST_PIXELS = 16
 
 
 def _mean(x: Value, axes: Shape) -> Value:
-    return tk.sum(x, axes, keepdims=True) * (
-        1 / max(math.prod([x.shape[axis] for axis in axes]), 1)
-    )
+    count = math.prod([x.shape[axis] for axis in axes])
+    return tk.sum(x, axes, keepdims=True) * (1 / max(count, 1))
 
 
 def _centred(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
@@ -30,9 +29,8 @@ def _centred(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
     Subtracting one of the elements first is exact where they lie close together, so the rounding
     of a large mean does not pass for their spread.
     """
-    first = x[
-        tuple([slice(1 if {axis, axis - x.ndim} & {*axes} else None) for axis in range(x.ndim)])
-    ]
+    key = [slice(1 if axis in axes or axis - x.ndim in axes else None) for axis in range(x.ndim)]
+    first = x[tuple(key)]
     shifted = x - first
     offset = _mean(shifted, axes)
     return shifted - offset, first, offset
@@ -205,7 +203,8 @@ def rms_norm(
 ) -> Value:
     """Divide (..., *normalized_shape) by its root mean square over those last axes, then scale."""
     x = floating(input)
-    eps = float(np.finfo(x.dtype).eps) if eps is None else eps
+    if eps is None:  # that of float16 would outweigh a mean square of ordinary size
+        eps = float(np.finfo(np.promote_types(x.dtype, np.float32)).eps)
     return _over_last_axes(_rms_norm, x, normalized_shape, weight, None, eps)
 
 

@@ -22,6 +22,7 @@ __all__ = [
     "max_pool1d", "max_pool2d", "max_pool3d",
 ]  # fmt: skip
 
+#: A window with more elements than this is pooled by a reduction.
 _MOST_SLICES = 16
 
 
@@ -35,9 +36,8 @@ def _overlap_add(grads: Value, shape: Shape, size: Shape, stride: Shape, dilatio
     """The gradient for the input, from those (..., *counts, *size) for its windows."""
     rank = len(size)
     counts = grads.shape[-2 * rank : -rank]
-    if math.prod(counts) < math.prod(
-        size
-    ):  # windows and offsets play the same part: take the fewer
+    # Windows and offsets play the same part, so loop over the fewer.
+    if math.prod(counts) < math.prod(size):
         grads = grads.transpose((0, 1, *range(2 + rank, grads.ndim), *range(2, 2 + rank)))
         size, counts, stride, dilation = counts, size, dilation, stride
     pieces, keys = [], []

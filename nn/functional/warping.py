@@ -57,9 +57,10 @@ def _neighbours(
     if mode == "bicubic":
         distances = (1 + share, share, 1 - share, 2 - share)
         pairs = [(inside(first + i), cubic_weight(d)) for i, d in enumerate(distances, -1)]
+    elif mode == "nearest":
+        pairs = [(first, share * 0 + 1)]  # so that the grid gets a gradient, of zero
     else:
-        pairs = [(first, share * 0 + 1)] if mode == "nearest" else []
-        pairs = pairs or [(first, 1 - share), (first + 1, share)]
+        pairs = [(first, 1 - share), (first + 1, share)]
     results = []
     for index, weight in pairs:
         exists = (index >= 0) & (index < length)

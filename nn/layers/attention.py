@@ -109,8 +109,14 @@ class MultiheadAttention(Module):
         if projection is None:
             projection = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
         out, weights = F.multi_head_attention(
-            *(q, k, v, self.num_heads, projection, self.in_proj_bias),
-            *(self.out_proj.weight, self.out_proj.bias),
+            q,
+            k,
+            v,
+            self.num_heads,
+            projection,
+            self.in_proj_bias,
+            self.out_proj.weight,
+            self.out_proj.bias,
             key_padding_mask=key_padding_mask,
             attn_mask=attn_mask,
             is_causal=is_causal,
@@ -222,7 +228,7 @@ class TransformerDecoderLayer(_TransformerLayer):
         return self._residual(3, x, self._feed_forward)
 
 
-class _Repeated(Module):
+class _LayerStack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
         self.num_layers = num_layers
         self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
@@ -234,7 +240,7 @@ class _Repeated(Module):
         return x if self.norm is None else self.norm(x)
 
 
-class TransformerEncoder(_Repeated):
+class TransformerEncoder(_LayerStack):
     """`num_layers` copies of `encoder_layer`, then `norm`."""
 
     def __init__(
@@ -257,7 +263,7 @@ class TransformerEncoder(_Repeated):
         return self._through_layers(src, mask, src_key_padding_mask, bool(is_causal))
 
 
-class TransformerDecoder(_Repeated):
+class TransformerDecoder(_LayerStack):
     """`num_layers` copies of `decoder_layer`, then `norm`. It is called as its layers are."""
 
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
@@ -331,7 +337,8 @@ class Transformer(Module):
             src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal
         )
         return self.decoder(
-            *(tgt, memory),
+            tgt,
+            memory,
             tgt_mask=tgt_mask,
             memory_mask=memory_mask,
             tgt_key_padding_mask=tgt_key_padding_mask,

@@ -129,7 +129,9 @@ class EmbeddingBag(Embedding):
         per_sample_weights: ArrayLike | None = None,
     ) -> tk.Tensor:
         return F.embedding_bag(
-            *(input, self.weight, offsets),
+            input,
+            self.weight,
+            offsets,
             mode=self.mode,
             per_sample_weights=per_sample_weights,
             include_last_offset=self.include_last_offset,
@@ -160,6 +162,8 @@ class Flatten(Module):
     def forward(self, input: tk.Value) -> tk.Value:
         x = tk.as_array(input)
         start, stop = axis_index(self.start_dim, x.ndim), axis_index(self.end_dim, x.ndim) + 1
+        if start >= stop:
+            raise ValueError(f"Flatten cannot start at axis {start} and end at axis {stop - 1}.")
         return x.reshape((*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
 
 

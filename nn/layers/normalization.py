@@ -55,7 +55,7 @@ class LayerNorm(Module):
 class RMSNorm(Module):
     """Divides (..., *normalized_shape) by its root mean square over those axes, then scales.
 
-    y = x / sqrt(mean(x ** 2) + eps) * weight. `eps` is by default that of the dtype.
+    y = x / sqrt(mean(x ** 2) + eps) * weight. `eps` is by default that of float32, or of float64.
 
     >>> nn.RMSNorm(2, eps=0)(tk.tensor([4.0, -4.0])).tolist()
     [1.0, -1.0]
@@ -208,7 +208,10 @@ class _InstanceNorm(_BatchNorm):
     def forward(self, input: ArrayLike) -> Tensor:
         out = F.instance_norm(
             batched(type(self).__name__, tk.as_array(input), self._rank),
-            *(self.running_mean, self.running_var, self.weight, self.bias),
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
             use_input_stats=self.training or not self.track_running_stats,
             momentum=self.momentum or 0.0,
             eps=self.eps,

@@ -42,9 +42,8 @@ class _Recurrent(Module):
         for name, columns in zip(_WEIGHTS[:2], (inputs, self.hidden_size), strict=True):
             setattr(self, name + suffix, init.parameter(weight_init, (rows, columns), dtype))
         for name in _WEIGHTS[2:]:
-            setattr(
-                self, name + suffix, init.parameter(bias_init, (rows,), dtype) if bias else None
-            )
+            value = init.parameter(bias_init, (rows,), dtype) if bias else None
+            setattr(self, name + suffix, value)
 
     def _weights(self, suffix: str = "") -> list[Value]:
         return [getattr(self, name + suffix) for name in _WEIGHTS]
@@ -147,10 +146,10 @@ class _Stack(_Recurrent):
         if x.ndim == 3 and batch_first:
             x = x.transpose((1, 0, 2))
         if x.ndim != 3 - single or x.shape[-1] != self.input_size or not len(x):
-            layout = "(N, T, {0})" if batch_first else "(T, N, {0})"
+            axes, size = "N, T" if batch_first else "T, N", self.input_size
             raise ValueError(
-                f"{type(self).__name__} takes {layout} or (T, {{0}})".format(self.input_size)
-                + f" with at least one step, but got shape {np.shape(input)}."
+                f"{type(self).__name__} takes ({axes}, {size}) or (T, {size}) "
+                f"with at least one step, but got shape {np.shape(input)}."
             )
         shape = (self.num_layers * (1 + self.bidirectional), *x.shape[1:-1], self.hidden_size)
         if hx is None:

@@ -193,3 +193,9 @@ def test_distilgpt2_with_its_published_weights(export):
     model = runpy.run_path(str(EXAMPLES / "distilgpt2.py"))["load"](Path(weights).parent)
     tokens = np.random.default_rng(0).integers(50257, size=(3, 12))
     export(model, tokens[:1]).assert_agrees(tokens)
+
+
+def test_a_comparison_keeps_an_integer_that_the_dtype_cannot_hold(tmp_path):
+    labels = np.array([0, 44, 156, 255], np.uint8)
+    exported = Exported(tmp_path / "f.onnx", lambda x: (x != -100, x < 300), labels)
+    exported.assert_agrees(labels)

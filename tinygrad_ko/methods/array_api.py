@@ -81,9 +81,10 @@ bitwise_right_shift = ops.right_shift
 
 
 def _frequencies(function: Any) -> Any:
-    return lambda n, /, *, d=1.0, dtype=None, device=None: asarray(
-        function(n, d), dtype=dtype, device=device
-    )
+    def frequencies(n: int, /, *, d: float = 1.0, dtype: Any = None, device: Any = None) -> Tensor:
+        return asarray(function(n, d), dtype=dtype, device=device)
+
+    return frequencies
 
 
 class _Namespace(SimpleNamespace):

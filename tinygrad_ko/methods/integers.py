@@ -18,11 +18,12 @@ _ARITHMETIC = {
 }  # fmt: skip
 
 
-def _arithmetic(op: Callable[..., Any], step: int) -> Callable[..., Any]:
+def _arithmetic(op: Callable[..., Any], is_reflected: bool) -> Callable[..., Any]:
     def method(self: Tensor, other: Any) -> Any:
         if defers_to(other):
             return NotImplemented
-        return op(*promoted(self, other, to_float=op is ops.divide)[::step])
+        own, other = promoted(self, other, to_float=op is ops.divide)
+        return op(other, own) if is_reflected else op(own, other)
 
     return method
 
@@ -37,8 +38,8 @@ def _marking(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def members(of_tensor: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """What `TorchIntegers` has in the place of Tensor's members."""
-    own = {f"__{name}__": _arithmetic(op, 1) for name, op in _ARITHMETIC.items()}
-    own |= {f"__r{name}__": _arithmetic(op, -1) for name, op in _ARITHMETIC.items()}
+    own = {f"__{name}__": _arithmetic(op, False) for name, op in _ARITHMETIC.items()}
+    own |= {f"__r{name}__": _arithmetic(op, True) for name, op in _ARITHMETIC.items()}
     for name, member in (of_tensor | own).items():
         if isinstance(member, property) and member.fget and name in ("T", "mT", "data"):
             yield name, property(_marking(member.fget), member.fset)

@@ -12,9 +12,10 @@ from tinygrad_ko.core.modes import current_mode, no_grad
 from tinygrad_ko.core.tensor import RAW_TYPES, Tensor, as_tensor, is_scalar
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.core.views import rebind
-from tinygrad_ko.methods import array_api, dispatch, shared
+from tinygrad_ko.methods import array_api, dispatch
 from tinygrad_ko.methods.dispatch import defers_to
-from tinygrad_ko.methods.table import Methods, numpys
+from tinygrad_ko.methods.size import Size, size_of
+from tinygrad_ko.methods.table import Methods, numpy_method
 from tinygrad_ko.methods.updates import overwrite
 from tinygrad_ko.ops.inplace import snapshot
 from tinygrad_ko.torch_ops.integers import TorchIntegers
@@ -117,13 +118,13 @@ class Operators(Methods):
     __le__: Method = _comparison("less_equal", operator.le)
     __gt__: Method = _comparison("greater", operator.gt)
     __ge__: Method = _comparison("greater_equal", operator.ge)
-    __neg__: Method = numpys("negative")
-    __pos__: Method = numpys("positive")
-    __abs__: Method = numpys("absolute")
-    __invert__: Method = numpys("invert")
-    __getitem__: Method = numpys("getitem")
-    __divmod__: Method = numpys("divmod")
-    __round__: Method = numpys("round")
+    __neg__: Method = numpy_method("negative")
+    __pos__: Method = numpy_method("positive")
+    __abs__: Method = numpy_method("absolute")
+    __invert__: Method = numpy_method("invert")
+    __getitem__: Method = numpy_method("getitem")
+    __divmod__: Method = numpy_method("divmod")
+    __round__: Method = numpy_method("round")
     __eq__: Callable[..., Any] = _comparison("equal", operator.eq)
     __ne__: Callable[..., Any] = _comparison("not_equal", operator.ne)
     __hash__ = object.__hash__
@@ -201,14 +202,14 @@ class Operators(Methods):
     # Properties
 
     @property
-    def size(self) -> shared.Size:
+    def size(self) -> Size:
         """`x.size` is the number of elements, `x.size()` the shape, and `x.size(dim)` one length.
 
         >>> x = tk.zeros(2, 3)
         >>> x.size, x.size(), x.size(-1)
         (6, (2, 3), 3)
         """
-        return shared.size_of(self._array.shape)  # type: ignore[attr-defined]
+        return size_of(self._array.shape)  # type: ignore[attr-defined]
 
     @property
     def nbytes(self) -> int:

@@ -6,7 +6,6 @@ different results, is an error that gives the clear spelling of each.
 
 from __future__ import annotations
 
-import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -16,7 +15,6 @@ import numpy as np
 
 from tinygrad_ko import ops, torch_ops
 from tinygrad_ko.core.tensor import Tensor
-from tinygrad_ko.core.types import Shape, Value
 from tinygrad_ko.torch_ops.arguments import ValuesAndIndices
 
 #: Keywords that no method of an ndarray takes.
@@ -42,15 +40,15 @@ def _is_integer(value: object) -> bool:
 
 def either(name: str, doc: str | None = None) -> Callable[..., Tensor]:
     """The method `name`, for which no call means different things in the two libraries."""
-    numpys, pytorchs = inspect.unwrap(getattr(ops, name)), getattr(torch_ops, name)
+    as_numpy, as_pytorch = inspect.unwrap(getattr(ops, name)), getattr(torch_ops, name)
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         # PyTorch's second argument is a flag, where NumPy has `dtype` or `out`.
         if (kwargs and not _PYTORCH_KEYWORDS.isdisjoint(kwargs)) or (
             len(args) > 1 and type(args[1]) is bool
         ):
-            return pytorchs(self, *args, **kwargs)
-        return numpys(self, *args, **kwargs)
+            return as_pytorch(self, *args, **kwargs)
+        return as_numpy(self, *args, **kwargs)
 
     method.__name__ = method.__qualname__ = name
     method.__doc__ = (
@@ -102,12 +100,12 @@ class Extreme(Protocol):
 
 def extreme(name: str) -> Any:
     """The method `max` or `min`."""
-    plain, pytorchs = either(name), getattr(torch_ops, name)
+    plain, as_pytorch = either(name), getattr(torch_ops, name)
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs:
             if isinstance(args[0], Tensor):
-                return pytorchs(self, args[0])
+                return as_pytorch(self, args[0])
             if _is_integer(axis := args[0]):
                 _refuse(
                     f"{name}({axis})",
@@ -128,7 +126,7 @@ def extreme(name: str) -> Any:
     return method
 
 
-def spread(name: str) -> Callable[..., Tensor]:
+def deviation(name: str) -> Callable[..., Tensor]:
     """The method `var` or `std`."""
     plain = either(name)
 
@@ -307,36 +305,3 @@ def flatten(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if (args and not isinstance(args[0], str)) or kwargs.keys() - {"order"}:
         return torch_ops.flatten(self, *args, **kwargs)
     return ops.copy(ops.reshape(self, math.prod(self.shape), *args, **kwargs))
-
-
-class Size(int):
-    """The number of elements, as in NumPy. Called, it gives the shape or one length."""
-
-    _shape: Shape
-
-    @overload
-    def __call__(self) -> Shape: ...
-    @overload
-    def __call__(self, dim: int) -> int: ...
-    def __call__(self, dim: int | None = None) -> Any:
-        if dim is None:
-            return self._shape
-        try:
-            return self._shape[dim]
-        except IndexError:
-            raise IndexError(f"A Tensor of shape {self._shape} has no axis {dim}.") from None
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Value, **kwargs: Any) -> Any:
-        """NumPy would take a subclass of int for an int64, and widen float32 to float64."""
-        return getattr(ufunc, method)(*(int(x) if type(x) is Size else x for x in inputs), **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
-
-
-@functools.lru_cache(maxsize=1024)
-def size_of(shape: Shape) -> Size:
-    """The `Size` of a shape. Making one takes several times as long as looking it up."""
-    size = Size(math.prod(shape))
-    size._shape = shape
-    return size

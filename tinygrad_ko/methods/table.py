@@ -16,7 +16,7 @@ from tinygrad_ko.torch_ops import creation, indexing, shapes
 from tinygrad_ko.torch_ops.arguments import Device
 
 
-def numpys(name: str) -> Callable[..., Tensor]:
+def numpy_method(name: str) -> Callable[..., Tensor]:
     """The function `tk.<name>` as a method."""
     function = inspect.unwrap(getattr(ops, name))
 
@@ -32,16 +32,16 @@ class Methods:
 
     # Of an ndarray, and the same or absent in PyTorch
 
-    argpartition = numpys("argpartition")
-    astype = numpys("astype")
-    clip = numpys("clip")
-    conj = conjugate = numpys("conjugate")
-    copy = numpys("copy")
-    dot = numpys("dot")
-    ravel = numpys("ravel")
-    round = numpys("round")
-    swapaxes = numpys("swapaxes")
-    trace = numpys("trace")
+    argpartition = numpy_method("argpartition")
+    astype = numpy_method("astype")
+    clip = numpy_method("clip")
+    conj = conjugate = numpy_method("conjugate")
+    copy = numpy_method("copy")
+    dot = numpy_method("dot")
+    ravel = numpy_method("ravel")
+    round = numpy_method("round")
+    swapaxes = numpy_method("swapaxes")
+    trace = numpy_method("trace")
     fill = updates.fill
 
     # Of both: `shared` has the rule
@@ -69,8 +69,8 @@ class Methods:
     view = shared.view
     max: shared.Extreme = shared.extreme("max")
     min: shared.Extreme = shared.extreme("min")
-    std = shared.spread("std")
-    var = shared.spread("var")
+    std = shared.deviation("std")
+    var = shared.deviation("var")
 
     # Of PyTorch: elementwise
 

@@ -23,7 +23,7 @@ from tinygrad_ko.program.ir import Program, needed_for
 _OPSET, _IR_VERSION = 20, 9
 _MAX_BYTES = 2**31 - 2**24  # a protocol buffer holds 2 GiB, the nodes included
 _MAX_LENGTHS = 4  # each doubles the number of traces
-_FAR = 67
+_FAR = 67  # added to a length, for a trace far from the example
 _NO_COMPUTATION = frozenset({"reshape", "broadcast_to", "identity", "transpose", "index"})
 
 #: Axes that vary together, each as the number of an input and of its axis.

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.onnx.graph import Graph, Row, Symbol
+from tinygrad_ko.onnx.graph import Graph, Row, Symbol, numeric
 from tinygrad_ko.onnx.lengths import Length
 
 _DIRECT = {
@@ -41,17 +41,24 @@ class _Formula:
         return self._graph.node(kind, *names, **attributes)
 
 
+def _compared_as(operands: Sequence[Any]) -> np.dtype[Any]:
+    """The common dtype, or int64 where a Python integer or a length may not fit into that."""
+    kinds = (x.dtype if type(x) is Symbol else 0 if type(x) is Length else x for x in operands)
+    dtype: np.dtype[Any] = np.result_type(*kinds)
+    if dtype.kind not in "iu":
+        return dtype
+    limits = np.iinfo(dtype)
+    for x in operands:
+        if type(x) is Length or (type(x) is int and not limits.min <= x <= limits.max):
+            return np.dtype(np.int64)
+    return dtype
+
+
 def _promoting(formula: Callable[..., str], compares: bool = False) -> Row:
     """A row that gives `formula` its operands in their common dtype. Booleans count as integers."""
 
     def row(graph: Graph, out: Symbol, *operands: Any) -> str:
-        dtype = out.dtype
-        if compares:
-            kinds = (
-                x.dtype if type(x) is Symbol else 0 if type(x) is Length else x for x in operands
-            )
-            dtype = np.result_type(*kinds)
-        dtype = np.dtype(np.int32) if dtype.kind == "b" else dtype
+        dtype = numeric(_compared_as(operands) if compares else out.dtype)
         name = formula(_Formula(graph, dtype), *(graph.cast(x, dtype) for x in operands))
         return name if compares else graph.cast(Symbol(name, out.shape, dtype), out.dtype)
 

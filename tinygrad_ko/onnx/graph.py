@@ -97,14 +97,13 @@ class Graph:
     def cast(self, value: Symbol | Length | float, dtype: DTypeLike) -> str:
         """An operand, which may be a number, as `dtype`."""
         if isinstance(value, Length):
-            return self.node(
-                "Cast", self.node("Squeeze", self._length(value)), to=self.type_of(dtype)
-            )
+            scalar = self.node("Squeeze", self._length(value))
+            return self.node("Cast", scalar, to=self.type_of(dtype))
         if not isinstance(value, Symbol):
             return self.constant(value, dtype)
-        return (
-            value.name if value.dtype == dtype else self.node("Cast", value, to=self.type_of(dtype))
-        )
+        if value.dtype == dtype:
+            return value.name
+        return self.node("Cast", value, to=self.type_of(dtype))
 
     def integers(self, values: Sequence[int | Length]) -> str:
         """A vector of int64, such as a shape."""
@@ -177,6 +176,11 @@ class Graph:
         if others or factor != 1 or len(product) != 1:
             return None
         return "{}_{}".format(*self._axes[product[0]])
+
+
+def numeric(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """`dtype`, with int32 for booleans, on which ONNX does no arithmetic."""
+    return np.dtype(np.int32) if dtype.kind == "b" else dtype
 
 
 def names_used_by(node: Any) -> Iterator[str]:

@@ -8,16 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.onnx.graph import Graph, Row, Symbol
-
-
-def _numeric(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.dtype(np.int32) if dtype.kind == "b" else dtype
+from tinygrad_ko.onnx.graph import Graph, Row, Symbol, numeric
 
 
 def _reduction(kind: str) -> Row:
     def row(graph: Graph, out: Symbol, x: Symbol, axis: Any, keepdims: bool) -> str:
-        dtype, axes = _numeric(out.dtype), graph.integers(axis)
+        dtype, axes = numeric(out.dtype), graph.integers(axis)
         options = {"keepdims": int(keepdims), "noop_with_empty_axes": 1}
         name = graph.node(kind, graph.cast(x, dtype), axes, **options)
         return graph.cast(Symbol(name, out.shape, dtype), out.dtype)
@@ -28,7 +24,7 @@ def _reduction(kind: str) -> Row:
 def _position(kind: str) -> Row:
     def row(graph: Graph, out: Symbol, x: Symbol, axis: Any, keepdims: bool) -> str | None:
         axis, *others = np.ravel(axis).tolist()
-        values = graph.cast(x, _numeric(x.dtype))
+        values = graph.cast(x, numeric(x.dtype))
         return None if others else graph.node(kind, values, axis=axis, keepdims=int(keepdims))
 
     return row

@@ -49,11 +49,15 @@ def _full(graph: Graph, like: Symbol, value: float) -> str:
     return graph.node("Expand", graph.constant(value, like.dtype), graph.integers(like.shape))
 
 
+def _counting_to(graph: Graph, stop: str) -> str:
+    zero, one = (graph.constant(n, np.int64) for n in (0, 1))
+    return graph.node("Range", zero, stop, one)
+
+
 def _positions(graph: Graph, shape: tuple[Any, ...]) -> str:
     """Each element's place in the flattened array."""
     size = graph.node("ReduceProd", graph.integers([1, *shape]), keepdims=0)
-    zero, one = (graph.constant(n, np.int64) for n in (0, 1))
-    return graph.reshape(graph.node("Range", zero, size, one), shape)
+    return graph.reshape(_counting_to(graph, size), shape)
 
 
 def _scattered(graph: Graph, x: Symbol, places: str, values: str, reduction: str) -> str:
@@ -113,8 +117,7 @@ def _scatter_add(graph: Graph, out: Symbol, values: Symbol, *indices: Symbol, sh
 
 def _last_writer(graph: Graph, out: Symbol, *indices: Symbol, shape: Any) -> str:
     places = graph.node("GatherND", _positions(graph, out.shape), _stacked(graph, indices))
-    zero, one = (graph.constant(n, np.int64) for n in (0, 1))
-    writers = graph.node("Range", zero, graph.node("Size", places), one)
+    writers = _counting_to(graph, graph.node("Size", places))
     nobody = Symbol(_full(graph, out, -1), out.shape, out.dtype)
     return _scattered(graph, nobody, places, writers, "max")
 

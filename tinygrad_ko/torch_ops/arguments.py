@@ -23,6 +23,8 @@ TENSOR_TYPES = {
     "HalfTensor": "float16", "FloatTensor": "float32", "DoubleTensor": "float64",
     "BFloat16Tensor": "bfloat16", "BoolTensor": "bool", "ByteTensor": "uint8", "CharTensor": "int8",
     "ShortTensor": "int16", "IntTensor": "int32", "LongTensor": "int64",
+    "UInt16Tensor": "uint16", "UInt32Tensor": "uint32", "UInt64Tensor": "uint64",
+    "ComplexFloatTensor": "complex64", "ComplexDoubleTensor": "complex128",
 }  # fmt: skip
 
 
@@ -89,7 +91,7 @@ def promoted(*values: Value, to_float: bool = False) -> Sequence[Value]:
     return [ops.astype(x, dtype, copy=False) if follows(x) else x for x in operands]
 
 
-def spread(lengths: tuple[Any, ...]) -> Shape:
+def unpacked(lengths: tuple[Any, ...]) -> Shape:
     """Integers that were given as one sequence or as several arguments."""
     return ops.shapes.as_shape(lengths[0] if len(lengths) == 1 else lengths)
 
@@ -97,6 +99,11 @@ def spread(lengths: tuple[Any, ...]) -> Shape:
 def axis_of(input: Tensor, dim: int) -> int:
     """`dim` as a non-negative axis. A Tensor without axes counts as having one."""
     return normalize_axis_index(dim, input.ndim or 1)
+
+
+def with_rank_of(input: Tensor, result: Tensor) -> Tensor:
+    """`result`, without the axis that was added for an `input` that has none."""
+    return result if input.ndim else ops.reshape(result, ())
 
 
 def axes_of(input: Tensor, dim: Dims) -> Shape | None:

@@ -12,7 +12,7 @@ from tinygrad_ko import ops, trees
 from tinygrad_ko.core.tensor import Tensor, as_array
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.spellings import check_device
-from tinygrad_ko.torch_ops.arguments import DEFAULT_FLOAT, Operand, spread
+from tinygrad_ko.torch_ops.arguments import DEFAULT_FLOAT, Operand, unpacked
 
 __all__ = [
     "arange", "as_tensor", "empty", "empty_like", "eye", "from_dlpack", "from_numpy", "full",
@@ -117,12 +117,12 @@ def full_like(input: Tensor, fill_value: Operand, **options: Unpack[Options]) ->
 
 def zeros(*sizes: int | Sequence[int], size: Any = None, **options: Unpack[Options]) -> Tensor:
     """A Tensor of zeros: `zeros(2, 3)` or `zeros((2, 3))`."""
-    return full(spread(sizes) if size is None else size, 0.0, **options)
+    return full(unpacked(sizes) if size is None else size, 0.0, **options)
 
 
 def ones(*sizes: int | Sequence[int], size: Any = None, **options: Unpack[Options]) -> Tensor:
     """A Tensor of ones: `ones(2, 3)` or `ones((2, 3))`."""
-    return full(spread(sizes) if size is None else size, 1.0, **options)
+    return full(unpacked(sizes) if size is None else size, 1.0, **options)
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
@@ -154,14 +154,14 @@ def new_zeros(
     input: Tensor, *sizes: int | Sequence[int], size: Any = None, **options: Unpack[Options]
 ) -> Tensor:
     """Zeros of the given shape, by default in the dtype of this Tensor."""
-    return new_full(input, spread(sizes) if size is None else size, 0, **options)
+    return new_full(input, unpacked(sizes) if size is None else size, 0, **options)
 
 
 def new_ones(
     input: Tensor, *sizes: int | Sequence[int], size: Any = None, **options: Unpack[Options]
 ) -> Tensor:
     """Ones of the given shape, by default in the dtype of this Tensor."""
-    return new_full(input, spread(sizes) if size is None else size, 1, **options)
+    return new_full(input, unpacked(sizes) if size is None else size, 1, **options)
 
 
 def _plain(number: Value) -> Any:

@@ -11,9 +11,15 @@ from tinygrad_ko import ops
 from tinygrad_ko.core.tensor import Tensor, as_array, as_tensor
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.shapes import Key, along
-from tinygrad_ko.torch_ops.arguments import Operand, accepting_axis, axis_of, is_exact, promoted
+from tinygrad_ko.torch_ops.arguments import (
+    Operand,
+    accepting_axis,
+    axis_of,
+    is_exact,
+    promoted,
+    with_rank_of,
+)
 from tinygrad_ko.torch_ops.ordering import argsort
-from tinygrad_ko.torch_ops.reductions import like
 
 __all__ = [
     "argwhere", "gather", "index_add", "index_copy", "index_fill", "index_put", "index_select",
@@ -124,7 +130,7 @@ def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False)
     index = as_array(index)
     if not index.size:
         return ops.reshape(ops.ravel(input)[:0], index.shape)
-    return like(index, ops.gather(ops.atleast_1d(input), *_key_along(input, dim, index)))
+    return with_rank_of(index, ops.gather(ops.atleast_1d(input), *_key_along(input, dim, index)))
 
 
 def _source(src: Value, index: Value, input: Tensor) -> Value:
@@ -158,7 +164,7 @@ def scatter(
     if not np.size(index):
         return ops.copy(input)
     key, source = _key_along(input, dim, index), _source(source, index, input)
-    return like(input, index_put(ops.atleast_1d(input), key, source, reduce == "add"))
+    return with_rank_of(input, index_put(ops.atleast_1d(input), key, source, reduce == "add"))
 
 
 @accepting_axis
@@ -179,17 +185,30 @@ def scatter_reduce(
     values = ops.ravel(_source(src, index, input)) if places.size else flat[:0]
     if include_self:
         places, values = ops.append(own, places), ops.append(flat, values)
-    counted = np.ones(places.shape, bool)
-    if reduce in ("amax", "amin"):  # the last write wins, and ties share the gradient
-        order = argsort(values, descending=reduce == "amin")
-        peaks = ops.with_item(flat, ops.take(places, order), ops.take(values, order))
-        counted = (values == ops.take(peaks, places)) | ops.isnan(values)
-    result = ops.scatter_add(ops.where(counted, values, 0), places, shape=flat.shape)
-    counts = ops.scatter_add(ops.astype(counted, np.int64), places, shape=flat.shape)
-    if reduce != "sum":
+    if reduce in ("amax", "amin"):
+        return ops.reshape(_scattered_extremes(flat, places, values, reduce), input.shape)
+    result = ops.scatter_add(values, places, shape=flat.shape)
+    counts = ops.scatter_add(np.ones(places.shape, np.int64), places, shape=flat.shape)
+    if reduce == "mean":
         divisor = ops.astype(ops.maximum(counts, 1), result.dtype)
         result = result // divisor if is_exact(result) else result / divisor
     return ops.reshape(ops.where(counts > 0, result, flat), input.shape)
+
+
+def _scattered_extremes(flat: Tensor, places: Value, values: Value, reduce: str) -> Tensor:
+    """`flat`, with the "amax" or "amin" of the `values` that reach each of `places`."""
+    order = argsort(values, descending=reduce == "amin")  # so that the extreme is written last
+    peaks = as_tensor(ops.with_item(flat, ops.take(places, order), ops.take(values, order)))
+    if is_exact(peaks):
+        return peaks
+    # Ties share the gradient. Their mean is taken around the peak, or it could round or overflow.
+    tied = (values == ops.take(peaks, places)) | ops.isnan(values)
+    centres = ops.stop_gradient(ops.where(ops.isfinite(peaks), peaks, 0))
+    offsets = ops.where(tied, values, 0) - ops.where(tied, ops.take(centres, places), 0)
+    sums = ops.scatter_add(offsets, places, shape=flat.shape)
+    counts = ops.scatter_add(ops.astype(tied, np.int64), places, shape=flat.shape)
+    means = centres + sums / ops.astype(ops.maximum(counts, 1), sums.dtype)
+    return ops.where(counts > 0, means, flat)
 
 
 def index_put(
@@ -213,7 +232,7 @@ def _slices(index: Value) -> Value:
 @accepting_axis
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices `index` of the axis `dim`."""
-    return like(input, ops.take(input, _slices(index), dim))
+    return with_rank_of(input, ops.take(input, _slices(index), dim))
 
 
 @accepting_axis
@@ -230,14 +249,14 @@ def index_add(
         )
     terms = ops.astype(terms if alpha == 1 else terms * alpha, input.dtype, copy=False)
     sums = ops.scatter_add(terms, index, shape=rows.shape)
-    return input + like(input, ops.moveaxis(sums, 0, axis))
+    return input + with_rank_of(input, ops.moveaxis(sums, 0, axis))
 
 
 @accepting_axis
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Operand) -> Tensor:
     """`input`, with the slices of `source` in place of its slices `index` along `dim`."""
     key = along(axis_of(input, dim), _slices(index))
-    return like(input, index_put(ops.atleast_1d(input), key, source))
+    return with_rank_of(input, index_put(ops.atleast_1d(input), key, source))
 
 
 @accepting_axis

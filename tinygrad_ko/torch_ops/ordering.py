@@ -8,13 +8,19 @@ from typing import Any, overload
 import numpy as np
 
 from tinygrad_ko import ops
-from tinygrad_ko.core.tensor import Tensor, as_tensor
+from tinygrad_ko.core.tensor import NUMBER_TYPES, Tensor, as_tensor
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.elementwise import as_float
 from tinygrad_ko.ops.shapes import cut
-from tinygrad_ko.torch_ops.arguments import Operand, ValuesAndIndices, accepting_axis, axis_of
+from tinygrad_ko.torch_ops.arguments import (
+    Operand,
+    ValuesAndIndices,
+    accepting_axis,
+    axis_of,
+    with_rank_of,
+)
 from tinygrad_ko.torch_ops.pointwise import maximum, minimum
-from tinygrad_ko.torch_ops.reductions import doubling_scan, like
+from tinygrad_ko.torch_ops.reductions import doubling_scan
 
 __all__ = [
     "argmax", "argmin", "argsort", "bincount", "bucketize", "cummax", "cummin", "isin", "kthvalue",
@@ -77,7 +83,7 @@ def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = N
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
     """The indices that sort `input` along `dim`. Ties always keep their order."""
     if not descending or not input.ndim:
-        return like(input, ops.argsort(input, dim))
+        return with_rank_of(input, ops.argsort(input, dim))
     return _ranks(input, 0, input.shape[dim], dim, descending=True)
 
 
@@ -191,6 +197,11 @@ def cummin(input: Tensor, dim: int) -> ValuesAndIndices:
     return _running_extreme(input, dim, ops.less_equal)
 
 
+def _number_or_tensor(value: Operand) -> Value:
+    """A Python number stays one, so that it is compared in the dtype of what it meets."""
+    return value if type(value) in NUMBER_TYPES else as_tensor(value)
+
+
 def searchsorted(
     sorted_sequence: Tensor,
     input: Operand,
@@ -200,9 +211,9 @@ def searchsorted(
     side: str | None = None,
 ) -> Tensor:
     """For each element of `input`, how many along the last axis of the sequence come before it."""
-    values, length = as_tensor(input), sorted_sequence.shape[-1]
+    values, length = _number_or_tensor(input), sorted_sequence.shape[-1]
     is_before = ops.less if right or side == "right" else ops.less_equal
-    count = as_tensor(np.zeros(values.shape, np.int64))
+    count = as_tensor(np.zeros(np.shape(values), np.int64))
     for bit in reversed(range(length.bit_length())):  # a binary search, one bit at a time
         further = ops.minimum(count + 2**bit, length)
         if sorted_sequence.ndim == 1:
@@ -220,10 +231,21 @@ def bucketize(
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 
+def _is_among(values: Value, pool: Tensor) -> Tensor:
+    """`isin` for a sorted `pool`. Its NaNs come last, and must not mislead the search."""
+    if not len(pool):
+        return as_tensor(np.zeros(np.shape(values), bool))
+    ordered = ops.where(ops.isnan(pool), np.inf, pool) if pool.dtype.kind == "f" else pool
+    places = ops.minimum(searchsorted(ordered, values), len(pool) - 1)
+    return ops.equal(ops.take(pool, places), values)
+
+
 def isin(elements: Operand, test_elements: Operand, *, invert: bool = False) -> Tensor:
     """Whether each of `elements` is among `test_elements`."""
-    values, pool = as_tensor(elements), ops.sort(as_tensor(test_elements), None)
-    found = searchsorted(pool, values) < searchsorted(pool, values, right=True)
+    if type(test_elements) in NUMBER_TYPES:
+        found: Tensor = as_tensor(elements) == test_elements
+    else:
+        found = _is_among(_number_or_tensor(elements), ops.sort(as_tensor(test_elements), None))
     return ~found if invert else found
 
 

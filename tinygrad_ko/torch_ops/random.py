@@ -11,7 +11,7 @@ import numpy as np
 from tinygrad_ko import ops
 from tinygrad_ko.core.tensor import Tensor, as_tensor
 from tinygrad_ko.ops.spellings import check_device
-from tinygrad_ko.torch_ops.arguments import Operand, floating, promoted, spread
+from tinygrad_ko.torch_ops.arguments import Operand, floating, promoted, unpacked
 from tinygrad_ko.torch_ops.creation import Options, dtype_in, finished
 
 __all__ = [
@@ -67,7 +67,7 @@ def rand(
     **options: Unpack[Options],
 ) -> Tensor:
     """Uniform draws from [0, 1): `rand(2, 3)` or `rand((2, 3))`."""
-    shape = spread(sizes) if size is None else size
+    shape = unpacked(sizes) if size is None else size
     return finished(drawn(generator, ops.random.random, shape, dtype_in(options)), options)
 
 
@@ -78,7 +78,7 @@ def randn(
     **options: Unpack[Options],
 ) -> Tensor:
     """Standard normal draws: `randn(2, 3)` or `randn((2, 3))`."""
-    shape = spread(sizes) if size is None else size
+    shape = unpacked(sizes) if size is None else size
     return finished(drawn(generator, ops.random.standard_normal, shape, dtype_in(options)), options)
 
 

@@ -21,6 +21,7 @@ from tinygrad_ko.torch_ops.arguments import (
     axis_of,
     floating,
     promoted,
+    with_rank_of,
 )
 
 __all__ = [
@@ -98,7 +99,7 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """The sum of squared deviations over `dim`, divided by n - `correction`, by default n - 1."""
-    return _spread(ops.var, input, dim, unbiased, keepdim, correction)
+    return _with_correction(ops.var, input, dim, unbiased, keepdim, correction)
 
 
 @accepting_axis
@@ -111,10 +112,10 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """The square root of `var`."""
-    return _spread(ops.std, input, dim, unbiased, keepdim, correction)
+    return _with_correction(ops.std, input, dim, unbiased, keepdim, correction)
 
 
-def _spread(
+def _with_correction(
     function: Any, input: Tensor, dim: Dims, unbiased: Any, keepdim: bool, correction: Any
 ) -> Tensor:
     if isinstance(dim, bool):  # var(input, unbiased)
@@ -196,21 +197,21 @@ def log_softmax(input: Tensor, dim: Dims = -1, dtype: DTypeLike | None = None) -
     return ops.log_softmax(floating(_as(input, dtype)), dim)
 
 
+def _running_dtype(input: Tensor, dtype: DTypeLike | None) -> DTypeLike | None:
+    """NumPy would give unsigned integers a uint64, which wraps around below zero."""
+    return np.int64 if dtype is None and input.dtype.kind == "u" else dtype
+
+
 @accepting_axis
 def cumsum(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
     """Running sums along `dim`."""
-    return like(input, ops.cumsum(input, dim, dtype))
+    return with_rank_of(input, ops.cumsum(input, dim, _running_dtype(input, dtype)))
 
 
 @accepting_axis
 def cumprod(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
     """Running products along `dim`."""
-    return like(input, ops.cumprod(input, dim, dtype))
-
-
-def like(input: Tensor, result: Tensor) -> Tensor:
-    """`result`, without the axis that was lent to an `input` that has none."""
-    return result if input.ndim else ops.reshape(result, ())
+    return with_rank_of(input, ops.cumprod(input, dim, _running_dtype(input, dtype)))
 
 
 def doubling_scan(values: Value, axis: int, combine: Callable[[Value, Value], Value]) -> Value:
@@ -226,7 +227,7 @@ def doubling_scan(values: Value, axis: int, combine: Callable[[Value, Value], Va
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """log(cumsum(exp(x))) along `dim`, without overflow."""
     values = ops.copy(ops.atleast_1d(floating(input)))
-    return like(input, doubling_scan(values, axis_of(input, dim), ops.logaddexp))
+    return with_rank_of(input, doubling_scan(values, axis_of(input, dim), ops.logaddexp))
 
 
 @accepting_axis

@@ -14,8 +14,14 @@ from tinygrad_ko import ops
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Shape
 from tinygrad_ko.ops.shapes import along, as_shape, cut, sliced
-from tinygrad_ko.torch_ops.arguments import Dims, accepting_axis, axis_of, promoted, spread
-from tinygrad_ko.torch_ops.reductions import like
+from tinygrad_ko.torch_ops.arguments import (
+    Dims,
+    accepting_axis,
+    axis_of,
+    promoted,
+    unpacked,
+    with_rank_of,
+)
 
 __all__ = [
     "broadcast_shapes", "broadcast_tensors", "broadcast_to", "cat", "chunk", "clone", "concat",
@@ -98,7 +104,7 @@ def permute(
     >>> tk.zeros(8, 32, 32, 3).permute(0, 3, 1, 2).shape
     (8, 3, 32, 32)
     """
-    return ops.transpose(input, spread(order) if dims is None else dims)
+    return ops.transpose(input, unpacked(order) if dims is None else dims)
 
 
 def movedim(input: Tensor, source: Dims, destination: Dims) -> Tensor:
@@ -115,7 +121,7 @@ def expand(input: Tensor, *sizes: int | Sequence[int]) -> Tensor:
     >>> tk.zeros(3, 1).expand(2, -1, 4).shape
     (2, 3, 4)
     """
-    wanted = spread(sizes)
+    wanted = unpacked(sizes)
     lengths = [input.shape[i] if n == -1 else n for i, n in enumerate(wanted, -len(wanted))]
     return ops.broadcast_to(input, lengths)
 
@@ -137,7 +143,7 @@ def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
 
 def sum_to_size(input: Tensor, *size: int | Sequence[int]) -> Tensor:
     """The sum over the axes that broadcasting from `size` would make."""
-    shape = spread(size)
+    shape = unpacked(size)
     if np.broadcast_shapes(shape, input.shape) != input.shape:
         raise ValueError(f"The shape {shape} does not broadcast to {input.shape}.")
     padded = (1,) * (input.ndim - len(shape)) + shape
@@ -254,7 +260,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
 
 def tile(input: Tensor, *counts: int | Sequence[int], dims: Sequence[int] | None = None) -> Tensor:
     """`input`, laid side by side `counts[i]` times along each of its last axes."""
-    return ops.tile(input, spread(counts) if dims is None else dims)
+    return ops.tile(input, unpacked(counts) if dims is None else dims)
 
 
 @accepting_axis
@@ -273,13 +279,15 @@ def repeat_interleave(
 
 def flip(input: Tensor, *axes: int | Sequence[int], dims: Dims = None, axis: Dims = None) -> Tensor:
     """A copy that is reversed along the given axes, by default along all."""
-    chosen = spread(axes) if axes else axis if dims is None else dims
+    chosen = unpacked(axes) if axes else axis if dims is None else dims
     return ops.copy(ops.flip(input, chosen if input.ndim else None))
 
 
 def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:
     """`input`, shifted along `dims`; what leaves at the end comes back at the start."""
-    return like(input, ops.roll(ops.atleast_1d(input), shifts, None if dims == () else dims))
+    return with_rank_of(
+        input, ops.roll(ops.atleast_1d(input), shifts, None if dims == () else dims)
+    )
 
 
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
