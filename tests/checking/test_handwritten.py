@@ -25,6 +25,12 @@ def test_a_layer_with_an_upstream_gradient():
     assert report.op is None and "right      x, w" in str(report)
 
 
+@pytest.mark.parametrize(("scale", "mistake"), [(1, "a forgotten"), (4, "an extra")])
+def test_a_factor_of_two_is_not_taken_for_a_mean(scale, mistake):
+    report = tk.gradcheck(lambda x: np.sum(x**2), X, gradient=scale * X)
+    assert report.pattern.endswith(f"as with {mistake} factor of 2")
+
+
 class BookNet:
     def __init__(self, dtype):
         rng = np.random.default_rng(1)

@@ -132,3 +132,10 @@ def test_one_line_in_either_direction(options, along):
     places = [float(element.get(along)) for text, element in shown if text.endswith(": Linear")]
     order = [int(text.partition(":")[0]) for text, _ in shown if text.endswith(": Linear")]
     assert [n for _, n in sorted(zip(places, order, strict=True))] == list(range(16))
+
+
+def test_a_closed_block_goes_by_its_largest_window():
+    block = nn.Sequential(nn.Conv2d(1, 1, 11), nn.Conv2d(1, 1, 3))
+    model = nn.Sequential(block, nn.Flatten())
+    text = tk.draw(model, np.ones((1, 1, 16, 16), np.float32), depth=1).mermaid
+    assert "11×11" in text and "3×3" not in text

@@ -5,7 +5,7 @@ import nn
 import tinygrad_ko as tk
 from tests.diagrams.reading import lines, wires
 from tinygrad_ko.diagrams.statistics import Statistics
-from tinygrad_ko.diagrams.wording import contents, number
+from tinygrad_ko.diagrams.wording import account, contents, number
 
 EXPRESSION = {
     ("x", "−2 | ∇ −4", "+"),
@@ -153,3 +153,22 @@ def test_misuse_says_what_to_do(call, error, message):
 def test_a_lone_leaf_can_be_drawn():
     w = tk.Tensor(2.0, requires_grad=True)
     assert wires(tk.draw(w)) == [("w", "2 | ∇ 1", "w")]
+
+
+def test_the_spread_of_numbers_far_from_zero():
+    assert "std 0.141," in account(Statistics(1e7 + np.arange(5) / 10))
+
+
+def test_complex_numbers_are_not_taken_for_their_moduli():
+    assert account(Statistics(np.array([1, 1j, -1]))) == "complex128 (3,), in modulus, all 1"
+
+
+@pytest.mark.parametrize(
+    ("f", "formula"),
+    [
+        (lambda a, b, c: (a + b) ** c, "(a + b)^c · log(a + b)"),
+        (lambda a, b, c: c / (tk.tanh(a) + b), "1 / (tanh(a) + b)"),
+    ],
+)
+def test_a_sum_in_a_local_derivative_has_brackets(f, formula):
+    assert formula in tk.draw(f, 1.0, 2.0, 3.0, step=1).source

@@ -43,3 +43,8 @@ def test_an_empty_domain_is_refused():
 def test_large_arrays_trip_no_health_check(x, apart):
     assert x.shape == (28, 28) and (abs(x.numpy()) >= 0.1).all() and (abs(x.numpy()) <= 3).all()
     assert np.diff(np.sort(apart, axis=None)).min() > 0.0099
+
+
+@given(tks.arrays(4, tks.Domain(-1, 1, avoid=(0,), margin=0.01), gap=0.33))
+def test_the_gap_holds_across_an_avoided_point(x):
+    assert np.diff(np.sort(x)).min() > 0.33 - 1e-12

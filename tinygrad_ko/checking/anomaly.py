@@ -116,10 +116,8 @@ class _Detector(Observer):
         node = kind(op, inputs, args, params, result._array.copy(), *current_origin())
         if type(node) is ResultNode:
             node.index = [x is result for x in results].index(True)
-            node.values, node.siblings = (
-                tuple([x._array.copy() for x in results]),
-                [None] * len(results),
-            )
+            node.values = tuple([x._array.copy() for x in results])
+            node.siblings = [None] * len(results)
         node.requires_grad = result.requires_grad
         bad_result = NonFinite(node, parents, self._pulling[-1] if self._pulling else None)
         self._remember(result._array, bad_result)
@@ -184,9 +182,8 @@ class _Detector(Observer):
             return
         node = first.bad_result.rule_of or first.bad_result.node
         if first.bad_result.rule_of and node.op is not None and runs_again(node.op):
-            self._raise_for(
-                self._non_finite.get(id(node.value))
-            )  # its rule repeats the forward pass
+            # Its rule repeats the forward pass, where the value may have been made first.
+            self._raise_for(self._non_finite.get(id(node.value)))
         self._unused.clear()
         end = node if bad_result.rule_of else bad_result.node
         output = wrap(

@@ -32,7 +32,7 @@ class NonFinite:
 
     def __post_init__(self) -> None:
         # The backward pass may release the forward node before the error is raised.
-        self.seen = list((self.rule_of or self.node).args)
+        self.args = list((self.rule_of or self.node).args)
 
 
 class BadElement(NamedTuple):
@@ -53,7 +53,7 @@ class BadElement(NamedTuple):
         shape = made.value.shape
         place = f"{number} at {list(position(self.element, shape))}" if shape else number
         details = [("gradient" if backward else "result", f"{place}{_share(count, shape)}")]
-        for index, arg in enumerate(map(np.asarray, self.bad_result.seen)):
+        for index, arg in enumerate(map(np.asarray, self.bad_result.args)):
             label = f"input {index}" if len(node.inputs) > 1 else "input"
             name = getattr(node.inputs[index], "name", None)
             text = _summary(arg)

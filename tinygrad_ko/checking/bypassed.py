@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko.checking.recorded import Recorded, gradients_by_node, leaves_at
-from tinygrad_ko.checking.replay import reachable
+from tinygrad_ko.checking.searching import reachable
 from tinygrad_ko.checking.snapshot import Snapshot
 from tinygrad_ko.checking.torch_layers import is_torch
 

@@ -14,14 +14,22 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tinygrad_ko.checking.arrays import (
+    largest_size,
+    moderated,
+    norm,
+    perturbed,
+    random_weights,
+    typical_size,
+)
 from tinygrad_ko.checking.slopes import EPSILON, TIGHT, Line, Slope
 from tinygrad_ko.core.types import Array
 
 Status = Literal["pass", "fail", "inconclusive"]
 #: Up to this many elements are measured one by one, once something is known to be wrong.
-FEW = 64
+_FEW = 64
 #: How often the elements with the smallest gradients are checked again without the others.
-_LOOKS = 3
+_RECHECKS = 3
 
 
 class Reason(NamedTuple):
@@ -100,7 +108,7 @@ def _examine_input(point: Point, index: int) -> Finding:
     if problem.can_move and (is_all_zero or found.status == "inconclusive") and point.weights.any():
         trials = [point.with_input(index, perturbed(x, 1e-3, point.rng))]
         if problem.can_rescale:  # a saturated op may show its gradient at moderate values
-            trials.append([_moderate(each, point.rng) for each in point.inputs])
+            trials.append([moderated(each, point.rng) for each in point.inputs])
         for trial in trials:
             nearby = point.moved(trial)
             there = None if nearby is None else nearby.check(index)
@@ -113,55 +121,16 @@ def _examine_input(point: Point, index: int) -> Finding:
             far = trial is not trials[0] and gradient.any()
             if (seen or far) and not there.point.gradients[index].any():
                 continue
-            return (
-                found if is_all_zero or not _is_finite(gradient, x) else replace(there, moved=True)
-            )
+            if is_all_zero or not _is_finite(gradient, x):
+                return found
+            return replace(there, moved=True)
     if found.status == "inconclusive" and problem.thorough:
         return point.check(index, splits=16)
     return found
 
 
-def perturbed(x: Array, amount: float, rng: np.random.Generator) -> Array:
-    """`x` moved off any kink or tie, and away from the usual edges of a domain, 0 and 1."""
-    typical = typical_size(x)
-    outward = np.where(x < 0, -typical, typical)
-    shift = np.where(abs(x) < 0.1 * typical, outward, -x) * amount * rng.uniform(0.1, 1, x.shape)
-    return np.where(np.isfinite(x), x + shift, x)
-
-
-def _moderate(x: Array, rng: np.random.Generator) -> Array:
-    return np.where(np.isfinite(x), np.copysign(rng.uniform(0.1, 0.9, x.shape), x), x)
-
-
-def typical_size(x: Array) -> float:
-    """The median of the sizes that are neither zero nor infinite, or else 1."""
-    sizes = abs(x.ravel()[:: x.size // 1000 + 1])
-    sizes = np.sort(sizes[(sizes > 0) & (sizes < np.inf)])
-    return float(sizes[sizes.size // 2]) if sizes.size else _largest(x) or 1.0
-
-
-def _largest(x: Array) -> float:
-    return float(np.max(abs(x), where=np.isfinite(x), initial=0))
-
-
-def norm(x: Array) -> float:
-    """The length of the finite part of `x`, whose squares may overflow or vanish."""
-    length = math.sqrt(np.vdot(x, x))
-    if 1e-100 < length < 1e100 or not (peak := _largest(x)):
-        return length if math.isfinite(length) else 0.0
-    return peak * float(np.linalg.norm(x[np.isfinite(x)] / peak))
-
-
 def _is_finite(gradient: Array, x: Array) -> bool:
     return bool((np.isfinite(gradient) | ~np.isfinite(x)).all())
-
-
-def random_weights(shape: tuple[int, ...]) -> Array:
-    """An incoming gradient of mixed signs, with no element near 0 or 1."""
-    rng = np.random.default_rng(1)
-    signs = np.where(rng.random(shape) < 0.5, -1.0, 1.0)
-    signs.flat[:2] = [-1, 1]
-    return np.asarray(signs * rng.uniform(1.25, 2.5, shape))
 
 
 class Point:
@@ -181,7 +150,7 @@ class Point:
         self.rounding = rounding + precision * self.size + 1e-320
         self.rounding += norm(self.weights * problem.noise)
         pairs = zip(self.gradients, inputs, strict=True)
-        self.gradient_scale = max(_largest(g) * min(typical_size(x), 1) for g, x in pairs)
+        self.gradient_scale = max(largest_size(g) * min(typical_size(x), 1) for g, x in pairs)
 
     def with_input(self, index: int, x: Array) -> list[Array]:
         return [*self.inputs[:index], x, *self.inputs[index + 1 :]]
@@ -210,7 +179,7 @@ class Point:
         """The function along `direction`, which is flat and zero for elements that stay put."""
         x, moving = self.inputs[index], direction != 0
         values, along = x.ravel()[moving], direction.reshape(x.shape)
-        largest, smallest = _largest(values), np.min(abs(values), where=values != 0, initial=1)
+        largest, smallest = largest_size(values), np.min(abs(values), where=values != 0, initial=1)
         usual = min(typical_size(values), 1)
         if np.any(self.problem.noise):  # more rounding calls for larger steps
             usual *= max(1, 2e3 * self.problem.epsilon ** (1 / 3))
@@ -274,18 +243,17 @@ class Point:
                 verdict = found
         return verdict
 
-    def _check_group(self, index: int, group: Array, looks: int = _LOOKS) -> Finding:
+    def _check_group(self, index: int, group: Array, rechecks: int = _RECHECKS) -> Finding:
         direction = self.direction(index, group)
         shares, slope = self.claimed(index, direction), self.measure(index, direction)
         size, miss = norm(shares), abs(slope.value - shares.sum())
         found = Finding("pass", self, index, int(group[0]), slope)
+        is_precise = slope.error <= self.problem.resolution * size
         # A small disagreement with a precise measurement may be a large one in a single element.
-        is_off = (
-            slope.refutes or slope.error < miss and slope.error <= self.problem.resolution * size
-        )
+        is_off = slope.refutes or (is_precise and slope.error < miss)
         # Much rounding can hide one wrong element in the sum, so a few are measured one by one.
-        is_blurred = self.problem.epsilon > 1e-10 and group.size <= FEW and looks == _LOOKS
-        if is_off or (is_blurred and slope.error <= self.problem.resolution * size):
+        is_blurred = self.problem.epsilon > 1e-10 and group.size <= _FEW and rechecks == _RECHECKS
+        if is_off or (is_blurred and is_precise):
             element = self._locate(index, direction, slope)
             single = self.measure(index, self.unit(index, element))
             if single.refutes and self._matters(index, element, single):
@@ -293,16 +261,12 @@ class Point:
                     return replace(found, status="inconclusive", reason=KINK)
                 return Finding("fail", self, index, element, single)
         close = miss <= 4 * slope.error + self.problem.rtol * abs(shares).sum()
-        if not (
-            close
-            and slope.error <= self.problem.resolution * size
-            or self._is_zero(index, slope, size)
-        ):
+        if not ((close and is_precise) or self._is_zero(index, slope, size)):
             noisy = slope.error * slope.step < 100 * self.line(index, direction).rounding
             return replace(found, status="inconclusive", reason=NOISE if noisy else KINK)
         hidden = group[abs(shares[group]) < 1e3 * max(slope.error, miss)]
-        if self.problem.thorough and looks and 0 < hidden.size < group.size:
-            closer = self._check_group(index, hidden, looks - 1)
+        if self.problem.thorough and rechecks and 0 < hidden.size < group.size:
+            closer = self._check_group(index, hidden, rechecks - 1)
             if closer.status == "fail":
                 return closer
         return found
@@ -321,7 +285,7 @@ class Point:
     def _ignores(self, index: int) -> bool:
         """Whether even large changes of an input, which would end a saturation, have no effect."""
         x = self.inputs[index]
-        shift = 3 * max(_largest(x), 1) * self.rng.uniform(0.5, 1, x.shape)
+        shift = 3 * max(largest_size(x), 1) * self.rng.uniform(0.5, 1, x.shape)
         rises = (self._rise(index, np.asarray(x + sign * shift)) for sign in (1, -1))
         return all(abs(rise) <= 100 * self.rounding for rise in rises)
 
@@ -387,7 +351,7 @@ def locate(direction: Array, miss: Callable[[Array], float]) -> int:
         return float(np.nan_to_num(abs(miss(part))))
 
     elements = np.flatnonzero(direction)
-    few = FEW if elements.size <= FEW else 4
+    few = _FEW if elements.size <= _FEW else 4
     while elements.size > few:
         elements = max(np.array_split(elements, 2), key=lambda half: miss_of(half, direction[half]))
     return max(map(int, elements), key=lambda element: miss_of(element, 1.0))

@@ -16,8 +16,8 @@ from tinygrad_ko.checking.given import GivenGradient
 from tinygrad_ko.checking.handwritten import HandwrittenCheck
 from tinygrad_ko.checking.jax_layers import JaxLayer, is_jax
 from tinygrad_ko.checking.numpy_layers import NumpyLayer
-from tinygrad_ko.checking.replay import generators_of
 from tinygrad_ko.checking.report import GradcheckReport
+from tinygrad_ko.checking.searching import generators_of
 from tinygrad_ko.checking.snapshot import Snapshot
 from tinygrad_ko.checking.torch_layers import check_torch, is_torch
 from tinygrad_ko.checking.whole import WholeCheck
@@ -64,7 +64,7 @@ def gradcheck(
         'wrong sign'
     """
     if not callable(f):
-        advice = " Use tk.check_layer for a hand-written layer." * is_handwritten(f)
+        advice = " Use tk.check_layer for a hand-written layer." * _is_handwritten(f)
         kind = type(f).__name__
         raise TypeError(f"gradcheck needs a function or a Module first, not a {kind}.{advice}")
     if order not in (1, 2) or not rtol >= 0:
@@ -135,10 +135,10 @@ def check_layer(
         raise ValueError(f"rtol must be at least 0, not {rtol}.")
     skip = [skip] if isinstance(skip, str) else skip
     owner = getattr(layer, "__self__", None)
-    if is_handwritten(owner) and layer == owner.forward:  # type: ignore[union-attr]
+    if _is_handwritten(owner) and layer == owner.forward:  # type: ignore[union-attr]
         layer = owner
     with _isolated(layer, inputs):
-        if is_handwritten(layer):
+        if _is_handwritten(layer):
             state = Snapshot([layer, owner, inputs, settings])
             try:
                 return HandwrittenCheck(NumpyLayer(layer, inputs, settings), rtol, skip).report()
@@ -164,7 +164,7 @@ def check_layer(
     return gradcheck(function, *inputs, rtol=rtol)
 
 
-def is_handwritten(layer: Any) -> bool:
+def _is_handwritten(layer: Any) -> bool:
     """Whether `layer` is a pair of functions, or an object whose `backward` one calls by hand."""
     if isinstance(layer, tuple | list):
         return len(layer) == 2 and all(map(callable, layer))

@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_ko.checking.comparison import Finding, Point, Problem, examine, norm
-from tinygrad_ko.checking.replay import reachable, slots_of
+from tinygrad_ko.checking.arrays import norm
+from tinygrad_ko.checking.comparison import Finding, Point, Problem, examine
+from tinygrad_ko.checking.searching import reachable, slots_of
 
 LARGEST_EPSILON = 1e-5
 _SHRINK = 1e-20  # not to zero, so that log(0) and 0 / 0 stay guarded

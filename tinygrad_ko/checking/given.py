@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko import trees
+from tinygrad_ko.checking.arguments import named_leaves
 from tinygrad_ko.checking.comparison import Status
 from tinygrad_ko.checking.handwritten import Layer, Variable, to_array
 from tinygrad_ko.checking.precision import precision_of
-from tinygrad_ko.checking.replay import generators_of, named_leaves
 from tinygrad_ko.checking.report import GradcheckReport
+from tinygrad_ko.checking.searching import generators_of
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.core.undo import dry_run
@@ -37,10 +38,10 @@ class GivenGradient(Layer):
         self.variables = [Variable(names[i], x.astype(float)) for i, x in pairs]
         self.epsilon = precision_of([x for x in values if x.dtype.itemsize < 8])
         pairs_given = zip(names, self._leaves, given, strict=True)
-        self._skipped = skipped = [
+        self._skipped = [
             name for name, x, grad in pairs_given if grad is None and _is_float_array(x)
         ]
-        self.notes = (("unchecked", ", ".join(skipped)),) if skipped else ()
+        self.notes = (("unchecked", ", ".join(self._skipped)),) if self._skipped else ()
         if self.variables:
             result = self._call(f, [x.value for x in self.variables])
             several = isinstance(result, tuple | dict) and _holds_several(upstream, result)

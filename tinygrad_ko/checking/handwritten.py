@@ -10,17 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.checking.comparison import (
-    Claim,
-    Finding,
-    Problem,
-    Status,
-    perturbed,
-    random_weights,
-)
+from tinygrad_ko.checking.arguments import distinct
+from tinygrad_ko.checking.arrays import perturbed, random_weights
+from tinygrad_ko.checking.comparison import Claim, Finding, Problem, Status
 from tinygrad_ko.checking.epsilons import examine_allowing_epsilons
 from tinygrad_ko.checking.precision import precision_note, precision_of, with_measured_precision
-from tinygrad_ko.checking.replay import distinct
 from tinygrad_ko.checking.report import (
     REPEAT_ADVICE,
     GradcheckReport,
@@ -115,7 +109,9 @@ class HandwrittenCheck:
         """Run the check."""
         layer = self._layer
         if not any(self._values[i].size for i in self._wanted) or not self._output.size:
-            return self._all("inconclusive", "there is no float input or parameter to check.")
+            return self._same_for_all(
+                "inconclusive", "there is no float input or parameter to check."
+            )
         weights = None if layer.upstream is None else _joined(layer.upstream)
         try:
             given = self._backward(
@@ -123,18 +119,22 @@ class HandwrittenCheck:
             )
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
-            report = self._all("fail", "the backward pass raised an error.")
+            report = self._same_for_all("fail", "the backward pass raised an error.")
             report = report.adding("error", f"{type(error).__name__}: {error}")
             return report.adding("line", str(Source(place.filename, place.lineno or 0)))
         if weights is not None and not weights.any():
-            report = self._all("inconclusive", "upstream is zero, and so is every gradient.")
+            report = self._same_for_all(
+                "inconclusive", "upstream is zero, and so is every gradient."
+            )
             return report.adding("advice", "Compute the gradient from a random upstream.")
         if self._changes_at(self._values):
-            report = self._all("inconclusive", "the function gives another result at each call.")
+            report = self._same_for_all(
+                "inconclusive", "the function gives another result at each call."
+            )
             return report.adding("advice", REPEAT_ADVICE)
         return self._verdict(given, weights)
 
-    def _all(self, status: Status, summary: str) -> GradcheckReport:
+    def _same_for_all(self, status: Status, summary: str) -> GradcheckReport:
         wanted = [self._layer.variables[i] for i in self._wanted]
         inputs = {x.name: status for x in wanted if not x.optional}
         return GradcheckReport(status, summary, inputs=inputs)
@@ -260,4 +260,4 @@ def _wrong_shape(variable: Variable, gradient: Array) -> GradcheckReport:
     shape = variable.value.shape
     summary = f"the gradient of {variable.name} has shape {gradient.shape}, not {shape}."
     pattern = "transposed" if gradient.shape == shape[::-1] else None
-    return GradcheckReport("fail", summary, pattern=pattern).adding("pattern", pattern or "")
+    return GradcheckReport("fail", summary).with_pattern(pattern)

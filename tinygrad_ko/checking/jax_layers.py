@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.checking.comparison import random_weights
+from tinygrad_ko.checking.arguments import argument_names
+from tinygrad_ko.checking.arrays import random_weights
 from tinygrad_ko.checking.handwritten import Layer, Variable, mark_targets, refuse_complex
-from tinygrad_ko.checking.replay import argument_names, generators_of
+from tinygrad_ko.checking.searching import generators_of
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.core.undo import dry_run
 

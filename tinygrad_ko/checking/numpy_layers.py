@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko import trees
-from tinygrad_ko.checking.comparison import random_weights
-from tinygrad_ko.checking.handwritten import Layer, Variable, mark_targets, to_array
-from tinygrad_ko.checking.parameters import Parameter, constants, parameters_of, to_check
-from tinygrad_ko.checking.replay import (
-    generators_of,
+from tinygrad_ko.checking.arguments import (
+    is_inexact,
     named_leaves,
     number_kind,
     positional_parameters,
 )
+from tinygrad_ko.checking.arrays import random_weights
+from tinygrad_ko.checking.handwritten import Layer, Variable, mark_targets, to_array
+from tinygrad_ko.checking.parameters import Parameter, constants, parameters_of, to_check
 from tinygrad_ko.checking.report import listed
+from tinygrad_ko.checking.searching import generators_of
 from tinygrad_ko.checking.snapshot import Snapshot
 from tinygrad_ko.core.modes import no_grad
 from tinygrad_ko.core.tensor import Tensor
@@ -38,7 +39,8 @@ class NumpyLayer(Layer):
         is_pair = isinstance(layer, tuple | list)
         self._forward, self._backward = layer if is_pair else (layer.forward, layer.backward)
         self._takes = positional_parameters(self._backward)
-        takes_one = [p.kind == p.VAR_POSITIONAL for p in self._takes] == [False]
+        self._is_variadic = any(p.kind == p.VAR_POSITIONAL for p in self._takes)
+        takes_one = len(self._takes) == 1 and not self._is_variadic
         self._has_cache = (is_pair and not takes_one) or any(p.name == "cache" for p in self._takes)
         self._holder = getattr(self._forward, "__self__", None) if is_pair else layer
         self._names, self._leaves, self._structure = named_leaves(self._forward, args)
@@ -46,7 +48,7 @@ class NumpyLayer(Layer):
         self._generators = generators_of(layer, args, settings)
         self._state = Snapshot([self._holder, args, settings])
         self._first_output_only = False
-        self._positions = [i for i, x in enumerate(self._leaves) if number_kind(x) in ("f", "c")]
+        self._positions = [i for i, x in enumerate(self._leaves) if is_inexact(x)]
         self._candidates: list[Parameter] = []
         self._parameters: list[Parameter] = []
         self._find_parameters()
@@ -88,8 +90,8 @@ class NumpyLayer(Layer):
             warmed = Snapshot([self._holder, self._leaves, self._settings])
             self._run_forward(self._values())
             twice = {(p.name, id(p.value)) for p in parameters_of(self._holder)}
-        known = {p.name for p in before}, {id(p.value) for p in before}
-        new = [p for p in once if p.name not in known[0] and id(p.value) not in known[1]]
+        names, identities = {p.name for p in before}, {id(p.value) for p in before}
+        new = [p for p in once if p.name not in names and id(p.value) not in identities]
         if any(p.is_declared and (p.name, id(p.value)) in twice for p in new):
             self._state, before = warmed, once
         kept = [p for p in before if p.is_declared or not p.was_written()]
@@ -126,8 +128,8 @@ class NumpyLayer(Layer):
 
     def _gets_tuple(self) -> bool:
         """Whether there are several outputs, but the backward pass takes only one gradient."""
-        is_fixed = all(p.kind != p.VAR_POSITIONAL for p in self._takes)
-        return len(self._shapes) > 1 and is_fixed and len(self._takes) == 1 + self._has_cache
+        takes_one = len(self._takes) == 1 + self._has_cache and not self._is_variadic
+        return len(self._shapes) > 1 and takes_one
 
     def _trial(self) -> tuple[list[Any], set[str]]:
         """The gradients of the arguments, and the names of the attributes that get one."""
@@ -200,13 +202,12 @@ class NumpyLayer(Layer):
         result, cache = self._run_forward(values)
         outputs, structure = trees.flatten(result)
         pending = iter(upstream)
-        douts = structure.build(_like(y, next(pending)) if _is_output(y) else None for y in outputs)
+        douts = structure.build(_like(y, next(pending)) if is_inexact(y) else None for y in outputs)
         room = len(self._takes) - self._has_cache
-        takes_any = any(p.kind == p.VAR_POSITIONAL for p in self._takes)
-        spread = [douts] if room or takes_any else []
-        if isinstance(douts, tuple | list) and (takes_any or room > 1):
+        spread = [douts] if room or self._is_variadic else []
+        if isinstance(douts, tuple | list) and (self._is_variadic or room > 1):
             spread = list(douts)
-            if len(spread) > room and not takes_any:
+            if len(spread) > room and not self._is_variadic:
                 spread = [dout for dout in spread if dout is not None]
         returned = self._backward(*spread, *[cache] * self._has_cache)
         return _per_leaf(returned, self._structure, self._leaves, self._names)
@@ -214,7 +215,7 @@ class NumpyLayer(Layer):
     def forward(self, values: list[Array]) -> list[Array]:
         with self._fresh_state(values):
             result = self._run_forward(values)[0]
-            return [to_array(y) for y in trees.flatten(result)[0] if _is_output(y)]
+            return [to_array(y) for y in trees.flatten(result)[0] if is_inexact(y)]
 
     def backward(self, values: list[Array], upstream: list[Array]) -> list[Array | None]:
         with self._fresh_state(values):
@@ -222,10 +223,6 @@ class NumpyLayer(Layer):
             gradients = [returned[i] for i in self._positions]
             gradients += [parameter.gradient() for parameter in self._parameters]
             return [None if gradient is None else to_array(gradient) for gradient in gradients]
-
-
-def _is_output(value: Any) -> bool:
-    return number_kind(value) in ("f", "c")
 
 
 def _like(output: Any, gradient: Array) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.checking.replay import Slot, slots_of
+from tinygrad_ko.checking.searching import Slot, slots_of
 from tinygrad_ko.core.tensor import Tensor, needs_grad
 from tinygrad_ko.core.types import Array
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tinygrad_ko.checking.comparison import Finding, norm
+from tinygrad_ko.checking.arrays import norm
+from tinygrad_ko.checking.comparison import Finding
 from tinygrad_ko.checking.slopes import Slope
 from tinygrad_ko.core.types import Array
 
@@ -73,5 +74,7 @@ def _hint(factor: float) -> str:
     count = max(factor, 1 / factor)
     if not 1.5 < count < 1e9 or not math.isclose(count, round(count), rel_tol=1e-5):
         return ""
+    if round(count) == 2:  # a slip in the derivative of a square is likelier than a sum of two
+        return f", as with {'a forgotten' if factor < 1 else 'an extra'} factor of 2"
     mistake = "a mean in place of a sum" if factor < 1 else "a sum in place of a mean"
     return f", as with {mistake} of {round(count)} terms"

@@ -12,7 +12,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tinygrad_ko.checking.comparison import Problem, norm, perturbed, typical_size
+from tinygrad_ko.checking.arrays import norm, perturbed, typical_size
+from tinygrad_ko.checking.comparison import Problem
 from tinygrad_ko.checking.slopes import EPSILON
 from tinygrad_ko.core.types import Array
 

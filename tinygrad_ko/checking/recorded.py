@@ -10,14 +10,8 @@ import numpy as np
 
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.reverse import sweep
-from tinygrad_ko.checking.replay import (
-    distinct,
-    generators_of,
-    name_of,
-    named_leaves,
-    number_kind,
-    reachable,
-)
+from tinygrad_ko.checking.arguments import distinct, is_inexact, named_leaves, number_kind
+from tinygrad_ko.checking.searching import generators_of, name_of, reachable
 from tinygrad_ko.core.cuts import Reading
 from tinygrad_ko.core.modes import is_grad_enabled, observing, using
 from tinygrad_ko.core.node import Node, between, new_leaf, next_serial
@@ -32,7 +26,6 @@ from tinygrad_ko.ops.elementwise import cast, stop_gradient, untracked_view
 from tinygrad_ko.ops.shapes import concatenate
 
 _AS_IS = nullcontext()
-_INEXACT = ("f", "c")
 
 
 class Cut(NamedTuple):
@@ -41,6 +34,9 @@ class Cut(NamedTuple):
     how: str
     source: Source
     value: Tensor
+
+    def __str__(self) -> str:
+        return f"{self.how} at {self.source}"
 
 
 class _Float64Observer(Observer):
@@ -62,7 +58,7 @@ class _Float64Observer(Observer):
         if op is cast:
             params = {**params, "dtype": _double(params["dtype"])}
         # A view must stay tied to its base, and moving elements rounds nothing.
-        return operands if op.write_back else [*map(_wide, operands)], params
+        return operands if op.write_back else [*map(_widened, operands)], params
 
     def recorded(
         self, op: Op, operands: Sequence[Value], params: dict[str, Any], results: list[Tensor]
@@ -70,7 +66,7 @@ class _Float64Observer(Observer):
         tracked = [x for x in operands if needs_grad(x)]
         if op is stop_gradient or op is untracked_view:
             self._note_cut(tracked, ".data" if op is untracked_view else ".detach()")
-        elif any(number_kind(y) in _INEXACT for y in results) and not is_grad_enabled():
+        elif any(map(is_inexact, results)) and not is_grad_enabled():
             self._note_cut(tracked, "no_grad()")
 
     def read(self, tensor: Tensor, how: str) -> None:
@@ -89,7 +85,7 @@ class _Float64Observer(Observer):
             self.captured[node] = tensor.name or _name_in_module(tensor), tensor
 
 
-def _wide(x: Value) -> Value:
+def _widened(x: Value) -> Value:
     if not hasattr(x, "dtype") or x.dtype.char not in "efF":
         return x
     dtype = _double(x.dtype)
@@ -161,20 +157,20 @@ class Recorded:
         self._captured: list[tuple[str | None, Tensor]] = []
         if any(map(needs_grad, self._given)):
             self._choose(needs_grad)
-        elif not self._takes_python_floats():
-            self._choose(lambda x: number_kind(x) in _INEXACT and type(x) not in (float, complex))
+        elif not self._try_python_floats():
+            self._choose(lambda x: is_inexact(x) and type(x) not in (float, complex))
         if not self.variables:  # then the numbers are the point itself, not settings or labels
-            self._choose(lambda x: number_kind(x) in _INEXACT)
+            self._choose(is_inexact)
         if not self.variables:
             self._choose(lambda x: number_kind(x) in ("i", "u"))
 
-    def _takes_python_floats(self) -> bool:
-        """Try them as variables. A setting, such as a dropout rate, takes no gradient."""
+    def _try_python_floats(self) -> bool:
+        """Make them variables, and say if that works. A setting, such as a dropout rate, fails."""
         if not any(type(x) is float for x in self._given):
             return False
         try:
             with using(differentiating=True):  # so that float() refuses
-                self._choose(lambda x: number_kind(x) in _INEXACT)
+                self._choose(is_inexact)
             leaves = leaves_at(self.values)
             output = self(leaves)
             reached = gradients_by_node(leaves, output, np.ones(output.shape))
@@ -234,7 +230,7 @@ class Recorded:
                 results = [as_tensor(y) for y in trees.flatten(returned)[0] if number_kind(y)]
                 if not results:
                     raise TypeError(f"gradcheck needs f to return numbers, not {returned!r}.")
-                floats = [in_reals(y) for y in results if number_kind(y) in _INEXACT] or results
+                floats = [in_reals(y) for y in results if is_inexact(y)] or results
                 result = floats[0] if len(floats) == 1 else concatenate(floats, axis=None)
                 if result.requires_grad:
                     observer.note_captured(result)

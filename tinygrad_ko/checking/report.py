@@ -92,6 +92,10 @@ class GradcheckReport:
         """This report with one more line, unless `text` is empty."""
         return replace(self, details=(*self.details, (label, text))) if text else self
 
+    def with_pattern(self, pattern: str | None) -> GradcheckReport:
+        """This report with the kind of mistake, if that is known."""
+        return replace(self, pattern=pattern).adding("pattern", pattern or "")
+
     def blaming(self, node: Node, output: Tensor) -> GradcheckReport:
         """This report, as one about the op of `node`."""
         assert node.op is not None
@@ -151,10 +155,9 @@ def failure(finding: Finding, summary: str, name: str) -> GradcheckReport:
         ("backward", f"{analytic + 0.0:.{digits}g}"),
         ("numerical", f"{slope.value + 0.0:.{digits}g} +/- {slope.error:.0e}"),
     )
-    report = GradcheckReport(
-        "fail", summary, details, None, None, None, index, analytic, slope.value, pattern
-    )
-    return report.adding("pattern", pattern or "")
+    return GradcheckReport(
+        "fail", summary, details, index=index, analytic=analytic, numerical=slope.value
+    ).with_pattern(pattern)
 
 
 def undecided(findings: Iterable[Finding], names: list[str]) -> GradcheckReport | None:

@@ -11,16 +11,8 @@ import numpy as np
 from tinygrad_ko.autodiff.custom import GradientShapeError
 from tinygrad_ko.autodiff.forward import sweep_forward
 from tinygrad_ko.autodiff.reverse import gradients
-from tinygrad_ko.checking.comparison import (
-    Claim,
-    Finding,
-    Point,
-    Problem,
-    locate,
-    norm,
-    random_weights,
-    typical_size,
-)
+from tinygrad_ko.checking.arrays import norm, random_weights, typical_size
+from tinygrad_ko.checking.comparison import Claim, Finding, Point, Problem, locate
 from tinygrad_ko.checking.epsilons import examine_allowing_epsilons
 from tinygrad_ko.checking.precision import precision_note, with_measured_precision
 from tinygrad_ko.checking.recorded import (
@@ -131,7 +123,7 @@ class RuleCheck:
     count: int = 0
     undecided: list[tuple[Node, str]] = field(default_factory=list)  # with the reasons
     moved: list[Node] = field(default_factory=list)  # passed only near their own inputs
-    wrong: list[Node] = field(default_factory=list)  # those that get a wrong gradient from an op
+    affected: list[Node] = field(default_factory=list)  # get a wrong gradient from an op
     notes: dict[str, str] = field(default_factory=dict)  # lines for the report, by their label
     with_epsilon: list[Op] = field(default_factory=list)  # passed but for a stabilising epsilon
 
@@ -173,7 +165,7 @@ class RuleCheck:
             if report is None and self.forward:
                 what = "forward-mode derivative"
                 report = _forward_failure(Point(problem, one.inputs), one)
-                self.wrong += one.parents if report is not None else []
+                self.affected += one.parents if report is not None else []
             if report is None and self.order == 2:
                 what, names = "second derivative", [*one.names, "its incoming gradient"]
                 report = self._judge(backward_pass_of(one, one.inputs, self.rtol), one, what, names)
@@ -182,9 +174,9 @@ class RuleCheck:
             report = GradcheckReport(
                 "fail", summary, (("error", f"{type(error).__name__}: {error}"),)
             )
-            self.wrong += one.parents
+            self.affected += one.parents
             if isinstance(error, GradientShapeError) and error.shape == error.expected[::-1]:
-                report = replace(report, pattern="transposed").adding("pattern", "transposed")
+                report = report.with_pattern("transposed")
         return report
 
     def _judge(
@@ -198,7 +190,7 @@ class RuleCheck:
         findings = examine_allowing_epsilons(problem, [op.kernel, op.rules, op.joint_rule])
         if failures := [finding for finding in findings if finding.status == "fail"]:
             for finding in failures:
-                self.wrong += one.parents[finding.input : finding.input + 1] or one.parents
+                self.affected += one.parents[finding.input : finding.input + 1] or one.parents
             return wrong_rule(failures[0], one, what, names[failures[0].input])
         for finding in findings:
             if finding.status == "inconclusive":

@@ -39,6 +39,9 @@ class _Estimate(NamedTuple):
     level: int  # 0 is the usual step; negative levels are finer
     margin: float  # what a discrepancy must exceed to count as proof
 
+    def refuting(self) -> _Estimate:
+        return self._replace(slope=self.slope._replace(refutes=True))
+
 
 @dataclass
 class Line:
@@ -123,29 +126,17 @@ def _choose(estimates: list[_Estimate], claimed: float) -> _Estimate:
     """The estimate to believe: the sharpest that refutes `claimed` and is not overruled, if any."""
     estimates = sorted(estimates, key=lambda estimate: estimate.slope.error)
     if not math.isfinite(claimed):
-        sound = [r for r in estimates if r.margin < 0.1 * abs(r.slope.value) or r.slope.flat]
-        return (
-            sound[0]._replace(slope=sound[0].slope._replace(refutes=True))
-            if sound
-            else estimates[0]
-        )
-    backing = [
-        estimate
-        for estimate in estimates
-        if abs(estimate.slope.value - claimed) <= estimate.slope.error
-    ]
-    against = [
-        estimate for estimate in estimates if abs(estimate.slope.value - claimed) > estimate.margin
-    ]
+        sound = [x for x in estimates if x.margin < 0.1 * abs(x.slope.value) or x.slope.flat]
+        return sound[0].refuting() if sound else estimates[0]
+    backing = [x for x in estimates if abs(x.slope.value - claimed) <= x.slope.error]
+    against = [x for x in estimates if abs(x.slope.value - claimed) > x.margin]
     for estimate in against:
         rivals = [other.slope for other in backing if _overrules(other, estimate, claimed)]
         if not rivals:
-            return estimate._replace(slope=estimate.slope._replace(refutes=True))
+            return estimate.refuting()
         if claimed == 0 and all(rival.step < _FINE for rival in rivals):
             return estimate  # a tiny plateau or a stair of rounding: there is no telling which
-    return (
-        backing or [estimate for estimate in estimates if estimate not in against] or estimates
-    )[0]
+    return (backing or [x for x in estimates if x not in against] or estimates)[0]
 
 
 def _overrules(backing: _Estimate, against: _Estimate, claimed: float) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.checking.replay import attributes_of, slots_of
+from tinygrad_ko.checking.searching import attributes_of, slots_of
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Array
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko import trees
-from tinygrad_ko.checking.comparison import random_weights
+from tinygrad_ko.checking.arguments import argument_names
+from tinygrad_ko.checking.arrays import random_weights
 from tinygrad_ko.checking.handwritten import (
     HandwrittenCheck,
     Layer,
@@ -19,14 +20,8 @@ from tinygrad_ko.checking.handwritten import (
     mark_targets,
     refuse_complex,
 )
-from tinygrad_ko.checking.replay import (
-    argument_names,
-    generators_of,
-    name_of,
-    reachable,
-    slots_of,
-)
 from tinygrad_ko.checking.report import GradcheckReport, listed
+from tinygrad_ko.checking.searching import generators_of, name_of, reachable, slots_of
 from tinygrad_ko.checking.snapshot import Snapshot
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.core.undo import dry_run
@@ -37,11 +32,15 @@ def is_torch(layer: Any, values: Sequence[Any]) -> bool:
     torch = sys.modules.get("torch")
     if torch is None:
         return False
-    owner = getattr(layer, "__self__", layer)
-    kind = owner if isinstance(owner, type) else type(owner)
-    if issubclass(kind, torch.nn.Module | torch.autograd.Function):
+    if issubclass(_class_of(layer), torch.nn.Module | torch.autograd.Function):
         return True
     return any(isinstance(x, torch.Tensor) for x in trees.flatten(values)[0])
+
+
+def _class_of(layer: Any) -> Any:
+    """The class behind an instance, a class, or a bound method of either."""
+    owner = getattr(layer, "__self__", layer)
+    return owner if isinstance(owner, type) else type(owner)
 
 
 def check_torch(
@@ -98,9 +97,7 @@ class TorchLayer(Layer):
             mark_targets(inputs, outputs)
 
     def _callable_and_names(self, layer: Any, count: int) -> tuple[Any, list[str]]:
-        owner = getattr(layer, "__self__", layer)
-        kind: Any = owner if isinstance(owner, type) else type(owner)
-        base = self.torch.autograd.Function
+        kind, base = _class_of(layer), self.torch.autograd.Function
         if not issubclass(kind, base):
             return layer, argument_names(layer, count)
         takes_context = kind.setup_context is base.setup_context

@@ -11,16 +11,8 @@ import numpy as np
 
 from tinygrad_ko.autodiff.reverse import pull
 from tinygrad_ko.checking.anomaly import AnomalyError, detect_anomaly
-from tinygrad_ko.checking.comparison import (
-    KINK,
-    NOT_FINITE,
-    Claim,
-    Finding,
-    Point,
-    Status,
-    examine,
-    perturbed,
-)
+from tinygrad_ko.checking.arrays import perturbed
+from tinygrad_ko.checking.comparison import KINK, NOT_FINITE, Claim, Finding, Point, Status, examine
 from tinygrad_ko.checking.epsilons import examine_allowing_epsilons
 from tinygrad_ko.checking.recorded import (
     Cut,
@@ -111,7 +103,7 @@ class WholeCheck:
 
     def _with_affected(self, report: GradcheckReport) -> GradcheckReport:
         """Fail the variables that lie behind a wrong rule, and check the others."""
-        behind = set(ancestors(self.rules.wrong))
+        behind = set(ancestors(self.rules.affected))
         others = [i for i, leaf in enumerate(nodes_of(self.leaves)) if leaf not in behind]
         affected = [name for i, name in enumerate(self.names) if i not in others]
         inputs: dict[str, Status] = dict.fromkeys(self.names, "inconclusive")
@@ -155,7 +147,7 @@ class WholeCheck:
             for node, reason in self.rules.undecided[:1]:
                 doubt = doubt.adding("op", f"{_name(node)}: {reason}")
                 doubt = replace(doubt, details=doubt.details + whereabouts(node))
-            return doubt.adding("cut", listed(f"{cut.how} at {cut.source}" for cut in cuts[:1]))
+            return doubt.adding("cut", str(cuts[0]) if cuts else "")
         used = self._used()
         ops = "1 op" if self.rules.count == 1 else f"{self.rules.count:,} ops"
         summary = f"checked {ops} and the gradient of {listed(used)}."
@@ -186,7 +178,7 @@ class WholeCheck:
         return [cut for cut in self.cuts if cut.value._node in reached]
 
     def _with_cuts(self, report: GradcheckReport, cuts: list[Cut]) -> GradcheckReport:
-        places = list(dict.fromkeys(f"{cut.how} at {cut.source}" for cut in cuts))
+        places = list(dict.fromkeys(map(str, cuts)))
         node = cuts[0].value._node
         details = (*(("cut by", place) for place in places[:3]), *report.details)
         output = self.output if node in self.path else cuts[0].value

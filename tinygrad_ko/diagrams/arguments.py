@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_ko import trees
-from tinygrad_ko.checking.replay import generators_of, named_leaves
+from tinygrad_ko.checking.arguments import named_leaves
+from tinygrad_ko.checking.searching import generators_of
 from tinygrad_ko.core.modes import observing
 from tinygrad_ko.core.tensor import Tensor, as_tensor, is_numeric, is_scalar, raw, wrap
 from tinygrad_ko.core.undo import dry_run
@@ -40,7 +41,7 @@ def run(function: Callable[..., Any], args: tuple[Any, ...], as_given: bool) -> 
     try:
         best = _run_once(function, args, (), as_given)
     except TypeError as error:
-        if not _fit(function, args):
+        if not _suit_signature(function, args):
             error.add_note("Pass example inputs, and any file by name: draw(model, x, to='g.svg').")
         raise
     if as_given or not integers:
@@ -64,7 +65,7 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def _fit(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+def _suit_signature(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     """Whether `args` suit the signature of `function`, as far as that is known."""
     try:
         inspect.signature(getattr(function, "forward", function)).bind(*args)

@@ -121,13 +121,20 @@ def local_derivative(use: Use, name_of: Callable[[Record], str]) -> str:
     formulas = _DERIVATIVES.get(name, ())
     parts = []
     if use.position < len(formulas):
-        is_alone = len(formula := formulas[use.position]) == len("{0}") or "({0})" in formula
-        parts.append(formula.format(*(terms if is_alone else map(wording.bracketed, terms))))
+        parts.append(_filled_in(formulas[use.position], terms))
     slope = _apply(_slope, use, np.ones(op.grad.shape, op.grad.dtype))
     if slope is not None:
         parts.append(wording.in_one_line(Statistics(np.asarray(slope))))
     moves = name in wording.REARRANGING or name == "concatenate"
     return " = ".join(dict.fromkeys(parts)) or (_MOVED_BACK if moves else f"Jacobian of {name}")
+
+
+def _filled_in(formula: str, terms: list[str]) -> str:
+    """A term gets brackets, unless it is the whole formula or the whole argument of a call."""
+    if formula in ("{0}", "{1}"):
+        return formula.format(*terms)
+    formula = formula.replace("({0})", "({argument})")
+    return formula.format(*map(wording.bracketed, terms), argument=terms[0])
 
 
 def _is_slice(box: Box) -> bool:

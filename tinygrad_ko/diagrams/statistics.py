@@ -15,12 +15,12 @@ _BINS = 24
 
 
 class Statistics:
-    """`low`, `high`, `mean` and `rms` are of the finite elements, or of their moduli if complex."""
+    """The range and the moments are of the finite elements, or of their moduli if complex."""
 
     def __init__(self, array: Any) -> None:
         self.shape, self.dtype, self.size = array.shape, array.dtype, math.prod(array.shape)
         self.nans = self.infinities = 0
-        self.low = self.high = self.mean = self.rms = 0.0
+        self.low = self.high = self.mean = self.rms = self.std = 0.0
         #: None if the array is empty, or the backward pass has freed it.
         self.array: Array | None = None
         if self.size and not isinstance(array, Released):
@@ -42,13 +42,13 @@ class Statistics:
             return
         self.low, self.high, peak = low, high, max(-low, high)
         scale = peak if peak and not 1e-100 < peak < 1e100 else 1.0  # or the squares would overflow
-        total = squares = 0.0
-        for start in range(0, flat.size, _BLOCK):
-            block = flat[start : start + _BLOCK].astype(np.float64)
-            if scale != 1:
-                block /= scale
-            total, squares = total + float(block.sum()), squares + float(block @ block)
-        self.mean, self.rms = total / flat.size * scale, math.sqrt(squares / flat.size) * scale
+        mean, square = _moments(flat, scale)
+        variance = square - mean**2
+        if low < high and variance < 1e-6 * square:  # the subtraction has cancelled its digits
+            offset, centred = _moments(flat, scale, centre=mean)
+            variance = centred - offset**2
+        self.mean, self.rms = mean * scale, math.sqrt(square) * scale
+        self.std = math.sqrt(max(variance, 0)) * scale if low < high else 0.0
 
     @property
     def magnitude(self) -> float:
@@ -64,3 +64,16 @@ class Statistics:
         places = (halves - self.low / 2) / (self.high / 2 - self.low / 2 or 1) * _BINS
         counts = np.bincount(np.minimum(places.astype(int), _BINS - 1), minlength=_BINS)
         return list(map(int, counts))
+
+
+def _moments(flat: Array, scale: float, centre: float = 0.0) -> tuple[float, float]:
+    """The mean and the mean square of `flat / scale - centre`."""
+    total = squares = 0.0
+    for start in range(0, flat.size, _BLOCK):
+        block = flat[start : start + _BLOCK].astype(np.float64)
+        if scale != 1:
+            block /= scale
+        if centre:
+            block -= centre
+        total, squares = total + float(block.sum()), squares + float(block @ block)
+    return total / flat.size, squares / flat.size

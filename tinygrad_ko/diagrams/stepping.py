@@ -75,7 +75,8 @@ class Stepper:
                 return formula
         return f"{box.maker.title}(…)" if box.maker.title[:1].isalnum() else "…"
 
-    def _results(self, box: Box) -> list[Record]:
+    def results(self, box: Box) -> list[Record]:
+        """The values on the wires that leave `box`."""
         wires = [box, *(x for x in self._users[box] if x.kind is Kind.RESULT)]
         return [x.step.record for x in wires if x.step.record]
 
@@ -95,7 +96,7 @@ class Stepper:
         given = ";  ".join(f"{self._name(x)} = {in_one_line(x.values)}" for x in inputs)
         results = ";  ".join(
             (f"{printable(x.name)} = " if x.name else "") + in_one_line(x.values)
-            for x in self._results(box)
+            for x in self.results(box)
         )
         rows = [["inputs", "", "op", "", "result"], [given, "→", box.title, "→", results]]
         return Caption(self._heading("Forward", step, self.forward), rows)
@@ -125,7 +126,7 @@ class Stepper:
         return self._shares[box, source]
 
     def _rows(self, box: Box, source: Record) -> list[list[str]]:
-        grads = [x.grads for x in self._results(box) if x.grads]
+        grads = [x.grads for x in self.results(box) if x.grads]
         incoming = ";  ".join(map(in_one_line, grads)) or "its gradients"
         uses = self._uses[box][source]
         if box.step.closed is None:

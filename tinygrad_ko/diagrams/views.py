@@ -48,11 +48,7 @@ def picture_of(trace: Trace, options: Options, part: range | None = None) -> Pic
     elif options.open is not None and not options.flat:
         depth, opened = 1 if depth is None else depth, grouping.frames_to_open(root, options.open)
     closing = grouping.Closing(depth, options.layers and depth is None, depth is None, opened)
-    limit: float = (
-        grouping.SLIDE_BOXES if options.heat else _FOLD_ABOVE
-    )  # colours are best side by side
-    limit = limit if options.fold is None else 0 if options.fold else math.inf
-    if closing.count(root.items, leaves=False) > limit:
+    if closing.count(root.items, leaves=False) > _most_unfolded(options):
         fold(root, opened)
     if depth is None:
         closing = grouping.opened_to_fit(root, closing, options.max_nodes)
@@ -68,6 +64,13 @@ def picture_of(trace: Trace, options: Options, part: range | None = None) -> Pic
     if options.values:
         add_shares(trace, picture)
     return picture
+
+
+def _most_unfolded(options: Options) -> float:
+    """The number of boxes above which repeats are folded."""
+    if options.fold is not None:
+        return 0 if options.fold else math.inf
+    return grouping.SLIDE_BOXES if options.heat else _FOLD_ABOVE  # colours are best side by side
 
 
 def common_scope(ops: list[Record]) -> Scope | None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -125,7 +127,9 @@ def expression(record: Record, name_of: Callable[[Record], str]) -> str:
 
 def bracketed(term: str) -> str:
     """`term`, ready to stand in a formula."""
-    return f"({term})" if " " in term.partition("(")[0] or term[:1] in "(−" else term
+    depths = itertools.accumulate((c == "(") - (c == ")") for c in term)
+    has_parts = any(c == " " and depth == 0 for c, depth in zip(term, depths, strict=True))
+    return f"({term})" if has_parts or term[:1] in "(−" else term
 
 
 def _plain(element: Any) -> complex:
@@ -165,12 +169,13 @@ def about(frame: Frame, is_closed: bool = False) -> list[str]:
     windows = [window(x.record) for x in steps_in(frame.items) if x.record and is_closed]
     windows = [text for text in windows if text]
     # A block goes by its largest window, which a stride makes larger. A whole network has none.
-    size = (
-        [max(windows)]
-        if 0 < len(windows) <= _MAX_WINDOWS and (frame.depth > 1 or not children)
-        else []
-    )
-    return [text for text in (name, kind, *size, counted(count, "param") if count else "") if text]
+    is_block = 0 < len(windows) <= _MAX_WINDOWS and (frame.depth > 1 or not children)
+    size = max(windows, key=_integers_in) if is_block else ""
+    return [text for text in (name, kind, size, counted(count, "param") if count else "") if text]
+
+
+def _integers_in(text: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", text)))
 
 
 def _subscript(entry: Any) -> str:
@@ -236,11 +241,11 @@ def account(values: Statistics) -> str:
         return text
     if values.size == 1:
         return f"{text} {values.array.ravel()[0]!s}"
+    if values.dtype.kind == "c":
+        text += ", in modulus"
     if values.low == values.high and not values.nans + values.infinities:
         return f"{text}, all {number(values.low)}"
-    ratio = values.mean / values.rms if values.rms else 0
-    spread = values.rms * math.sqrt(max(1 - ratio**2, 0))
-    facts = {"mean": values.mean, "std": spread, "min": values.low, "max": values.high}
+    facts = {"mean": values.mean, "std": values.std, "min": values.low, "max": values.high}
     odd = {"NaN": values.nans, "∞": values.infinities}
     parts = [f"{word} {number(fact)}" for word, fact in facts.items()]
     return ", ".join([text, *parts, *(f"{n:,} of them {word}" for word, n in odd.items() if n)])

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.checking.replay import named_leaves
+from tinygrad_ko.checking.arguments import named_leaves
 from tinygrad_ko.core.tensor import Tensor, raw
 from tinygrad_ko.onnx.graph import ExportError, Graph, Row, Symbol, names_used_by
 from tinygrad_ko.onnx.lengths import CannotVary, Fit, Sizes

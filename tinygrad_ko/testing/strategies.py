@@ -148,7 +148,8 @@ def arrays(
     """
     numbers, grid = domain.numbers(), np.zeros(0)
     if gap:
-        grid = np.concatenate([np.arange(a, b, gap) for a, b in domain.intervals()])
+        for low, high in domain.intervals():  # an avoided point may leave less than `gap` between
+            grid = np.append(grid, np.arange(max(low, grid.max(initial=-np.inf) + gap), high, gap))
         numbers = st.sampled_from(sorted(grid.tolist(), key=abs))
 
     def seeded(shape: Shape, seed: int) -> Array:

@@ -20,7 +20,7 @@ from tinygrad_ko.diagrams.labelling import plain_fill
 from tinygrad_ko.diagrams.page.panels import Panels
 from tinygrad_ko.diagrams.picture import Box, Picture
 from tinygrad_ko.diagrams.stepping import Stepper
-from tinygrad_ko.diagrams.steps import Frame, Kind, Record, Trace, evenly, ops_of
+from tinygrad_ko.diagrams.steps import Frame, Kind, Trace, evenly, ops_of
 from tinygrad_ko.diagrams.views import Options, common_scope, picture_of
 from tinygrad_ko.diagrams.wording import MAX_NOTE, printable
 
@@ -123,10 +123,8 @@ class _Page:
         )
         scope = common_scope(trace.ops[ops.start : ops.stop]) if ops else None
         whole = Frame([], ops, scope)
-        path, above = (
-            printable(trace.path_of(scope)),
-            "" if parent is None else self.views[parent]["path"],
-        )
+        path = printable(trace.path_of(scope))
+        above = "" if parent is None else self.views[parent]["path"]
         name = path.removeprefix(f"{above}.") if path != above and parent is not None else ""
         title = printable(label if not name else name if label == path else f"{name} ({label})")
         view: Data = {"title": title, "parent": parent, "path": path}
@@ -158,7 +156,7 @@ class _Page:
         if box.kind is Kind.JOIN:
             return data
         wires = [box, *(x for x in users if x.kind is Kind.RESULT)]
-        results: list[Record] = [x.step.record for x in wires if x.step.record]
+        results = stepper.results(box)
         data |= {"title": box.title, "words": " ".join([*box.details, *(x.name for x in wires)])}
         if box.is_leaf or box.kind is Kind.OUTPUT:
             data["path"] = printable(results[0].name or "") if results else ""
@@ -167,10 +165,8 @@ class _Page:
             if box.kind is Kind.OUTPUT:
                 return data
         else:
-            data["isOp"], data["path"] = (
-                True,
-                printable(frame.path) if frame and frame.module is not None else "",
-            )
+            data["isOp"] = True
+            data["path"] = printable(frame.path) if frame and frame.module is not None else ""
             data["panel"] = self._panels.of_ops(
                 box.title, step.ops, results, frame and frame.module
             )

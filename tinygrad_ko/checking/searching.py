@@ -1,22 +1,19 @@
-"""Looking into a user's function to call it many times: its variables, generators and names."""
+"""Finding what a user's function can reach: objects, the places that hold them, and generators."""
 
 from __future__ import annotations
 
 import gc
-import inspect
 import random
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tinygrad_ko import trees
 from tinygrad_ko.core.op import Op, registry
-from tinygrad_ko.core.tensor import Tensor, is_numeric
+from tinygrad_ko.core.tensor import Tensor
 
 #: A search from a function looks at this many objects, the nearest first.
 _MAX_VISITS = 5_000
@@ -122,47 +119,3 @@ def name_of(value: Any, holders: Iterable[Any]) -> str | None:
     """The name of the first variable or attribute of `holders` that holds `value`."""
     slots = (slot for holder in holders for slot in slots_of(holder))
     return next((slot.name for slot in slots if slot.value is value), None)
-
-
-def positional_parameters(function: Any) -> list[inspect.Parameter]:
-    """The parameters that `function` takes by position, with `*args` last if it has that."""
-    try:
-        declared = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
-    return [p for p in declared if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
-
-
-def argument_names(function: Any, count: int) -> list[str]:
-    """What `function` calls its first `count` positional arguments."""
-    declared = positional_parameters(getattr(function, "forward", function))
-    names = [p.name for p in declared if p.kind != p.VAR_POSITIONAL]
-    spare = ["x"] if count == 1 else [f"x{index}" for index in range(len(names), count)]
-    return (names + spare)[:count]
-
-
-def named_leaves(
-    function: Any, args: Sequence[Any]
-) -> tuple[list[str], list[Any], trees.Structure]:
-    """The leaves of nested `args`, their names, such as `params['w']`, and the nesting."""
-    leaves, structure = trees.flatten(tuple(args))
-    branches = zip(argument_names(function, len(args)), structure.children, strict=True)
-    return [path for name, tree in branches for path in tree.paths(name)], leaves, structure
-
-
-def number_kind(value: Any) -> str:
-    """NumPy's letter for the kind of number in `value`, or an empty string if it holds none."""
-    if not is_numeric(value):
-        return ""
-    kind = str((value if hasattr(value, "dtype") else np.asarray(value)).dtype.kind)
-    return "f" if kind == "V" else kind  # bfloat16
-
-
-def distinct(names: Iterable[str]) -> list[str]:
-    """`names`, with a number added to each repetition."""
-    counts: Counter[str] = Counter()
-    numbered = []
-    for name in names:
-        counts[name] += 1
-        numbered.append(name if counts[name] == 1 else f"{name} ({counts[name]})")
-    return numbered
