@@ -203,3 +203,7 @@ def test_taking_the_values_out_of_a_differentiated_tensor_is_refused(cut):
 @pytest.mark.filterwarnings("error")
 def test_a_jacobian_does_not_warn_of_unused_infinities():
     assert tk.jacobian(np.sqrt)(np.array([0.0, 4.0])).tolist() == [[np.inf, 0], [0, 0.25]]
+
+
+def test_argnums_may_be_an_array():
+    assert tk.grad(lambda a, b: a * b, argnums=np.array([0, 1]))(1.0, 2.0) == (2.0, 1.0)

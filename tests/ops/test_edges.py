@@ -1,5 +1,6 @@
 """Kinks, zeros, infinities and bad input: where other engines are silently wrong."""
 
+import pickle
 import warnings
 
 import numpy as np
@@ -263,3 +264,27 @@ def test_nan_is_left_out_of_the_value_and_the_gradient(name):
 def test_interp_at_points_that_repeat(xp):
     x, fp = np.array([-np.inf, -1, 0, 0.5, 1, 2, 3, np.inf]), np.arange(len(xp)) ** 2 + 1
     assert tk.interp(x, xp, fp).tolist() == np.interp(x, xp, fp).tolist()
+
+
+def test_unpickled_float16_is_summed_in_single_precision_too():
+    x = pickle.loads(pickle.dumps(tk.full(3000, 100, np.float16)))
+    assert tk.nanmean(x).item() == 100
+
+
+def test_evenly_spaced_integers_are_numpys():
+    assert tk.geomspace(1, 1000, 4, dtype=int).tolist() == [1, 10, 100, 1000]
+    assert tk.geomspace(-1000, -1, 4, dtype=int).tolist() == [-1000, -100, -10, -1]
+    assert tk.linspace(tk.Tensor(-3.0), 0, 5, dtype=int).tolist() == [-3, -3, -2, -1, 0]
+
+
+def test_polysub_does_not_wrap_unsigned_coefficients():
+    assert tk.polysub(tk.Tensor([5.0]), np.uint8([3])).tolist() == [2.0]
+
+
+def test_gradient_of_an_array_without_axes_that_is_used_read_and_overwritten():
+    w = tk.Tensor(2.0, requires_grad=True)
+    y = w * 1
+    used, read = y * 3, y[...] * 5
+    y[...] = w * 7
+    (used + read + y).backward()
+    assert w.grad.item() == 15

@@ -47,11 +47,9 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     ]
     if places:
         program = tracer.program([tracer.differentiable_var_of(results[i]) for i in places])
-        inputs, values = (
-            map(tracer.inputs.__getitem__, program.inputs),
-            [results[i] for i in places],
-        )
-        attached = attach(_recomputing(program), list(inputs), {}, tuple(map(raw, values)))
+        inputs = [tracer.inputs[var] for var in program.inputs]
+        values = tuple([raw(results[i]) for i in places])
+        attached = attach(_recomputing(program), inputs, {}, values)
         for index, result in zip(places, attached, strict=True):
             result._is_scalar, results[index] = is_scalar(results[index]), result
     return structure.build(results)

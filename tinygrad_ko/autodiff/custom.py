@@ -10,10 +10,11 @@ import numpy as np
 
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.reverse import fitted
+from tinygrad_ko.core.dtypes import check_dtype, is_numeric
 from tinygrad_ko.core.modes import observing
 from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.op import Family, Op
-from tinygrad_ko.core.tensor import Tensor, as_array, check_dtype, is_numeric, needs_grad
+from tinygrad_ko.core.tensor import Tensor, as_array, needs_grad
 from tinygrad_ko.core.types import INEXACT_KINDS, Array, Rule, Shape, Value
 
 #: Forward mode through a rule that only takes ndarrays calls it once per element of the result.

@@ -193,7 +193,7 @@ def _record(
 
     others = [arg for n, arg in enumerate(args) if n not in places], kwargs
     recording = Recording(of_chosen, tuple(args[n] for n in places), has_aux, others)
-    if not isinstance(argnums, Sequence):
+    if np.ndim(argnums) == 0:
         (recording.input_form,) = recording.input_form.children
     return recording
 

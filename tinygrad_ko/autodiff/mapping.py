@@ -12,10 +12,11 @@ import numpy as np
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.batching import Mapped, batch_spec, batching_rule, repeated
 from tinygrad_ko.autodiff.reverse import run_rules
+from tinygrad_ko.core.dtypes import is_numeric
 from tinygrad_ko.core.modes import is_grad_enabled, is_traced, observing
 from tinygrad_ko.core.node import new_leaf
 from tinygrad_ko.core.op import Family, Op
-from tinygrad_ko.core.tensor import Tensor, as_tensor, is_numeric, needs_grad, raw, to_numpy, wrap
+from tinygrad_ko.core.tensor import Tensor, as_tensor, needs_grad, raw, to_numpy, wrap
 from tinygrad_ko.core.types import Array, Params, Value
 from tinygrad_ko.ops.contraction import contract
 from tinygrad_ko.ops.elementwise import identity
@@ -81,7 +82,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _batch_first(leaves: list[Any], axes: list[Any], structure: trees.Structure) -> list[Value]:
-    """The arguments, with their arrays as Tensors. Sets the axis of None to None."""
+    """The arguments, with their arrays as Tensors. Clears `axes` where an argument is None."""
 
     def name(index: int) -> str:
         args, kwargs = structure.children
@@ -107,7 +108,7 @@ def _batch_first(leaves: list[Any], axes: list[Any], structure: trees.Structure)
     return operands
 
 
-class _Example(Tracer):
+class _ExampleTracer(Tracer):
     """Watches the function run on the first example, and notes what depends on the example."""
 
     needs_every_path = True
@@ -168,8 +169,7 @@ class _Example(Tracer):
     def create(self, tensor: Tensor) -> None:
         self._made[id(tensor._array)] = tensor._array
 
-    def converted(self, tensor: Tensor) -> None:
-        self._made[id(tensor._array)] = tensor._array
+    converted = create
 
     def write(self, tensor: Tensor, value: Tensor, in_place: bool) -> None:
         self._check_write(tensor, value)
@@ -243,7 +243,7 @@ def run_batch(
     The `totalled` results are summed instead. What is not a number passes through.
     """
     size = len(operands[mapped.index(True)])
-    tracer = _Example(size)
+    tracer = _ExampleTracer(size)
     examples = [tracer.first_of(x) if has else x for has, x in zip(mapped, operands, strict=True)]
     with observing(tracer):
         results = [as_tensor(x) if is_numeric(x) else x for x in function(*examples)]
@@ -327,4 +327,6 @@ def _with_rules(
         return _on_any_arrays(rules, values, has_axis, [not has for has in mapped])
 
     rule = joint_rule if op.rules or op.joint_rule else None
-    return Op(op.name, kernel, Family.GENERAL, (), rule, body, None, op.has_several_results)
+    return Op(
+        op.name, kernel, Family.GENERAL, (), rule, body, has_several_results=op.has_several_results
+    )

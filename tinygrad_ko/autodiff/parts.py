@@ -64,8 +64,9 @@ class Parts:
     def total(self) -> Value:
         """The gradient as one array."""
         if self.is_private:
+            whole = np.asarray(self.whole)  # a sum of arrays without axes is a NumPy scalar
             for piece, key in zip(self.pieces, self.keys, strict=True):
-                self.whole[key] += piece
-            return self.whole
+                whole[key] += piece
+            return whole
         pieces = embed(*self.pieces, keys=tuple(self.keys), shape=self.shape)
         return pieces if self.whole is None else added(self.whole, pieces)

@@ -198,12 +198,12 @@ def fitted(grad: Value, arg: Value) -> Value:
     if grad.dtype.kind == "c" and arg.dtype.kind != "c":
         grad = grad.real
     if grad.shape != shape:
-        added = grad.ndim - len(shape)
-        axes = tuple(range(added))
-        if grad.shape[added:] == shape:
+        leading = grad.ndim - len(shape)
+        axes = tuple(range(leading))
+        if grad.shape[leading:] == shape:
             grad = summed(grad, axis=axes, keepdims=False)
         else:
-            axes += tuple([i for i, n in enumerate(shape, added) if n != grad.shape[i]])
+            axes += tuple([i for i, n in enumerate(shape, leading) if n != grad.shape[i]])
             grad = reshaped(summed(grad, axis=axes, keepdims=False), shape=shape)
     return grad if grad.dtype == arg.dtype else astype(grad, arg.dtype)
 

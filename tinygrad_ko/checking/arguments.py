@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko import trees
-from tinygrad_ko.core.tensor import is_numeric
+from tinygrad_ko.core.dtypes import is_numeric
 
 
 def positional_parameters(function: Any) -> list[inspect.Parameter]:

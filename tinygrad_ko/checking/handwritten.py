@@ -24,8 +24,9 @@ from tinygrad_ko.checking.report import (
     undecided,
 )
 from tinygrad_ko.checking.slopes import EPSILON
+from tinygrad_ko.core.dtypes import check_dtype
 from tinygrad_ko.core.origin import Source
-from tinygrad_ko.core.tensor import Tensor, check_dtype
+from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Array
 
 _TARGET_NAMES = {"t", "ts", "target", "targets", "label", "labels", "y_true", "mask"}

@@ -11,8 +11,9 @@ import numpy as np
 
 from tinygrad_ko.core import views
 from tinygrad_ko.core.cuts import cuts_allowed
+from tinygrad_ko.core.dtypes import check_dtype
 from tinygrad_ko.core.modes import no_grad
-from tinygrad_ko.core.tensor import Tensor, check_dtype, wrap
+from tinygrad_ko.core.tensor import Tensor, wrap
 from tinygrad_ko.core.types import Array, ArrayLike, Value
 from tinygrad_ko.ops import inplace
 

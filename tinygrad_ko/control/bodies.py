@@ -10,17 +10,10 @@ import numpy as np
 from tinygrad_ko import trees
 from tinygrad_ko.autodiff.mapping import holds_tensors
 from tinygrad_ko.control.closures import Snapshot
+from tinygrad_ko.core.dtypes import is_numeric
 from tinygrad_ko.core.modes import current_mode, is_grad_enabled, is_traced, no_grad, using
 from tinygrad_ko.core.op import Op, registry
-from tinygrad_ko.core.tensor import (
-    Tensor,
-    as_tensor,
-    is_numeric,
-    is_scalar,
-    needs_grad,
-    to_numpy,
-    wrap,
-)
+from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar, needs_grad, to_numpy, wrap
 from tinygrad_ko.core.types import Params, Value
 from tinygrad_ko.core.undo import Journal
 from tinygrad_ko.core.views import root_of

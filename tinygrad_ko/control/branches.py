@@ -164,6 +164,12 @@ def _choose(pred: Any, *operands: Any, if_true: Program, if_false: Program) -> t
     return tuple(map(np.array, replay(if_true if pred else if_false, operands)))
 
 
+def _in_place_of(grads: Sequence[Value], values: Sequence[Value]) -> list[Value]:
+    """`values`, at the positions where `grads` is not None."""
+    remaining = iter(values)
+    return [None if grad is None else next(remaining) for grad in grads]
+
+
 def _cond_rule(
     needed: Sequence[bool],
     grads: Value,
@@ -176,8 +182,7 @@ def _cond_rule(
     given = [as_tensor(grad) for grad in grads if grad is not None]
 
     def pull(body: Program, values: list[Tensor]) -> list[Tensor]:
-        seeds = iter(values[len(operands) :])
-        filled = [None if grad is None else next(seeds) for grad in grads]
+        filled = _in_place_of(grads, values[len(operands) :])
         found = pull_through(
             lambda *xs: replay(body, xs), needed[1:], filled, values[: len(operands)]
         )
@@ -234,8 +239,7 @@ def _eager_rule(function: Callable[..., Sequence[Value]], name: str) -> Callable
 
     def rule(needed: Sequence[bool], grads: Value, out: Value, *inputs: Value) -> list[Value]:
         def pull(*values: Value) -> tuple[Value, ...]:
-            seeds = iter(values[len(inputs) :])
-            filled = [None if grad is None else next(seeds) for grad in grads]
+            filled = _in_place_of(grads, values[len(inputs) :])
             found = pull_through(function, needed, filled, values[: len(inputs)])
             return tuple([grad for grad in found if grad is not None])
 

@@ -46,6 +46,11 @@ class Loop(NamedTuple):
         middle = self.carries + self.sequences
         return [*items[: self.carries]], [*items[self.carries : middle]], [*items[middle:]]
 
+    def step(self) -> Program:
+        """The body, with the variables `kept` as further outputs."""
+        body = self.body
+        return Program(body.inputs, body.equations, [*body.outputs, *self.kept], body.constants)
+
 
 def pull_through_scan(
     scanned: Op, needed: Sequence[bool], grads: Value, out: Value, *operands: Value, loop: Loop
@@ -144,7 +149,8 @@ class _BackwardStep:
         """Trace a step and its gradients. Gives those by the position of their operand."""
         body, tracer, create_graph = loop.body, self._tracer, is_grad_enabled()
         inputs = [placeholder(var, True) for var in body.inputs]
-        list(map(tracer.add_input, inputs))
+        for x in inputs:
+            tracer.add_input(x)
         variables = [*body.inputs, *[var for each in body.equations for var in each.results]]
         with using(observers=(tracer,), records=True), np.errstate(all="ignore"):
             everything = Program(body.inputs, body.equations, variables, body.constants)

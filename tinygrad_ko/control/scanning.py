@@ -29,7 +29,7 @@ from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.shapes import concatenate, moveaxis, sliced, stack
 from tinygrad_ko.program.abstract import AbstractTracer, placeholder
-from tinygrad_ko.program.ir import Program, Var
+from tinygrad_ko.program.ir import Var
 from tinygrad_ko.program.replay import replay
 
 Carry = TypeVar("Carry")
@@ -124,9 +124,9 @@ def run_scan(
 
 
 def _kernel(*operands: Any, **params: Any) -> tuple[Any, ...]:
-    body, carries, sequences, length, reverse, kept = loop = Loop(**params)
+    _, carries, _, length, reverse, _ = loop = Loop(**params)
     carry, xs, captured = loop.split(operands)
-    step = Program(body.inputs, body.equations, [*body.outputs, *kept], body.constants)
+    step = loop.step()
     stacks = _shapes(**params)[carries:]
     for t in reversed(range(length)) if reverse else range(length):
         results = replay(step, [*carry, *[x[t, ...] for x in xs], *captured])
@@ -143,8 +143,8 @@ def _shapes(*operands: Any, **params: Any) -> tuple[Any, ...]:
 
 def _batched(size: int, mapped: Mapped, *operands: Value, **params: Any) -> tuple[Value, ...]:
     """One scan, whose steps each run on the whole batch."""
-    body, carries, sequences, length, reverse, kept = loop = Loop(**params)
-    whole = Program(body.inputs, body.equations, [*body.outputs, *kept], body.constants)
+    _, carries, _, length, reverse, _ = loop = Loop(**params)
+    whole = loop.step()
     carry, xs, captured = loop.split(list(map(as_tensor, operands)))
     carry = [x if has else repeated(x, size) for has, x in zip(mapped, carry, strict=False)]
     xs = [moveaxis(x, 0, 1) if has else x for has, x in zip(mapped[carries:], xs, strict=False)]

@@ -26,7 +26,7 @@ class Released(NamedTuple):
     dtype: np.dtype[Any]
 
 
-_new_tuple = tuple.__new__  # a third of the time of a NamedTuple's own constructor
+_new_tuple = tuple.__new__  # quicker than a NamedTuple's own constructor
 
 #: Arrays up to this size, and their gradients, outlive the backward pass, for diagrams.
 KEPT_SIZE = 16

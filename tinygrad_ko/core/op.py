@@ -13,23 +13,16 @@ import numpy as np
 from numpy import ndarray, ufunc
 
 from tinygrad_ko.core import views
+from tinygrad_ko.core.dtypes import NUMBER_TYPES, RAW_TYPES, check_dtype
 from tinygrad_ko.core.modes import current_mode, using
 from tinygrad_ko.core.node import Node, ResultNode
 from tinygrad_ko.core.origin import current_scope, user_frame
-from tinygrad_ko.core.tensor import (
-    NUMBER_TYPES,
-    RAW_TYPES,
-    Tensor,
-    TensorLike,
-    as_operand,
-    check_dtype,
-    is_scalar,
-    raw,
-    wrap,
-)
+from tinygrad_ko.core.tensor import Tensor, TensorLike, as_operand, is_scalar, raw, wrap
 from tinygrad_ko.core.types import Params, Rule, Value
 
+#: The ops whose result is a scalar only if their input is one.
 _COPIES = frozenset({"identity", "detach", "astype", "assign"})
+#: The ops that do no arithmetic, and so keep bfloat16 as it is.
 _MOVES = _COPIES | {
     "data", "with_data", "require", "reshape", "transpose", "broadcast_to", "index", "embed",
     "concatenate", "gather", "scatter", "windows", "cond", "while_loop", "scan",

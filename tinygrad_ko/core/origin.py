@@ -14,7 +14,6 @@ from tinygrad_ko.core.node import Node
 
 Result = TypeVar("Result")
 
-ENGINE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _library_folders: list[str] = []
 
 

@@ -28,7 +28,7 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """For jobs whose many objects all live to the end: searching them only doubles the time."""
+    """For jobs whose many objects all live to the end: searching them for cycles is wasted."""
     enabled = gc.isenabled()
     gc.disable()
     try:

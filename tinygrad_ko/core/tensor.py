@@ -17,6 +17,7 @@ from numpy import ndarray
 from numpy.typing import DTypeLike
 
 from tinygrad_ko.core.cuts import Reading, is_formatting, is_live
+from tinygrad_ko.core.dtypes import RAW_TYPES, check_cast, check_dtype, unmasked
 from tinygrad_ko.core.modes import current_mode, no_grad
 from tinygrad_ko.core.node import Node, new_leaf
 from tinygrad_ko.core.origin import is_library
@@ -27,10 +28,6 @@ if TYPE_CHECKING:
     from tinygrad_ko.methods.operators import Operators
 else:
     Operators = object  # the ops stand on Tensor, so `methods` adds them to it afterwards
-
-NUMBER_TYPES = frozenset({float, int, bool, complex})
-#: What a kernel takes as it is.
-RAW_TYPES = NUMBER_TYPES | {ndarray, *np.sctypeDict.values()}
 
 
 class TensorLike:
@@ -280,6 +277,7 @@ class Tensor(Operators):
     def _number(self, how: str, caller: FrameType) -> Any:
         self._refuse_to_cut(f"{how} or a function of the math module")
         if self._is_live() and not is_formatting(caller):
+            # For `array[i] = self`, NumPy raises a ValueError of its own, with this as the cause.
             raise TypeError(
                 f"{how}, the math module and storing into an ndarray would cut the graph of a "
                 "Tensor that requires a gradient. Compute with tk or NumPy functions and store "
@@ -426,39 +424,6 @@ def to_numpy(tensor: Tensor) -> Any:
     return tensor._array.copy() if tensor.ndim else tensor._array[()]
 
 
-def is_numeric(value: Any) -> bool:
-    """Whether `value` is a number, or an array of them."""
-    return isinstance(value, numbers.Complex) or holds_numbers(getattr(value, "dtype", None))
-
-
-def holds_numbers(dtype: Any) -> bool:
-    """Whether a Tensor can have `dtype`."""
-    kind = getattr(dtype, "kind", None)
-    return kind in ("f", "c", "i", "u", "b") or (kind == "V" and dtype.name == "bfloat16")
-
-
 def is_scalar(value: Any) -> bool:
     """Whether `value` is a number, or a Tensor that stands for one: `+=` then makes a new one."""
     return isinstance(value, numbers.Number) or getattr(value, "_is_scalar", False)
-
-
-def unmasked(data: Any) -> Any:
-    """`data`, unless it is a masked array that hides elements, which NumPy would bring back."""
-    if isinstance(data, ndarray) and type(data) is not ndarray and np.ma.is_masked(data):
-        raise TypeError("A Tensor has no mask. Use the masked array's .filled() or .compressed().")
-    return data
-
-
-def check_dtype(dtype: np.dtype[Any]) -> None:
-    """Refuse what is not numbers."""
-    if dtype.kind not in "fciub" and not holds_numbers(dtype):
-        raise TypeError(f"Expected numbers or booleans, but got data of dtype {dtype}.")
-
-
-def check_cast(source: np.dtype[Any], target: np.dtype[Any]) -> None:
-    """Refuse to drop imaginary parts."""
-    if source.kind == "c" and target.kind not in "cb":
-        raise TypeError(
-            f"Casting {source} values to {target} would drop their imaginary parts. "
-            "Take .real or abs() first."
-        )

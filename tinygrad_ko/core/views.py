@@ -37,7 +37,7 @@ def link(view: Tensor, value: Any, op: Op, base: Tensor, params: dict[str, Any])
 
 def tie(view: Tensor, op: Op, base: Tensor, params: dict[str, Any]) -> None:
     """Make `view` a view of `base`."""
-    view._view_of = tuple.__new__(ViewOf, (base, base._array, op, params))  # a third of the time
+    view._view_of = tuple.__new__(ViewOf, (base, base._array, op, params))  # quicker than ViewOf()
     if base._views is None:
         base._views = {}
     # Ids are reused, so dead entries do not pile up. A reused one goes to the end, because `jit`

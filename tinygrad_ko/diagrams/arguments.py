@@ -11,8 +11,9 @@ import numpy as np
 from tinygrad_ko import trees
 from tinygrad_ko.checking.arguments import named_leaves
 from tinygrad_ko.checking.searching import generators_of
+from tinygrad_ko.core.dtypes import is_numeric
 from tinygrad_ko.core.modes import observing
-from tinygrad_ko.core.tensor import Tensor, as_tensor, is_numeric, is_scalar, raw, wrap
+from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar, raw, wrap
 from tinygrad_ko.core.undo import dry_run
 from tinygrad_ko.diagrams.recorder import Recorder
 from tinygrad_ko.ops.elementwise import identity

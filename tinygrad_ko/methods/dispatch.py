@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko import ops, trees
+from tinygrad_ko.core.dtypes import holds_numbers
 from tinygrad_ko.core.modes import is_grad_enabled
 from tinygrad_ko.core.op import Op
-from tinygrad_ko.core.tensor import Tensor, as_array, holds_numbers, needs_grad
+from tinygrad_ko.core.tensor import Tensor, as_array, needs_grad
 from tinygrad_ko.core.types import Array, Value
 from tinygrad_ko.ops import writing
 from tinygrad_ko.ops.elementwise import promoted_for

@@ -8,8 +8,9 @@ from typing import Any, cast
 
 from tinygrad_ko import ops
 from tinygrad_ko.autodiff import reverse
+from tinygrad_ko.core.dtypes import RAW_TYPES
 from tinygrad_ko.core.modes import current_mode, no_grad
-from tinygrad_ko.core.tensor import RAW_TYPES, Tensor, as_tensor, is_scalar
+from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.core.views import rebind
 from tinygrad_ko.methods import array_api, dispatch

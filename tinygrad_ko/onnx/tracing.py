@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko import trees
+from tinygrad_ko.core.dtypes import is_numeric
 from tinygrad_ko.core.modes import observing, using
 from tinygrad_ko.core.origin import Source, current_source
-from tinygrad_ko.core.tensor import Tensor, as_tensor, is_numeric, wrap
+from tinygrad_ko.core.tensor import Tensor, as_tensor, wrap
 from tinygrad_ko.core.undo import dry_run
 from tinygrad_ko.onnx.graph import ExportError
 from tinygrad_ko.ops.random import _state as random_state

@@ -39,7 +39,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _widened(arrays: Iterable[Value], *shapes: Callable[[Shape], Shape]) -> list[Value]:
+def _with_more_axes(arrays: Iterable[Value], *shapes: Callable[[Shape], Shape]) -> list[Value]:
     """Each array of a rank below `len(shapes)`, reshaped by the function for that rank."""
     parts = map(as_array, arrays)
     return [
@@ -53,17 +53,17 @@ def _one_or_all(arrays: list[Value]) -> Value:
 
 def atleast_1d(*arys: Value) -> Value:
     """Each array with at least one axis."""
-    return _one_or_all(_widened(arys, lambda _: (1,)))
+    return _one_or_all(_with_more_axes(arys, lambda _: (1,)))
 
 
 def atleast_2d(*arys: Value) -> Value:
     """Each array with at least two axes: a vector becomes a row."""
-    return _one_or_all(_widened(arys, lambda _: (1, 1), lambda n: (1, *n)))
+    return _one_or_all(_with_more_axes(arys, lambda _: (1, 1), lambda n: (1, *n)))
 
 
 def atleast_3d(*arys: Value) -> Value:
     """Each array with at least three axes: (n,) becomes (1, n, 1), and (m, n) becomes (m, n, 1)."""
-    return _one_or_all(_widened(map(atleast_2d, arys), tuple, tuple, lambda n: (*n, 1)))
+    return _one_or_all(_with_more_axes(map(atleast_2d, arys), tuple, tuple, lambda n: (*n, 1)))
 
 
 def hstack(tup: Sequence[Value]) -> Value:
@@ -84,7 +84,7 @@ def dstack(tup: Sequence[Value]) -> Value:
 
 def column_stack(tup: Sequence[Value]) -> Value:
     """Join along the second axis, with vectors as columns."""
-    return concatenate(_widened(tup, lambda _: (1, 1), lambda n: (*n, 1)), 1)
+    return concatenate(_with_more_axes(tup, lambda _: (1, 1), lambda n: (*n, 1)), 1)
 
 
 def block(arrays: Any) -> Value:

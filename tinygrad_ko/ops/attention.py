@@ -18,13 +18,13 @@ import numpy as np
 from tinygrad_ko.core.modes import is_grad_enabled
 from tinygrad_ko.core.op import Family, Op, widened
 from tinygrad_ko.core.tensor import Tensor, as_array
-from tinygrad_ko.core.types import Array, ArrayLike, Shape, Value
+from tinygrad_ko.core.types import Array, ArrayLike, Value
 from tinygrad_ko.ops import random
 from tinygrad_ko.ops.contraction import contract
 from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.elementwise import as_real, astype, chain, chain_either, masked, where
 from tinygrad_ko.ops.reductions import summed
-from tinygrad_ko.ops.shapes import broadcast, reshaped
+from tinygrad_ko.ops.shapes import broadcast, with_shape
 from tinygrad_ko.ops.softmax import softmax
 
 __all__ = ["attention", "attention_weights"]
@@ -42,10 +42,6 @@ def is_kept(query: Value, key: Value, low: Value, high: Value, dropout: float) -
 def survivors_scale(dropout: float) -> float:
     """What dropout multiplies the weights that it keeps by."""
     return 1 / (1 - dropout) if dropout < 1 else 0.0
-
-
-def _shaped(x: Value, shape: Shape) -> Value:
-    return x if x.shape == shape else reshaped(x, shape=shape)
 
 
 class _Block(NamedTuple):
@@ -78,7 +74,9 @@ class _Block(NamedTuple):
                 self.key[..., columns, :],
                 self.value[..., columns, :],
             )
-            parts.append(_Block(*arrays, [*seeds, *masks], *self[4:7], first))
+            parts.append(
+                _Block(*arrays, [*seeds, *masks], self.scale, self.causal, self.dropout, first)
+            )
         return parts
 
     def product(self, a: Value, b: Value, spec: str, zero_wins: bool = True) -> Value:
@@ -87,10 +85,10 @@ class _Block(NamedTuple):
         labels = string.ascii_uppercase[: len(batch)]
         kept = [i for i, length in enumerate(batch) if own[i] == length]
         if ",:" in spec:
-            b = _shaped(b, (*(own[i] for i in kept), *b.shape[-2:]))
+            b = with_shape(b, (*(own[i] for i in kept), *b.shape[-2:]))
         full = spec.replace(".", labels).replace(":", "".join([labels[i] for i in kept]))
         out = contract(a, b, spec=full, zero_wins=zero_wins)
-        return _shaped(out, own + out.shape[-2:]) if ">:" in spec else out
+        return with_shape(out, own + out.shape[-2:]) if ">:" in spec else out
 
     def weights(self) -> Value:
         scores = self.product(self.query * self.scale, self.key, ".le,:se->.ls", zero_wins=False)
@@ -214,7 +212,7 @@ def _block_of(
             raise ValueError(f"A mask of shape {mask.shape} does not fit attention of {shape}.")
         with np.errstate(over="ignore"):
             mask = astype(mask, wide, copy=False) if mask.dtype.kind == "f" else mask
-        fitted.append(_shaped(mask, (1,) * (len(shape) - mask.ndim) + mask.shape))
+        fitted.append(with_shape(mask, (1,) * (len(shape) - mask.ndim) + mask.shape))
     scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else float(scale)
     return _Block(arrays[0], arrays[1], arrays[2], fitted, scale, bool(causal), 0.0), dtype
 

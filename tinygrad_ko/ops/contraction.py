@@ -16,7 +16,7 @@ from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.define import composite, primitive
 from tinygrad_ko.ops.elementwise import chain
 from tinygrad_ko.ops.kernels import has_nan
-from tinygrad_ko.ops.shapes import reshaped
+from tinygrad_ko.ops.shapes import with_shape
 
 __all__ = ["contract", "matmul"]
 
@@ -143,14 +143,10 @@ def matmul_spec(a: Shape, b: Shape) -> tuple[str, Shape, Shape]:
     return f"{left},{right}->{labels}{rows}{columns}", a, b
 
 
-def _shaped(x: Value, shape: Shape) -> Value:
-    return x if x.shape == shape else reshaped(x, shape=shape)
-
-
 def _as_contraction(a: Value, b: Value) -> tuple[Value, Value, str]:
     a, b = as_array(a), as_array(b)
     spec, a_shape, b_shape = matmul_spec(a.shape, b.shape)
-    return _shaped(a, a_shape), _shaped(b, b_shape), spec
+    return with_shape(a, a_shape), with_shape(b, b_shape), spec
 
 
 def _matmul(a: Any, b: Any) -> Any:
@@ -165,7 +161,7 @@ def _matmul_left(grad: Value, out: Value, a: Value, b: Value) -> Value:
         return chain(grad, b)
     if _plain_matrices(grad, a, b) and not has_nan(result := kernels.matmul(grad, b.T)):
         return result
-    return _shaped(_left_rule(grad, out, *_as_contraction(a, b)), a.shape)
+    return with_shape(_left_rule(grad, out, *_as_contraction(a, b)), a.shape)
 
 
 def _matmul_right(grad: Value, out: Value, a: Value, b: Value) -> Value:
@@ -173,7 +169,7 @@ def _matmul_right(grad: Value, out: Value, a: Value, b: Value) -> Value:
         return chain(grad, a)
     if _plain_matrices(grad, a, b) and not has_nan(result := kernels.matmul(a.T, grad)):
         return result
-    return _shaped(_right_rule(grad, out, *_as_contraction(a, b)), b.shape)
+    return with_shape(_right_rule(grad, out, *_as_contraction(a, b)), b.shape)
 
 
 def _plain_matrices(grad: Value, a: Value, b: Value) -> bool:

@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 
 from tinygrad_ko.core.tensor import Tensor, as_array, as_operand
 from tinygrad_ko.core.types import ArrayLike, Value
-from tinygrad_ko.ops.elementwise import as_double, astype, multiply
+from tinygrad_ko.ops.elementwise import as_double, astype, floor, multiply, sign
+from tinygrad_ko.ops.functions import log10
 from tinygrad_ko.ops.shapes import as_shape, broadcast_to, moveaxis, reshape, with_slice
 
 __all__ = [
@@ -130,6 +131,8 @@ def linspace(
         points = start + reshape(np.arange(num, dtype=step.dtype), (-1,) + (1,) * step.ndim) * step
         if endpoint and num > 1:
             points = with_slice(points, astype(stop, points.dtype), key=(-1,))
+        if dtype is not None and np.issubdtype(dtype, np.integer):
+            points = floor(points)
         points = moveaxis(points, 0, axis)
     else:
         points, step = np.linspace(start, stop, num, endpoint, retstep=True, dtype=dtype, axis=axis)
@@ -159,7 +162,12 @@ def geomspace(
     axis: int = 0,
 ) -> Tensor:
     """`num` numbers from `start` to `stop`, each the same multiple of the one before."""
-    start = as_double(start)
-    ratio, shares = stop / start, np.linspace(0, 1, num, endpoint)
-    points = start * ratio ** shares.reshape((-1,) + (1,) * ratio.ndim)
+    start, stop = as_double(start), as_double(stop)
+    # In base 10 and with the ends as given, so that 1 to 1000 passes through exactly 10 and 100.
+    direction = sign(start)
+    points = direction * logspace(log10(start / direction), log10(stop / direction), num, endpoint)
+    if num > 0:
+        points = with_slice(points, astype(start, points.dtype), key=(0,))
+    if endpoint and num > 1:
+        points = with_slice(points, astype(stop, points.dtype), key=(-1,))
     return asarray(moveaxis(points, 0, axis), dtype)

@@ -35,7 +35,7 @@ def _halved_lower(x: Value) -> Value:
 
 
 def _are_distinct(values: Value) -> Value:
-    """Values that only rounding parts repeat: dividing by such a gap would give finite noise."""
+    """Whether two values differ by more than rounding. Dividing by less would give noise."""
     sizes, double = absolute(values[..., None]), float(np.finfo(np.float64).eps)
     noise = max(64 * double, float(np.finfo(values.dtype).eps)) * sizes
     if values.size:  # LAPACK's own error, in double precision, is relative to the largest

@@ -75,7 +75,7 @@ def in_single_precision(function: Function) -> Function:
         if not args:
             first = next(iter(inspect.signature(function).parameters))
             return call(kwargs.pop(first), **kwargs) if first in kwargs else function(**kwargs)
-        if getattr(args[0], "dtype", None) is not _HALF:
+        if getattr(args[0], "dtype", None) != _HALF:  # an unpickled dtype is another object
             return function(*args, **kwargs)
         result = function(args[0].astype(np.float32), *args[1:], **kwargs)
         return map_leaves(lambda y: y.astype(_HALF) if y.dtype == np.float32 else y, result)

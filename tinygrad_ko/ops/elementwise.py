@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tinygrad_ko.core.dtypes import NUMBER_TYPES, check_cast, check_dtype
 from tinygrad_ko.core.op import Family, Op, widened
-from tinygrad_ko.core.tensor import (
-    NUMBER_TYPES,
-    Tensor,
-    as_array,
-    as_operand,
-    check_cast,
-    check_dtype,
-)
-from tinygrad_ko.core.types import INEXACT_KINDS, Value
+from tinygrad_ko.core.tensor import Tensor, as_array, as_operand
+from tinygrad_ko.core.types import INEXACT_KINDS, Rule, Value
 from tinygrad_ko.ops import kernels
 from tinygrad_ko.ops.define import composite, elementwise, primitive
 
@@ -62,7 +56,13 @@ def masked(grad: Value, keep: Value) -> Value:
     return chain(keep, grad)
 
 
+def slope_rule(slope: Callable[..., Value]) -> Rule:
+    """The rule of an op whose derivative is `slope(out, *inputs, **params)`."""
+    return lambda grad, out, *inputs, **params: chain(grad, slope(out, *inputs, **params))
+
+
 def passes(grad: Value, out: Value, *inputs: Value, **params: Any) -> Value:
+    """The rule for a derivative of 1."""
     return grad
 
 
@@ -71,6 +71,7 @@ def _negates(grad: Value, out: Value, *inputs: Value) -> Value:
 
 
 def is_flat(grad: Value, out: Value, *inputs: Value) -> Value:
+    """The rule for a derivative of 0."""
     return masked(grad, False)
 
 

@@ -20,7 +20,6 @@ from tinygrad_ko.ops.elementwise import (
     as_float,
     as_real,
     astype,
-    chain,
     chain_either,
     copy,
     cos,
@@ -44,6 +43,7 @@ from tinygrad_ko.ops.elementwise import (
     sigmoid,
     sign,
     sin,
+    slope_rule,
     sqrt,
     tanh,
     trunc,
@@ -62,11 +62,6 @@ __all__ = [
 ]  # fmt: skip
 
 _LN2 = math.log(2)
-
-
-def _slope(derivative: Callable[..., Value]) -> Rule:
-    """The rule for `derivative(out, *inputs)`."""
-    return lambda grad, out, *inputs: chain(grad, derivative(out, *inputs))
 
 
 def _typed_as(ufunc: np.ufunc) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
@@ -93,54 +88,56 @@ def _angle_slope(out: Value, side: Value, other: Value) -> Value:
     return _over(_over(side, radius), radius)
 
 
-tan = elementwise(np.tan, _slope(lambda out, x: 1 + out * out))
-arcsin = elementwise(np.arcsin, _slope(lambda out, x: 1 / sqrt((1 - x) * (1 + x))))
-arccos = elementwise(np.arccos, _slope(lambda out, x: -1 / sqrt((1 - x) * (1 + x))))
-arctan = elementwise(np.arctan, _slope(lambda out, x: 1 / (1 + x * x)))
+tan = elementwise(np.tan, slope_rule(lambda out, x: 1 + out * out))
+arcsin = elementwise(np.arcsin, slope_rule(lambda out, x: 1 / sqrt((1 - x) * (1 + x))))
+arccos = elementwise(np.arccos, slope_rule(lambda out, x: -1 / sqrt((1 - x) * (1 + x))))
+arctan = elementwise(np.arctan, slope_rule(lambda out, x: 1 / (1 + x * x)))
 arctan2 = elementwise(
     np.arctan2,
-    _slope(lambda out, y, x: _angle_slope(out, x, y)),
-    _slope(lambda out, y, x: -_angle_slope(out, y, x)),
+    slope_rule(lambda out, y, x: _angle_slope(out, x, y)),
+    slope_rule(lambda out, y, x: -_angle_slope(out, y, x)),
 )
-sinh: Op = elementwise(np.sinh, _slope(lambda out, x: cosh(x)))
-cosh: Op = elementwise(np.cosh, _slope(lambda out, x: sinh(x)))
-arcsinh = elementwise(np.arcsinh, _slope(lambda out, x: 1 / cosh(out)))
-arccosh = elementwise(np.arccosh, _slope(lambda out, x: 1 / sinh(out)))
-arctanh = elementwise(np.arctanh, _slope(lambda out, x: 1 / ((1 - x) * (1 + x))))
-expm1 = elementwise(np.expm1, _slope(lambda out, x: exp(x)))
-log1p = elementwise(np.log1p, _slope(lambda out, x: 1 / (1 + x)))
-log2 = elementwise(np.log2, _slope(lambda out, x: 1 / _LN2 / x))
-log10 = elementwise(np.log10, _slope(lambda out, x: 1 / math.log(10) / x))
-cbrt = elementwise(np.cbrt, _slope(lambda out, x: 1 / 3 / (out * out)))
+sinh: Op = elementwise(np.sinh, slope_rule(lambda out, x: cosh(x)))
+cosh: Op = elementwise(np.cosh, slope_rule(lambda out, x: sinh(x)))
+arcsinh = elementwise(np.arcsinh, slope_rule(lambda out, x: 1 / cosh(out)))
+arccosh = elementwise(np.arccosh, slope_rule(lambda out, x: 1 / sinh(out)))
+arctanh = elementwise(np.arctanh, slope_rule(lambda out, x: 1 / ((1 - x) * (1 + x))))
+expm1 = elementwise(np.expm1, slope_rule(lambda out, x: exp(x)))
+log1p = elementwise(np.log1p, slope_rule(lambda out, x: 1 / (1 + x)))
+log2 = elementwise(np.log2, slope_rule(lambda out, x: 1 / _LN2 / x))
+log10 = elementwise(np.log10, slope_rule(lambda out, x: 1 / math.log(10) / x))
+cbrt = elementwise(np.cbrt, slope_rule(lambda out, x: 1 / 3 / (out * out)))
 hypot: Op = elementwise(
-    np.hypot, _slope(lambda out, x, y: _over(x, out)), _slope(lambda out, x, y: _over(y, out))
+    np.hypot,
+    slope_rule(lambda out, x, y: _over(x, out)),
+    slope_rule(lambda out, x, y: _over(y, out)),
 )
-fmod = elementwise(np.fmod, passes, _slope(lambda out, x, y: rint((out - x) / y)))
+fmod = elementwise(np.fmod, passes, slope_rule(lambda out, x, y: rint((out - x) / y)))
 copysign = elementwise(
     np.copysign, lambda grad, out, x, y: chain_either(grad, sign(out) * sign(x)), is_flat
 )
 signbit = elementwise(np.signbit)
 
 
-@_composite(np.square, _slope(lambda out, x: 2 * x))
+@_composite(np.square, slope_rule(lambda out, x: 2 * x))
 def square(x: Value) -> Value:
     """x * x."""
     return multiply(x, x)
 
 
-@_composite(None, _slope(lambda out, x: -(out * out)))
+@_composite(None, slope_rule(lambda out, x: -(out * out)))
 def reciprocal(x: Value) -> Value:
     """1 / x, a float also for integers."""
     return divide(1, x)
 
 
-@_composite(None, _slope(lambda out, x: -0.5 * out / x))
+@_composite(None, slope_rule(lambda out, x: -0.5 * out / x))
 def rsqrt(x: Value) -> Value:
     """1 / sqrt(x)."""
     return 1 / sqrt(x)
 
 
-@_composite(np.exp2, _slope(lambda out, x: _LN2 * out))
+@_composite(np.exp2, slope_rule(lambda out, x: _LN2 * out))
 def exp2(x: Value) -> Value:
     """2 ** x."""
     return power(2, x)
@@ -153,8 +150,8 @@ def _gap(x: Value, y: Value) -> Value:
 
 @_composite(
     np.logaddexp,
-    _slope(lambda out, x, y: sigmoid(_gap(x, y))),
-    _slope(lambda out, x, y: sigmoid(_gap(y, x))),
+    slope_rule(lambda out, x, y: sigmoid(_gap(x, y))),
+    slope_rule(lambda out, x, y: sigmoid(_gap(y, x))),
 )
 def logaddexp(x: Value, y: Value) -> Value:
     """log(exp(x) + exp(y)), without overflow."""
@@ -194,7 +191,7 @@ _ERF_DENOMINATOR = (
 )  # fmt: skip
 
 
-@_composite(None, _slope(lambda out, x: 2 / math.sqrt(math.pi) * exp(-(x * x))))
+@_composite(None, slope_rule(lambda out, x: 2 / math.sqrt(math.pi) * exp(-(x * x))))
 def erf(x: Value) -> Value:
     """The error function, within 4 ulp. One formula covers all x, so nothing branches."""
     x = as_real(x, "erf")
@@ -216,7 +213,7 @@ def _sinc_slope(out: Value, x: Value) -> Value:
     return where(near, math.pi * series, (cos(math.pi * far) - out) / far)
 
 
-@_composite(None, _slope(_sinc_slope))
+@_composite(None, slope_rule(_sinc_slope))
 def sinc(x: Value) -> Value:
     """sin(pi x) / (pi x), and 1 at 0."""
     angle = multiply(x, math.pi)

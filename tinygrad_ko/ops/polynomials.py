@@ -10,7 +10,7 @@ import numpy as np
 from tinygrad_ko.core.tensor import as_array
 from tinygrad_ko.core.types import ArrayLike, Value
 from tinygrad_ko.ops.arranging import atleast_1d, pad
-from tinygrad_ko.ops.elementwise import add, as_double, multiply, where
+from tinygrad_ko.ops.elementwise import add, as_double, multiply, subtract, where
 from tinygrad_ko.ops.linalg import lstsq, vector_norm
 
 __all__ = ["polyadd", "polyder", "polyfit", "polyint", "polysub", "polyval", "vander"]
@@ -24,16 +24,20 @@ def polyval(p: ArrayLike, x: ArrayLike) -> Value:
     )
 
 
+def _equally_long(a1: ArrayLike, a2: ArrayLike) -> list[Value]:
+    both = atleast_1d(a1, a2)
+    length = max(map(len, both))
+    return [pad(p, (length - len(p), 0)) for p in both]
+
+
 def polyadd(a1: ArrayLike, a2: ArrayLike) -> Value:
     """The sum of two polynomials."""
-    a1, a2 = atleast_1d(a1, a2)
-    length = max(len(a1), len(a2))
-    return pad(a1, (length - len(a1), 0)) + pad(a2, (length - len(a2), 0))
+    return add(*_equally_long(a1, a2))
 
 
 def polysub(a1: ArrayLike, a2: ArrayLike) -> Value:
     """The difference of two polynomials."""
-    return polyadd(a1, -as_array(a2))
+    return subtract(*_equally_long(a1, a2))
 
 
 def polyder(p: ArrayLike, m: int = 1) -> Value:

@@ -155,7 +155,7 @@ def scrambled(position: Value, low: Value, high: Value) -> Value:
 
 @composite(family=Family.ELEMENTWISE, name="random_bits")
 def _mix_narrow(key: Value, position: Value) -> Value:
-    """32 random bits for each uint32 `position`, several times faster than `_mix`."""
+    """32 random bits for each uint32 `position`, cheaper than `_mix`."""
     with np.errstate(over="ignore"):
         return scrambled(position, astype(key, np.uint32), astype(key >> 32, np.uint32))
 

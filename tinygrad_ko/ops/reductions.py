@@ -92,7 +92,7 @@ def _prod_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -
     return chain(grad, product_of_others(x, axis))
 
 
-def _scan(terms: Value, factors: Value, axis: int) -> Value:
+def _recurrence(terms: Value, factors: Value, axis: int) -> Value:
     """s[i] = terms[i] + factors[i] * s[i - 1], in steps that double their reach."""
     for doubling in range((terms.shape[axis] - 1).bit_length()):
         terms = terms + chain(_delayed(terms, axis, 2**doubling, 0), factors)
@@ -100,14 +100,14 @@ def _scan(terms: Value, factors: Value, axis: int) -> Value:
     return terms
 
 
-def _scan_backwards(terms: Value, factors: Value, axis: int) -> Value:
+def _backward_recurrence(terms: Value, factors: Value, axis: int) -> Value:
     """s[i] = terms[i] + factors[i + 1] * s[i + 1]."""
     factors = _delayed(_reversed(factors, axis), axis, 1, 1)
-    return _reversed(_scan(_reversed(terms, axis), factors, axis), axis)
+    return _reversed(_recurrence(_reversed(terms, axis), factors, axis), axis)
 
 
 def _cumprod_rule(grad: Value, out: Value, x: Value, axis: int) -> Value:
-    return chain(_scan_backwards(grad, x, axis), _delayed(out, axis, 1, 1))
+    return chain(_backward_recurrence(grad, x, axis), _delayed(out, axis, 1, 1))
 
 
 summed = _reduction("sum", np.add, _spread)
@@ -130,6 +130,7 @@ running_product: Op = primitive(
 
 
 def count_of(x: Value, axis: Shape) -> int:
+    """How many elements of `x` a reduction over `axis` combines into each result."""
     return math.prod([x.shape[i] for i in axis])
 
 

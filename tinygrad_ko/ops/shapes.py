@@ -40,7 +40,7 @@ def _inverse(axes: Shape) -> Shape:
 def _broadcast(x: Any, shape: Shape) -> Array:
     if math.prod(shape) > 1024 or x.ndim > len(shape) or not x.flags.c_contiguous:
         return np.broadcast_to(x, shape)
-    out = np.empty(shape, x.dtype)  # several times quicker than making a view
+    out = np.empty(shape, x.dtype)  # quicker than making a view
     out[...] = x
     return out
 
@@ -139,6 +139,11 @@ def along(axis: int, entry: Any) -> Key:
 def cut(x: Value, axis: int, start: int | None, stop: int | None, step: int | None = None) -> Value:
     """The slice `start:stop:step` of the non-negative `axis`."""
     return sliced(x, key=along(axis, slice(start, stop, step)))
+
+
+def with_shape(x: Value, shape: Shape) -> Value:
+    """`x` reshaped, without an op if it has that shape already."""
+    return x if x.shape == shape else reshaped(x, shape=shape)
 
 
 def reshape(a: Value, shape: Any, order: str = "C") -> Value:

@@ -9,11 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_ko.core.dtypes import NUMBER_TYPES
 from tinygrad_ko.core.op import Family, Op
-from tinygrad_ko.core.tensor import NUMBER_TYPES
-from tinygrad_ko.core.types import Rule, Value
+from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.define import call_scipy, composite, elementwise
-from tinygrad_ko.ops.elementwise import as_real, chain, exp, log, minimum, sigmoid, sign, where
+from tinygrad_ko.ops.elementwise import (
+    as_real,
+    chain,
+    exp,
+    log,
+    minimum,
+    sigmoid,
+    sign,
+    slope_rule,
+    where,
+)
 from tinygrad_ko.ops.functions import erf, expit, expm1, isnan, log1p, logaddexp, sinc
 from tinygrad_ko.ops.softmax import log_softmax, logsumexp, softmax
 
@@ -38,13 +48,9 @@ def _kernel(name: str) -> Callable[..., Any]:
     return kernel
 
 
-def _rule(slope: Callable[..., Value]) -> Rule:
-    return lambda grad, out, *inputs, **params: chain(grad, slope(out, *inputs, **params))
-
-
 def _op(name: str, *slopes: Callable[..., Value]) -> Op:
     """SciPy's function `name`, with a `slope(out, *inputs)` for each input."""
-    return elementwise(_kernel(name), *map(_rule, slopes), name=name)
+    return elementwise(_kernel(name), *map(slope_rule, slopes), name=name)
 
 
 gamma = _op("gamma", lambda out, x: out * digamma(x))
@@ -119,7 +125,7 @@ def _bessel(name: str, quick: tuple[str, str], slope: Callable[..., Value]) -> O
         tiny = np.finfo(np.float64).tiny ** 0.5  # below it the value is 0, but SciPy may give NaN
         return general(x * (np.abs(x) >= np.float64(tiny)), order=order)
 
-    return elementwise(kernel, _rule(slope), name=name)
+    return elementwise(kernel, slope_rule(slope), name=name)
 
 
 def _mean_of_neighbours(op: Op, x: Value, order: int, sign_of_next: int = 1) -> Value:
@@ -175,9 +181,8 @@ def _formula(*slopes: Callable[..., Value]) -> Callable[[Callable[..., Value]], 
                 return formula(*[x if type(x) in NUMBER_TYPES else as_real(x, name) for x in xs])
 
         body.__doc__ = formula.__doc__
-        return composite(*map(_rule, slopes), family=Family.ELEMENTWISE, name=formula.__name__)(
-            body
-        )
+        rules = map(slope_rule, slopes)
+        return composite(*rules, family=Family.ELEMENTWISE, name=formula.__name__)(body)
 
     return define
 
@@ -238,7 +243,6 @@ def log_expit(x: Value) -> Value:
 )
 def rel_entr(x: Value, y: Value) -> Value:
     """x * log(x / y): 0 where x is, and inf outside the domain."""
-
     inside = where(isnan(y), math.nan, chain(x, log(np.divide(x, y))))
     return where((x < 0) | (y < 0), math.inf, inside)
 

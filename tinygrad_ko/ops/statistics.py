@@ -65,12 +65,13 @@ def _centred(x: Value, axis: Shape) -> Value:
     return x - averaged(x, axis=axis, keepdims=True)
 
 
-def _freedom(x: Value, axis: Shape, ddof: float) -> float:
+def _degrees_of_freedom(x: Value, axis: Shape, ddof: float) -> float:
     return max(count_of(x, axis) - ddof, 0)
 
 
 def _var_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool, ddof: float) -> Value:
-    return chain(with_kept_axes(grad * 2 / _freedom(x, axis, ddof), x, axis), _centred(x, axis))
+    scaled = grad * 2 / _degrees_of_freedom(x, axis, ddof)
+    return chain(with_kept_axes(scaled, x, axis), _centred(x, axis))
 
 
 def _norm_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool) -> Value:
@@ -106,21 +107,20 @@ euclidean_norm = composite(_norm_rule, family=Family.REDUCTION, kernel=_norm, na
 
 
 def _std_rule(grad: Value, out: Value, x: Value, axis: Shape, keepdims: bool, ddof: float) -> Value:
-    return _norm_rule(grad / _freedom(x, axis, ddof), out, _centred(x, axis), axis, keepdims)
+    scaled = grad / _degrees_of_freedom(x, axis, ddof)
+    return _norm_rule(scaled, out, _centred(x, axis), axis, keepdims)
 
 
 @composite(_var_rule, family=Family.REDUCTION, name="var")
 def variance(x: Value, axis: Shape, keepdims: bool, ddof: float) -> Value:
-    centred = _centred(x, axis)
-    return summed(squared_magnitude(centred), axis=axis, keepdims=keepdims) / _freedom(
-        x, axis, ddof
-    )
+    squares = squared_magnitude(_centred(x, axis))
+    return summed(squares, axis=axis, keepdims=keepdims) / _degrees_of_freedom(x, axis, ddof)
 
 
 @composite(_std_rule, family=Family.REDUCTION, name="std")
 def deviation(x: Value, axis: Shape, keepdims: bool, ddof: float) -> Value:
     length = euclidean_norm(_centred(x, axis), axis=axis, keepdims=keepdims)
-    return length / math.sqrt(_freedom(x, axis, ddof))
+    return length / math.sqrt(_degrees_of_freedom(x, axis, ddof))
 
 
 def _spread(op: Op, a: Value, axis: Any, dtype: Any, ddof: float, keepdims: bool) -> Value:
@@ -201,7 +201,8 @@ def cov(
     parts = [as_double(part) for part in (m, y) if part is not None]
     rows = concatenate([x[None] if x.ndim == 1 else x if rowvar else x.T for x in parts])
     centred = _centred(rows, (1,))
-    product = centred @ adjoint(centred) / _freedom(rows, (1,), 1 - bias if ddof is None else ddof)
+    freedom = _degrees_of_freedom(rows, (1,), 1 - bias if ddof is None else ddof)
+    product = centred @ adjoint(centred) / freedom
     return product.reshape(()) if len(rows) == 1 else product
 
 
@@ -272,6 +273,7 @@ def quantile(a: ArrayLike, q: Any, axis: Any = None, *, keepdims: bool = False) 
 
 
 def quantiles(a: Value, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> Value:
+    """`quantile`, or with `skips_nan`, `nanquantile`."""
     fractions = np.asarray(q, float)
     if not ((fractions >= 0) & (fractions <= 1)).all():
         raise ValueError(f"Quantiles must lie in [0, 1], not at {q}.")

@@ -13,7 +13,7 @@ from tinygrad_ko.ops import inplace
 from tinygrad_ko.ops.elementwise import astype, where
 from tinygrad_ko.ops.indexing import getitem, in_range, key_along_axis, scatter_add, take, with_item
 from tinygrad_ko.ops.reductions import cumsum
-from tinygrad_ko.ops.shapes import broadcast_to, ravel, reshape
+from tinygrad_ko.ops.shapes import broadcast_to, ravel, reshape, with_shape
 
 __all__ = [
     "apply_in_place", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask",
@@ -22,7 +22,7 @@ __all__ = [
 
 def _overwrite(target: Value, value: Value) -> None:
     """Write `value`, which has the size and the dtype of `target`."""
-    value = value if value.shape == target.shape else reshape(value, target.shape)
+    value = with_shape(value, target.shape)
     if isinstance(target, Tensor):
         inplace.write(target, as_tensor(value))
     else:

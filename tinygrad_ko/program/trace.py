@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_ko.core.dtypes import NUMBER_TYPES
 from tinygrad_ko.core.node import Node, new_leaf, next_serial
 from tinygrad_ko.core.observer import Observer
 from tinygrad_ko.core.op import Op
 from tinygrad_ko.core.origin import current_origin
-from tinygrad_ko.core.tensor import NUMBER_TYPES, Tensor, wrap
+from tinygrad_ko.core.tensor import Tensor, wrap
 from tinygrad_ko.core.types import Array, Params, Value
 from tinygrad_ko.ops.define import elementwise
 from tinygrad_ko.ops.elementwise import passes, stop_gradient

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from tinygrad_ko import ops
-from tinygrad_ko.core.tensor import NUMBER_TYPES, Tensor, as_operand
+from tinygrad_ko.core.dtypes import NUMBER_TYPES
+from tinygrad_ko.core.tensor import Tensor, as_operand
 from tinygrad_ko.core.types import Array, Shape, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])

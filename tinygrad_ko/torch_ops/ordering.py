@@ -8,7 +8,8 @@ from typing import Any, overload
 import numpy as np
 
 from tinygrad_ko import ops
-from tinygrad_ko.core.tensor import NUMBER_TYPES, Tensor, as_tensor
+from tinygrad_ko.core.dtypes import NUMBER_TYPES
+from tinygrad_ko.core.tensor import Tensor, as_tensor
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.ops.elementwise import as_float
 from tinygrad_ko.ops.shapes import cut

@@ -13,7 +13,8 @@ import numpy as np
 from tinygrad_ko import trees
 from tinygrad_ko.compiler.capture import purity
 from tinygrad_ko.compiler.capture.guards import is_atom, same_items
-from tinygrad_ko.core.tensor import Tensor, is_numeric, needs_grad
+from tinygrad_ko.core.dtypes import is_numeric
+from tinygrad_ko.core.tensor import Tensor, needs_grad
 
 
 def is_array(value: Any) -> bool:

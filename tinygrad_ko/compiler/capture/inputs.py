@@ -15,7 +15,8 @@ from tinygrad_ko.compiler.capture.guards import Guards
 from tinygrad_ko.compiler.capture.places import Place
 from tinygrad_ko.compiler.capture.symbols import can_be_symbol
 from tinygrad_ko.compiler.capture.trials import Call
-from tinygrad_ko.core.tensor import Tensor, check_dtype
+from tinygrad_ko.core.dtypes import check_dtype
+from tinygrad_ko.core.tensor import Tensor
 
 _MOST_PLACES = 4096  # each keeps its container alive
 
