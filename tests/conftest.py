@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -35,6 +36,14 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set TINYGRAD_KO_TEST_DATA to a folder with the full data sets")
     return Path(folder)
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """A background job inherits a SIGINT that is ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(autouse=True)

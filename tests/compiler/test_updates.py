@@ -1,7 +1,6 @@
 """State that compiled code updates in place, and gradients that it leaves as sparse rows."""
 
 import _thread
-import contextlib
 import threading
 import tracemalloc
 
@@ -268,15 +267,19 @@ def counting():
     )
 
 
-def test_ctrl_c_leaves_no_half_update(monkeypatch):
-    step, counts, _ = counting()
+def test_ctrl_c_leaves_no_half_update(monkeypatch, ctrl_c_raises):
+    (step, counts, _), interrupts = counting(), 0
     for delay in np.linspace(0, 0.004, 40):
         timer = threading.Timer(delay, _thread.interrupt_main)
-        with contextlib.suppress(KeyboardInterrupt):
+        try:
             timer.start()
-            for _ in range(10**6):
+            for _ in range(10**4):
                 step()
+            timer.join()
+        except KeyboardInterrupt:
+            interrupts += 1
         assert len(counts()) == 1
+    assert interrupts > 30  # Python drops one that lands in a callback of the garbage collector
 
     def interrupt(pacer, seconds, count=Pacer.count):
         if counts() != {before}:  # just after the writes in place

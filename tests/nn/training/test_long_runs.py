@@ -48,11 +48,7 @@ def test_a_run_saved_in_each_format_resumes(path, version):
     np.testing.assert_allclose(history["loss"], history.step_loss.reshape(3, 5).mean(1))
 
 
-def test_ctrl_c_leaves_a_checkpoint_of_whole_steps(path, request):
-    inherited = signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # background jobs ignore it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+def test_ctrl_c_leaves_a_checkpoint_of_whole_steps(path, ctrl_c_raises):
     calls = []
 
     def interrupting(output, target):
