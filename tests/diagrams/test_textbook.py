@@ -123,6 +123,12 @@ def test_numbers(value, text):
     assert number(value) == text
 
 
+def test_a_constant_is_not_rounded_to_a_whole_number():
+    source = tk.draw(lambda x: x * 0.9999 + 0.12345, tk.Tensor(1.0, requires_grad=True)).source
+    assert "× 0.9999" in source
+    assert "+ 0.123" in source
+
+
 @pytest.mark.parametrize(
     ("values", "text"),
     [([1e-200, -1e-200] * 3, "rms 1e-200"), ([np.nan, 1.0] * 3, "3 of them NaN"),

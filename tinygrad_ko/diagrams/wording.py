@@ -69,6 +69,12 @@ def number(value: Any, digits: int = 3) -> str:
     return "−" * bool(value < 0) + text
 
 
+def _constant(value: Any) -> str:
+    """With more digits where rounding would give a whole number, as `× 1` for `× 0.9999`."""
+    whole = isinstance(value, float) and 0.5 < abs(value) < 1e3 and number(round(value))
+    return number(value, 6 if number(value) == whole else 3)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)
 
@@ -92,7 +98,7 @@ def formula(record: Record) -> str:
         return "rearrange"
     name, params = op_name(record), record.equation.params
     symbol = _SYMBOLS.get(name)
-    operands = ["x" if type(x) is Var else number(_plain(x)) for x in record.equation.operands]
+    operands = ["x" if type(x) is Var else _constant(_plain(x)) for x in record.equation.operands]
     if name == "index" and "key" in params:
         return f"[{', '.join(map(_subscript, params['key']))}]"
     if symbol is None or len(operands) != 2:
@@ -110,7 +116,7 @@ def terms(record: Record, name_of: Callable[[Record], str]) -> list[str]:
     """The operands of the op that computed `record`."""
     assert record.equation is not None
     inputs, operands = iter(record.inputs), record.equation.operands
-    return [name_of(next(inputs)) if type(x) is Var else number(_plain(x)) for x in operands]
+    return [name_of(next(inputs)) if type(x) is Var else _constant(_plain(x)) for x in operands]
 
 
 def expression(record: Record, name_of: Callable[[Record], str]) -> str:
