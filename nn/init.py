@@ -207,8 +207,12 @@ def constant_(tensor: tk.Tensor, val: float) -> tk.Tensor:
 
     >>> nn.init.constant_(nn.Linear(3, 2).bias, 0.5).tolist()
     [0.5, 0.5]
+    >>> nn.init.constant_(tk.Tensor([1, 2]), 7).tolist()
+    [7, 7]
     """
-    return fill_(tensor, constant(val))
+    with tk.no_grad():
+        tensor[...] = val
+    return tensor
 
 
 def zeros_(tensor: tk.Tensor) -> tk.Tensor:

@@ -112,6 +112,8 @@ def test_idle_workers_sleep_and_affinity_is_respected():
 def test_thread_count_must_make_sense():
     with pytest.raises(ValueError, match="from 1 to"):
         tk.set_num_threads(0)
+    with pytest.raises(ValueError, match="at least one thread"):
+        tk.jit(tk.tanh, threads=0)
 
 
 def test_the_cache_is_shared_and_survives_damage(tmp_path):

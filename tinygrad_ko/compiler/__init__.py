@@ -55,6 +55,8 @@ def jit(
 
     if not callable(function):
         raise TypeError(f"jit needs a function or a Module, not {type(function).__name__}.")
+    if threads is not None and threads < 1:
+        raise ValueError(f"jit needs at least one thread, not {threads}.")
     if isinstance(function, Compiled):
         return function
     return (Compiled if isroutine(function) else CompiledObject)(function, threads, defer)
