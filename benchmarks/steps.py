@@ -1,7 +1,7 @@
-"""Training steps beside PyTorch and JAX. Needs Linux and the `peers` extra.
+"""Steps beside PyTorch, JAX and ONNX Runtime. Needs Linux and the `peers` extra.
 
-python benchmarks/steps.py --chart docs/images/speed.png    the eight standard workloads
-python benchmarks/steps.py --large                          the nine models of real size
+python benchmarks/steps.py                                  the eight small workloads
+python benchmarks/steps.py --large --chart speed.png        the nine models of real size
 python benchmarks/steps.py resnet gnn --quick               against the usual best peer alone
 python benchmarks/steps.py resnet --quick --peers           against none
 python benchmarks/steps.py --variants                       inference and float64
@@ -164,8 +164,8 @@ def draw_chart(results, path):
     axes.bar_label(bars, notes, padding=4, fontsize=9)
     axes.axvline(1, color="#D55E00", linewidth=1)
     axes.set_xlim(0, 1.55 * max(r["ratio"] for r in results))
-    axes.set_title(f"A training step under tk.jit, on {CORES} cores", loc="left")
-    axes.set_xlabel("times as fast as the best of PyTorch, torch.compile and jax.jit")
+    axes.set_title(f"A step under tk.jit, on {CORES} cores", loc="left")
+    axes.set_xlabel("times as fast as the best of PyTorch, JAX and ONNX Runtime")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
@@ -174,7 +174,7 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("names", nargs="*", help="workloads; by default the eight standard ones")
+    parser.add_argument("names", nargs="*", help="workloads; by default the eight small ones")
     parser.add_argument("--variants", action="store_true")
     parser.add_argument("--generated", type=int, default=0, metavar="COUNT")
     parser.add_argument(
