@@ -1,13 +1,12 @@
 """A training step of the Fourier neural operator in docs/examples, beside PyTorch's."""
 
 import argparse
-import statistics
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import torch
+from timing import times_in_turns
 
 import nn
 import tinygrad_ko as tk
@@ -59,12 +58,6 @@ def pytorch_step(model, start, end):
     return step
 
 
-def seconds(call):
-    begin = time.perf_counter()
-    call()
-    return time.perf_counter() - begin
-
-
 def compare(points, width, modes):
     tk.manual_seed(0)
     model = FourierOperator(width, modes)
@@ -72,8 +65,7 @@ def compare(points, width, modes):
     theirs, ours = pytorch_step(model, *data), our_step(model, *data)
     for _ in range(3):
         np.testing.assert_allclose(ours(), theirs(), rtol=1e-3)
-    rounds = [[min(seconds(step) for _ in range(3)) for step in (ours, theirs)] for _ in range(3)]
-    a, b = map(statistics.median, zip(*rounds, strict=True))
+    a, b = times_in_turns([ours, theirs], 3)
     print(f"| {points} | {width} | {modes} | {a * 1e3:.1f} ms | {b * 1e3:.1f} ms | {b / a:.1f} |")
 
 

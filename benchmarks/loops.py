@@ -1,13 +1,12 @@
 """Long loops with their gradients: `tk.scan` under `jit` beside JAX's `scan`."""
 
 import os
-import statistics
 import tempfile
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from timing import seconds, times_in_turns
 
 import tinygrad_ko as tk
 
@@ -46,12 +45,6 @@ def cases(ode_steps, cell_steps):
     yield cell, [(8, 64), (64, 64), (64,)] * 2, (cell_steps, 16, 8), cell_steps
 
 
-def seconds(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
 def compare(loop, shapes, data_shape, steps):
     rng = np.random.default_rng(0)
     params = [0.1 * rng.standard_normal(shape, np.float32) for shape in shapes]
@@ -63,8 +56,7 @@ def compare(loop, shapes, data_shape, steps):
     first = list(map(seconds, calls))
     for a, b in zip(calls[0](), calls[1](), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-3 * np.abs(b).max())
-    rounds = [[min(seconds(call) for _ in range(3)) for call in calls] for _ in range(7)]
-    times = list(map(statistics.median, zip(*rounds, strict=True)))
+    times = times_in_turns(calls, 7)
     print(
         f"| {loop.__name__} | {steps} | {times[0] * 1e3:.1f} ms | {times[1] * 1e3:.1f} ms "
         f"| {times[1] / times[0]:.1f} | {first[0]:.2f} s | {first[1]:.2f} s |"
