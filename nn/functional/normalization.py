@@ -94,7 +94,7 @@ def _channel_moments(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
 
     Those of each image come first and are then pooled, so the batch is read from memory once.
     """
-    if math.prod(x.shape[2:]) < _FEWEST_PIXELS:
+    if x.ndim != 3 and math.prod(x.shape[2:]) < _FEWEST_PIXELS:  # all lengths trace alike
         deviations, first, offset = _centred(x, axes)
         variance = _mean(deviations * deviations, axes)
     else:

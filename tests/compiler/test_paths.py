@@ -180,13 +180,13 @@ def test_a_random_crop_compiles_once():
 
 
 @pytest.mark.falls_back
-def test_shapes_that_come_once_run_eagerly_and_one_that_recurs_is_compiled():
-    f = tk.jit(lambda x: tk.tanh(x).sum())
+def test_unpadded_shapes_that_come_once_run_eagerly_and_one_that_recurs_is_compiled():
+    f = tk.jit(lambda x: tk.tanh(x).sum() / len(x))
     for n in range(1, 101):
         result = f(np.ones(n))
-        assert (type(result), result) == (np.float64, pytest.approx(n * np.tanh(1)))
+        assert (type(result), result) == (np.float64, pytest.approx(np.tanh(1)))
     assert (f.compilations, f.fallbacks) == (8, 92)
-    assert "shapes vary" in f.explain(np.ones(100)).reason
+    assert "cannot be padded: Python needs a length's value" in f.explain(np.ones(100)).reason
     assert "shapes vary" in f.explain(np.ones(200)).reason
     assert "92 call(s) ran eagerly, since its shapes vary" in str(f.explain(np.ones(1)))
     for _ in range(100):

@@ -49,9 +49,17 @@ def describe(launch: Launch, plan: Plan) -> str:
 class Explanation:
     """`str()` lists the stages and their kernels, and says why calls run eagerly."""
 
-    def __init__(self, plan: Plan | None, reason: str | None, fallbacks: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        plan: Plan | None,
+        reason: str | None,
+        fallbacks: Mapping[str, int],
+        padding: str | None = None,
+    ) -> None:
         #: Why this call runs eagerly, if it does. Kernels are then those that it may get later.
         self.reason = reason
+        #: The range of lengths that this call shares its code with, if it is padded.
+        self.padding = padding
         #: For each reason, how many of the function's calls so far ran eagerly.
         self.fallbacks = dict(fallbacks)
         #: What was traced, or None if nothing was. Printing it lists its equations.
@@ -96,6 +104,7 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [f"This call runs eagerly, since {self.reason}."] if self.reason else []
+        lines += [f"It is padded, so that one variant serves {self.padding}."] * bool(self.padding)
         lines += [f"{n} call(s) ran eagerly, since {why}." for why, n in self.fallbacks.items()]
         return "\n".join(lines + (self._stages(self._plan) if self._plan else []))
 

@@ -9,7 +9,7 @@ import os
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
@@ -29,6 +29,8 @@ from tinygrad_ko.compiler.capture.trace import is_tracing
 from tinygrad_ko.compiler.capture.trials import trial_lock
 from tinygrad_ko.compiler.deferral import MOST_TINY_TENSORS, Deferral, Kind
 from tinygrad_ko.compiler.explain import Explanation
+from tinygrad_ko.compiler.padding.buckets import Bucket, Place, Shapes
+from tinygrad_ko.compiler.padding.probing import padded_capture
 from tinygrad_ko.compiler.profiling import Profile, profile
 from tinygrad_ko.compiler.runtime.admission import INTERRUPTED, MISS, Miss
 from tinygrad_ko.compiler.runtime.executable import Executable, Plan
@@ -42,6 +44,7 @@ from tinygrad_ko.core.origin import current_source
 from tinygrad_ko.core.process import collection_paused
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.undo import all_or_nothing
+from tinygrad_ko.program.lengths import CannotVary
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -72,15 +75,16 @@ class Compiled(Generic[Arguments, Result]):
         function: Callable[Arguments, Result],
         most_threads: int | None = None,
         defer: bool = True,
+        pad: Mapping[Place, int] | None = None,
     ) -> None:
-        self._most_threads, self._defers = most_threads, defer
+        self._most_threads, self._defers, self._pad = most_threads, defer, pad
         #: How many times the function has been traced and compiled.
         self.compilations = 0
         self._fallbacks: Counter[str] = Counter()  # by reason
         self._latest: Launcher = _always_miss
         self._variants: list[Variant] = []  # the most recently used first
         self._newest: Variant | None = None
-        self._inputs, self._deferral, self._shared = Inputs(), Deferral(), Shared()
+        self._inputs, self._deferral, self._shared = Inputs(), Deferral(defer, pad), Shared()
         self._writes_state = False
         self._warnings: set[str] = set()
         functools.update_wrapper(self, function, updated=())
@@ -105,7 +109,7 @@ class Compiled(Generic[Arguments, Result]):
             found = getattr(found, name, None)
         if found is self:
             return str(qualified)
-        return type(self), (self.__wrapped__, self._most_threads, self._defers)
+        return type(self), (self.__wrapped__, self._most_threads, self._defers, self._pad)
 
     @property
     def fallbacks(self) -> int:
@@ -114,18 +118,23 @@ class Compiled(Generic[Arguments, Result]):
 
     def explain(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Explanation:
         """Describe the kernels of this call, or why it runs eagerly, without running it."""
-        kind = copy.copy(self._deferral.kind(_signature(args, kwargs, current_mode.get().records)))
+        form, shapes = _signature(args, kwargs, current_mode.get().records)
+        kind = copy.copy(self._deferral.kind(form, shapes, self._shared.runs))
         if self._defers and not kind.compilations:
             self._deferral.consider(kind, self._shared.runs)
         try:
-            plan = self._plan(self._capture(args, kwargs, self._most_tiny_tensors(kind)))
+            captured = self._capture(args, kwargs, self._most_tiny_tensors(kind), kind.bucket)
+        except CannotVary as refusal:
+            self._refuse_padding(kind, refusal)
+            return self.explain(*args, **kwargs)
         except TooManyTensors:
             kind.wait_for_tiny_tensors()
-            plan = None
+            return Explanation(None, kind.reason, self._fallbacks)
         except MustRunEagerly as refusal:
             return Explanation(None, str(refusal), self._fallbacks)
         reason = kind.reason if kind.wait and kind.is_deferred else None
-        return Explanation(plan, reason, self._fallbacks)
+        padding = str(captured.padding.bucket) if captured.padding else None
+        return Explanation(self._plan(captured), reason, self._fallbacks, padding)
 
     def profile(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Profile:
         """Time each kernel of this call, without keeping its effects."""
@@ -145,10 +154,17 @@ class Compiled(Generic[Arguments, Result]):
         if type(result) is not Miss:
             return result
         with self._shared.lock:
-            kind = self._deferral.kind(_signature(args, kwargs, records))
+            form, shapes = _signature(args, kwargs, records)
+            kind = self._deferral.kind(form, shapes, self._shared.runs)
+            kind.family.note(shapes)
             if not result.reason and compilations != self.compilations:  # by another thread
                 result = self._try_each(args, kwargs, records, MISS)
-            if result is MISS and self._compile_if_due(kind, args, kwargs, records):
+            try:
+                has_compiled = result is MISS and self._compile_if_due(kind, args, kwargs, records)
+            except CannotVary as refusal:
+                self._refuse_padding(kind, refusal)
+                return self._dispatch(args, kwargs, records, MISS)
+            if has_compiled:
                 result = self._try_each(args, kwargs, records, MISS)
                 result = Miss(_UNSETTLED) if result is MISS else result
         if type(result) is not Miss:
@@ -182,14 +198,21 @@ class Compiled(Generic[Arguments, Result]):
                 kind.wait_for_tiny_tensors()
             except MustRunEagerly as reason:
                 if isinstance(reason, UnknownUse):
-                    if not self._defers:
-                        raise JitError(
-                            f"jit cannot compile {self._name}, since {reason}."
-                        ) from None
-                    self._warn(f"jit runs {self._name} eagerly, since {reason}.")
+                    self._complain(f"compile {self._name}", f"runs {self._name} eagerly", reason)
                 kind.retry_later(str(reason), self._defers)
         kind.wait = max(kind.wait - 1, 0)
         return False
+
+    def _refuse_padding(self, kind: Kind, refusal: CannotVary) -> None:
+        assert kind.bucket is not None
+        if self._pad is not None:
+            self._complain(f"pad {self._name}", f"does not pad {self._name}", refusal)
+        kind.family.refuse(kind.bucket, str(refusal))
+
+    def _complain(self, what_fails: str, what_happens: str, reason: BaseException) -> None:
+        if not self._defers:
+            raise JitError(f"jit cannot {what_fails}, since {reason}.") from None
+        self._warn(f"jit {what_happens}, since {reason}.")
 
     def _compile(self, kind: Kind, args: Any, kwargs: Any, records: bool) -> None:
         if self._newest is not None:
@@ -201,11 +224,14 @@ class Compiled(Generic[Arguments, Result]):
                         "results are right but slow. Pass what varies as an array or a number."
                     )
         with collection_paused():
-            captured = self._capture(args, kwargs, self._most_tiny_tensors(kind))
+            captured = self._capture(args, kwargs, self._most_tiny_tensors(kind), kind.bucket)
             executable = Executable(self._plan(captured))
-            variant = Variant(captured, executable, records, Compiled, self._shared)
+            shapes = _signature(args, kwargs, records)[1]
+            calls = self._deferral.note_compiled(kind, shapes, executable.plan)
+            padding = captured.padding
+            extents = kind.family.counting(padding.extents, calls) if padding else None
+            variant = Variant(captured, executable, records, Compiled, self._shared, extents)
         captured.forget_arguments()
-        self._deferral.note_compiled(kind, captured.program)
         kind.gives_arrays = captured.gives_arrays
         self._writes_state |= variant.writes_state
         self.compilations += 1
@@ -215,10 +241,17 @@ class Compiled(Generic[Arguments, Result]):
     def _most_tiny_tensors(self, kind: Kind) -> float:
         return MOST_TINY_TENSORS if self._defers and not kind.waits_begun else math.inf
 
-    def _capture(self, args: Any, kwargs: Any, most_tiny_tensors: float = math.inf) -> Capture:
+    def _capture(
+        self,
+        args: Any,
+        kwargs: Any,
+        most_tiny_tensors: float = math.inf,
+        bucket: Bucket | None = None,
+    ) -> Capture:
         with collection_paused():  # the finalizers that it runs are no part of the function
             attempts = self._inputs.attempts(self.__wrapped__, args, kwargs, most_tiny_tensors)
-            return with_sparse_gradients(capture(attempts))
+            found = capture(attempts) if bucket is None else padded_capture(attempts, bucket)
+            return with_sparse_gradients(found)
 
     def _plan(self, captured: Capture) -> Plan:
         available = threads.get_num_threads()
@@ -317,8 +350,10 @@ class CompiledObject(Compiled[Arguments, Result]):
             setattr(self.__wrapped__, name, value)
 
 
-def _signature(args: Any, kwargs: Any, records: bool) -> Hashable:
+def _signature(args: Any, kwargs: Any, records: bool) -> tuple[Hashable, Shapes]:
+    """All that tells kinds of call apart but the shapes, and then those."""
     leaves, structure = arguments.flatten(args, kwargs)
     arrays = [leaf for leaf in leaves if arguments.is_array(leaf)]
     roles = [role_of(x._node)[:1] for x in arrays if isinstance(x, Tensor)]
-    return records, structure, *roles, *[(type(x), x.shape, x.dtype) for x in arrays]
+    form = records, structure, *roles, *[(type(x), x.ndim, x.dtype) for x in arrays]
+    return form, tuple([x.shape for x in arrays])

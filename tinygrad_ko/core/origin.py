@@ -8,9 +8,10 @@ import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tinygrad_ko.core.node import Node
+from tinygrad_ko.core.types import Shape
 
 Result = TypeVar("Result")
 
@@ -54,6 +55,28 @@ def user_frame(frame: FrameType) -> FrameType:
     while is_library[frame.f_code.co_filename] and (caller := frame.f_back) is not None:
         frame = caller
     return frame
+
+
+class ShapeWatcher(Protocol):
+    """Follows what the user's code does with lengths, so that `jit` can let them vary."""
+
+    def shape(self, shape: Shape) -> Shape:
+        """What to give for `x.shape`."""
+
+    def size(self, shape: Shape) -> Any:
+        """What to give for `x.size`."""
+
+    def fix(self, lengths: Shape) -> None:
+        """The code is about to get these lengths as plain ints, which cannot be followed."""
+
+
+shape_watcher: ContextVar[ShapeWatcher | None] = ContextVar("shape_watcher", default=None)
+
+
+def watcher_of_caller() -> ShapeWatcher | None:
+    """The `shape_watcher`, unless a library has called the function that asks."""
+    watcher = shape_watcher.get()
+    return None if watcher is None or is_library[sys._getframe(2).f_code.co_filename] else watcher
 
 
 def current_source() -> Source:

@@ -20,7 +20,7 @@ from tinygrad_ko.core.cuts import Reading, is_formatting, is_live
 from tinygrad_ko.core.dtypes import RAW_TYPES, check_cast, check_dtype, unmasked
 from tinygrad_ko.core.modes import current_mode, no_grad
 from tinygrad_ko.core.node import Node, new_leaf
-from tinygrad_ko.core.origin import is_library
+from tinygrad_ko.core.origin import is_library, shape_watcher, watcher_of_caller
 from tinygrad_ko.core.types import INEXACT_KINDS, Array, ArrayLike, Shape, Value
 from tinygrad_ko.core.views import ViewOf, rebind
 
@@ -101,6 +101,8 @@ class Tensor(Operators):
 
     @property
     def shape(self) -> Shape:
+        if shape_watcher.get() and (watcher := watcher_of_caller()):
+            return watcher.shape(self._array.shape)
         return self._array.shape
 
     @property
@@ -112,6 +114,8 @@ class Tensor(Operators):
         return self._array.dtype
 
     def __len__(self) -> int:
+        if shape_watcher.get() and (watcher := watcher_of_caller()):
+            watcher.fix(self._array.shape[:1])
         return len(self._array)
 
     @property

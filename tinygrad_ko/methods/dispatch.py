@@ -26,10 +26,13 @@ _LIBRARIES = {
     "numpy.linalg": (ops.linalg,),
     "scipy.special": (ops.special, ops),
 }
-#: Functions that look only at shapes and dtypes.
-_BLIND = {
-    np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.common_type, np.iscomplexobj,
-    np.isrealobj, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from, np.einsum_path,
+#: Functions that look only at shapes, and then all that look at no values.
+MEASURING = {
+    np.shape, np.size, np.diag_indices_from, np.tril_indices_from, np.triu_indices_from,
+    np.einsum_path,
+}  # fmt: skip
+_BLIND = MEASURING | {
+    np.ndim, np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj,
 }  # fmt: skip
 _REDUCTIONS: dict[Any, str] = {
     np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min",

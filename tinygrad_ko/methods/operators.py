@@ -10,6 +10,7 @@ from tinygrad_ko import ops
 from tinygrad_ko.autodiff import reverse
 from tinygrad_ko.core.dtypes import RAW_TYPES
 from tinygrad_ko.core.modes import current_mode, no_grad
+from tinygrad_ko.core.origin import watcher_of_caller
 from tinygrad_ko.core.tensor import Tensor, as_tensor, is_scalar
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.core.views import rebind
@@ -210,12 +211,16 @@ class Operators(Methods):
         >>> x.size, x.size(), x.size(-1)
         (6, (2, 3), 3)
         """
-        return size_of(self._array.shape)  # type: ignore[attr-defined]
+        watcher, shape = watcher_of_caller(), cast("Tensor", self)._array.shape
+        return watcher.size(shape) if watcher else size_of(shape)
 
     @property
     def nbytes(self) -> int:
         """The bytes that the elements take."""
-        return cast("Tensor", self)._array.nbytes
+        array = cast("Tensor", self)._array
+        if watcher := watcher_of_caller():
+            watcher.fix(array.shape)
+        return array.nbytes
 
     @property
     def T(self: Any) -> Tensor:
@@ -268,4 +273,6 @@ class Operators(Methods):
         return cast("Tensor", self)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in dispatch.MEASURING and (watcher := watcher_of_caller()):
+            watcher.fix(cast("Tensor", self).shape)
         return dispatch.call_function(function, args, kwargs)

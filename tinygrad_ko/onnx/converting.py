@@ -15,10 +15,10 @@ import numpy as np
 from tinygrad_ko.checking.arguments import named_leaves
 from tinygrad_ko.core.tensor import Tensor, raw
 from tinygrad_ko.onnx.graph import ExportError, Graph, Row, Symbol, names_used_by
-from tinygrad_ko.onnx.lengths import CannotVary, Fit, Sizes
 from tinygrad_ko.onnx.tracing import trace
 from tinygrad_ko.onnx.translating import Translator
 from tinygrad_ko.program.ir import Program, needed_for
+from tinygrad_ko.program.lengths import CannotVary, Fit, Sizes
 
 _OPSET, _IR_VERSION = 20, 9
 _MAX_BYTES = 2**31 - 2**24  # a protocol buffer holds 2 GiB, the nodes included
@@ -135,7 +135,8 @@ class _Export:
                     far[sizes] = self._traced(groups, sizes)
                     break
         for base, steps in _corners(example):
-            fit = Fit(base, steps, [*far])
+            beyond = tuple(n + (3 if step > 0 else -2) for n, step in zip(base, steps, strict=True))
+            fit = Fit(base, steps, [beyond] * bool(base) + [*far])
             try:
                 programs = [far.get(sizes) or self._traced(groups, sizes) for sizes in fit.sizes]
             except Exception as error:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko.onnx.graph import Graph, Row, Symbol, numeric
-from tinygrad_ko.onnx.lengths import Length
+from tinygrad_ko.program.lengths import Length
 
 _DIRECT = {
     "add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "power": "Pow",

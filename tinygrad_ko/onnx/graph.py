@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.onnx.lengths import CannotVary, Length
+from tinygrad_ko.program.lengths import CannotVary, Length
 
 #: `row(graph, out, *operands, **params)` adds the nodes for one op, and gives the name of its
 #: result, or a list of names. `out` has the shape and the dtype of the first result. A row that

@@ -8,7 +8,7 @@ import numpy as np
 
 from tinygrad_ko.onnx import elementwise
 from tinygrad_ko.onnx.graph import Graph, Row, Symbol
-from tinygrad_ko.onnx.lengths import Length
+from tinygrad_ko.program.lengths import Length
 
 _END = np.iinfo(np.int64).max
 

@@ -14,9 +14,9 @@ from tinygrad_ko.core.origin import is_library
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.onnx import control, elementwise, reductions, shapes
 from tinygrad_ko.onnx.graph import ExportError, Graph, Row, Symbol
-from tinygrad_ko.onnx.lengths import CannotVary, Fit, Length
 from tinygrad_ko.ops.elementwise import requirement
 from tinygrad_ko.program.ir import Equation, Program, Var, needed_for
+from tinygrad_ko.program.lengths import CannotVary, Fit, Length
 
 #: The one table: a row for each op, by its name. A composite without one goes by its expansion.
 ROWS: dict[str, Row] = elementwise.ROWS | shapes.ROWS | reductions.ROWS | control.ROWS

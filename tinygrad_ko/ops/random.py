@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tinygrad_ko.core.modes import current_mode
+from tinygrad_ko.core.modes import current_mode, is_traced
 from tinygrad_ko.core.op import Family
 from tinygrad_ko.core.tensor import Tensor, as_array, as_operand, as_tensor
 from tinygrad_ko.core.types import Array, ArrayLike, Shape, Value
@@ -175,7 +175,9 @@ def random_bits(shape: Shape, wide: bool) -> Value:
     if any(length < 0 for length in shape):
         raise ValueError(f"A random draw cannot have the negative lengths of {shape}.")
     positions = np.arange(math.prod(shape), dtype=np.uint64 if wide else np.uint32).reshape(shape)
-    return (_mix if wide else _mix_narrow)(_next_key(), positions)
+    # A tracer is to see the plain positions, whose pattern shows how they follow from the shape.
+    operand = as_tensor(positions) if is_traced() else positions
+    return (_mix if wide else _mix_narrow)(_next_key(), operand)
 
 
 def _shape(size: Any, *parameters: Value) -> Shape:

@@ -6,9 +6,10 @@ value, `evaluate` fills in the placeholders, and the kernels run from then on.
 
 from __future__ import annotations
 
+import math
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +19,10 @@ from tinygrad_ko.core.node import new_leaf
 from tinygrad_ko.core.op import Op, record, registry
 from tinygrad_ko.core.tensor import Tensor, raw, wrap
 from tinygrad_ko.core.types import INEXACT_KINDS, Array, Params, Shape, Value
+from tinygrad_ko.program.expansions import Expansion, key_of
 from tinygrad_ko.program.ir import Equation, Program, Var
 from tinygrad_ko.program.replay import replay
-from tinygrad_ko.program.shapes import shape_rule
+from tinygrad_ko.program.shapes import shape_rule, zeros
 from tinygrad_ko.program.trace import Tracer
 
 #: A placeholder of this size gets pages of its own.
@@ -68,6 +70,7 @@ class AbstractTracer(Tracer):
         #: The variables that depend on constants alone. These are computed at once.
         self.known: set[Var] = set()
         self._placeholders: dict[Var, _Placeholder] | None = {}  # None once evaluated
+        self.expansions: dict[Hashable, Expansion] = {}
         self._depth = self._expansion_start = 0
 
     def is_known(self, value: Value) -> bool:
@@ -106,6 +109,11 @@ class AbstractTracer(Tracer):
     def _expand(self, op: Op, operands: Sequence[Value], params: Params) -> Any:
         assert op.body is not None
         first_var, start, results = self._count, len(self.primitives), list[Tensor]()
+        variables = [self.var_of(x) for x in operands if isinstance(x, Tensor)]
+        is_abstract = self._placeholders is not None and self.known.isdisjoint(variables)
+        key = key_of(op, operands, variables, params) if is_abstract else None
+        if key in self.expansions:
+            return op.unlisted(self._repeat(self.expansions[key], variables))
         self._depth += 1
         try:
             with using(records=False, observers=(self,)):
@@ -122,7 +130,31 @@ class AbstractTracer(Tracer):
         finally:
             self._depth -= 1
         self._expansion_start = start
-        return op.unlisted([result._array for result in results])
+        arrays = [result._array for result in results]
+        given = [_memory_of(x._array) for x in operands if isinstance(x, Tensor)]
+        are_new = len({*map(id, given), *map(id, map(_memory_of, arrays))}) == len(
+            {*map(id, given)}
+        ) + len(arrays)
+        if key is not None and are_new and self._placeholders is not None:
+            layouts = [(self.var_of(y), y._array.strides) for y in results]
+            made = range(first_var, self._count)
+            expansion = Expansion(variables, self.primitives[start:], made, layouts)
+            if expansion.is_closed(arrays) and self.known.isdisjoint(dict(layouts)):
+                self.expansions[key] = expansion
+        return op.unlisted(arrays)
+
+    def _repeat(self, expansion: Expansion, operands: list[Var]) -> list[Array]:
+        assert self._placeholders is not None
+        equations, results = expansion.repeated(operands, self._count)
+        self._expansion_start, arrays = len(self.primitives), []
+        self.primitives += equations
+        self._count += len(expansion.made)
+        for var, (_, strides) in zip(results, expansion.results, strict=True):
+            memory = zeros((math.prod(var.shape),), var.dtype)
+            arrays.append(np.ndarray(var.shape, var.dtype, memory, 0, strides))
+            self._placeholders[var] = _Placeholder(weakref.ref(_memory_of(arrays[-1])), strides)
+            self.bind(wrap(arrays[-1]), var)
+        return arrays
 
     def recorded(
         self, op: Op, operands: Sequence[Value], params: Params, results: list[Tensor]

@@ -45,7 +45,7 @@ def _corner(x: Any) -> Any:
     return x[(slice(2),) * x.ndim] if getattr(x, "ndim", 0) else x
 
 
-def _zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+def zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """Mapped pages cost nothing until they are touched, while the heap's must be cleared."""
     size = math.prod(shape) * dtype.itemsize
     if size < _LEAST_MAPPED_BYTES:
@@ -56,9 +56,9 @@ def _zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
 def _enlarged(sample: Any, shape: Shape) -> Array:
     """Zeros of `shape`, with the dtype and the memory order of `sample`."""
     if sample.flags.c_contiguous:
-        return _zeros(shape, sample.dtype)
+        return zeros(shape, sample.dtype)
     order = sorted(range(len(shape)), key=lambda axis: -abs(sample.strides[axis]))
-    return _zeros([shape[axis] for axis in order], sample.dtype).transpose(np.argsort(order))
+    return zeros([shape[axis] for axis in order], sample.dtype).transpose(np.argsort(order))
 
 
 def _elementwise(op: Op, /, *args: Any, **params: Any) -> Any:
@@ -96,7 +96,7 @@ def _concatenate(*parts: Array, axis: int) -> Array:
 def _embed(*pieces: Array, keys: Any, shape: Shape) -> Array:
     first, dtype = pieces[0], np.result_type(*{piece.dtype for piece in pieces})
     if first.flags.c_contiguous or first.ndim != len(shape):
-        return _zeros(shape, dtype)
+        return zeros(shape, dtype)
     return _enlarged(np.zeros_like(_corner(first), dtype), shape)
 
 
@@ -126,7 +126,7 @@ _RULES: dict[Op, Callable[..., Any]] = {
     embed: _embed,
     with_slice: _assign,
     gather: _gather,
-    scatter_add: lambda values, *indices, shape: _zeros(shape, values.dtype),
+    scatter_add: lambda values, *indices, shape: zeros(shape, values.dtype),
     last_writer: lambda *indices, shape: np.zeros(shape, np.int64),
     requirement: lambda x, holds, **wording: np.zeros_like(x),
 }

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko import ops
+from tinygrad_ko.core.origin import watcher_of_caller
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Shape
 from tinygrad_ko.ops.shapes import along, as_shape, cut, sliced
@@ -35,7 +36,8 @@ __all__ = [
 
 def numel(input: Tensor) -> int:
     """The number of elements."""
-    return math.prod(input.shape)
+    watcher = watcher_of_caller()
+    return watcher.size(input.shape) if watcher else math.prod(input.shape)
 
 
 def clone(input: Tensor, *, memory_format: object = None) -> Tensor:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tinygrad_ko import trees
 from tinygrad_ko.compiler.capture.errors import JitError, MustRunEagerly, NeedsPlainValues
-from tinygrad_ko.compiler.capture.guards import Guards, role_of, same_array, same_atom
+from tinygrad_ko.compiler.capture.guards import Guards, role_of, same_value
+from tinygrad_ko.compiler.capture.measuring import MeasuringScript
 from tinygrad_ko.compiler.capture.trace import Branch, Source, Trace
 from tinygrad_ko.compiler.capture.trials import ADVICE, Call, Computed, Effect, Trial, trial_lock
 from tinygrad_ko.control.branches import repeated_while
@@ -19,7 +21,11 @@ from tinygrad_ko.core.op import registry
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.program.ir import Equation, Program, Var, renamed
+from tinygrad_ko.program.lengths import CannotVary
 from tinygrad_ko.program.trace import without_values
+
+if TYPE_CHECKING:
+    from tinygrad_ko.compiler.padding.program import PaddedProgram
 
 
 @dataclass
@@ -43,6 +49,10 @@ class Capture:
     differentiable: dict[int, bool]
     finds_tensors: bool  # or makes them, apart from those among its arguments
     gives_arrays: bool
+    #: The variables that depend on no input, and whose values Python saw.
+    constants_read: set[Var]
+    measuring: MeasuringScript | None
+    padding: PaddedProgram | None = None
     #: For an output that is a gradient left as rows, the outputs with their values and indices.
     sparse_gradients: dict[int, list[int]] = field(default_factory=dict)
 
@@ -65,22 +75,29 @@ class Capture:
         self.sources = [source._replace(array=None) for source in self.sources]
 
 
-def capture(attempts: Sequence[Call]) -> Capture:
+#: Makes another Capture from one, with the help of a function that traces on other leaves.
+Extension = Callable[[Capture, Callable[[list[Any]], Capture]], Capture]
+
+
+def capture(attempts: Sequence[Call], extend: Extension | None = None) -> Capture:
     """Trace the first of `attempts` that can be traced, leaving all Tensors as they were.
 
     Each attempt has fewer stand-ins, since a function may need a plain value for one.
     """
     with trial_lock.held():
         for call in attempts[:-1]:
-            with suppress(Exception, NeedsPlainValues):
-                return _capture(call)
+            try:
+                return _capture(call, extend)
+            except (Exception, NeedsPlainValues) as error:
+                if type(error) is CannotVary:
+                    raise
         try:
-            return _capture(attempts[-1])
+            return _capture(attempts[-1], extend)
         except NeedsPlainValues:
             raise MustRunEagerly("it uses a value that an earlier trace left behind") from None
 
 
-def _capture(call: Call) -> Capture:
+def _capture(call: Call, extend: Extension | None) -> Capture:
     trials = [Trial(call, None)]
     try:
         trials[0].run()
@@ -98,16 +115,38 @@ def _capture(call: Call) -> Capture:
                     f"Two runs of {call.name} from the same state differ in {difference}. {ADVICE}"
                 )
         captured = _combine(first, second)
+        if extend is not None:
+            captured = extend(captured, functools.partial(_probe, first))
         for trial in trials:
             trial.trace.forget_values()
         return captured
     except BaseException:
         for trial in reversed(trials):
-            trial.guards.undo()
-            if trial.guards.has_caches:  # which cannot be undone, and may hold a placeholder
-                with suppress(Exception), np.errstate(all="ignore"):
-                    trial.trace.evaluate()
+            _take_back(trial)
         raise
+
+
+def _probe(first: Trial, leaves: list[Any]) -> Capture:
+    trial = Trial(first.call._replace(leaves=leaves), first)
+    try:
+        with np.errstate(all="ignore"):
+            trial.run()
+        _refuse_changes(first, trial)
+        if trial.guards.has_caches:
+            _take_back(trial)
+        return _combine(first, trial)
+    except BaseException:
+        _take_back(trial)
+        raise
+    finally:
+        trial.trace.forget_values()
+
+
+def _take_back(trial: Trial) -> None:
+    trial.guards.undo()
+    if trial.guards.has_caches:  # which cannot be undone, and may hold a placeholder
+        with suppress(Exception), np.errstate(all="ignore"):
+            trial.trace.evaluate()
 
 
 def _keep_what_was_filled(first: Trace, second: Trace) -> None:
@@ -138,23 +177,6 @@ def _work(trace: Trace) -> tuple[int, list[str]]:
     return sum(n for tensor, n in trace.write_counts.items() if not trace.is_new(tensor)), names
 
 
-def _same_value(a: Any, b: Any) -> bool:
-    """Whether two static parameters or results are alike, though perhaps made twice."""
-    if a is b:
-        return True
-    if type(a) is type(b) is Program:
-        return a.is_like(b)
-    if type(a) is type(b) is Var:
-        return a == b
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return same_array(a, b)
-    if type(a) is type(b) and isinstance(a, dict):
-        return list(a) == list(b) and all(_same_value(a[key], b[key]) for key in a)
-    if type(a) is type(b) and isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(_same_value, a, b))
-    return not isinstance(a, Tensor) and same_atom(a, b)
-
-
 def _first_equation_difference(
     first: Sequence[Equation], second: Sequence[Equation], same: dict[Var, Var]
 ) -> str:
@@ -162,9 +184,9 @@ def _first_equation_difference(
         operands = tuple([same.get(x, x) if type(x) is Var else x for x in a.operands])
         if a.op.name != b.op.name:
             return f"their ops: {a.op.name}, then {b.op.name}"
-        if operands != b.operands and not _same_value(operands, b.operands):
+        if operands != b.operands and not same_value(operands, b.operands):
             return f"the inputs of {a.op.name}"
-        if not _same_value(a.params, b.params) and not any(map(callable, a.params.values())):
+        if not same_value(a.params, b.params) and not any(map(callable, a.params.values())):
             return f"the parameters of {a.op.name}"
         same.update(zip(a.results, b.results, strict=False))
     return "" if len(first) == len(second) else "the number of their ops"
@@ -189,11 +211,11 @@ def _difference(first: Trial, second: Trial) -> str:
         return "the Tensors that they use"
     for a, b in pairs:
         is_input = a.kind in ("argument", "grad") or (a.kind == "tensor" and a.holder is b.holder)
-        if a.kind != b.kind or not (is_input or _same_value(a.array, b.array)):
+        if a.kind != b.kind or not (is_input or same_value(a.array, b.array)):
             return f"an array of shape {b.var.shape}"
     results = [[same.get(x) if type(x) is Var else x for x in first.results], second.results]
     results = [[None if type(x) is Computed else x for x in each] for each in results]
-    if first.structure != second.structure or not _same_value(*results):
+    if first.structure != second.structure or not same_value(*results):
         return "their results, which may be Tensors and constants in containers and objects"
     return ""
 
@@ -279,4 +301,6 @@ def _combine(first: Trial, second: Trial) -> Capture:
         second.differentiable,
         finds_tensors,
         gives_arrays=not finds_tensors and not any(isinstance(x, Tensor) for x in call.leaves),
+        constants_read=trace.constants_read,
+        measuring=trace.script if isinstance(trace.script, MeasuringScript) else None,
     )

@@ -23,6 +23,7 @@ from tinygrad_ko.core.node import Node
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Array
 from tinygrad_ko.core.undo import set_state_of, state_of
+from tinygrad_ko.program.ir import Program, Var
 
 Undo = Callable[[], object]
 
@@ -61,6 +62,23 @@ def same_array(a: Array, b: Array) -> bool:
         return np.ndarray.tobytes(a) == np.ndarray.tobytes(b)
     bits = f"u{a.itemsize}"
     return bool((np.asarray(a).view(bits) == np.asarray(b).view(bits)).all())
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """Whether two static parameters or results are alike, though perhaps made twice."""
+    if a is b:
+        return True
+    if type(a) is type(b) is Program:
+        return a.is_like(b)
+    if type(a) is type(b) is Var:
+        return a == b
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return same_array(a, b)
+    if type(a) is type(b) and isinstance(a, dict):
+        return list(a) == list(b) and all(same_value(a[key], b[key]) for key in a)
+    if type(a) is type(b) and isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(same_value, a, b))
+    return not isinstance(a, Tensor) and same_atom(a, b)
 
 
 def same_items(items: Any, before: tuple[Any, ...]) -> bool:
@@ -206,6 +224,9 @@ class Guards:
 
     def broken(self) -> list[Condition]:
         """The conditions that no longer hold."""
+        everything = " and ".join(f"({condition.expression})" for condition in self.conditions)
+        if _holds(eval(f"lambda: {everything or True}", self.namespace)):  # quicker to compile
+            return []
         source = "".join(f"lambda: {condition.expression},\n" for condition in self.conditions)
         tests = eval(f"[{source}]", self.namespace)
         return [c for c, test in zip(self.conditions, tests, strict=True) if not _holds(test)]

@@ -83,6 +83,8 @@ class Reads:
         line = unread.get(frame.f_lineno) if event == "line" else None
         if line is not None and not self._run(frame, self._read, frame, line):
             del unread[frame.f_lineno]
+        if event == "exception" and self._script and not _is_in_library(frame):
+            self._script.caught(arg[0])
         return self._on_line
 
     def _run(self, frame: FrameType, action: Callable[..., Any], *args: Any) -> Any:

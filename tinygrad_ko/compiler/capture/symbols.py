@@ -83,6 +83,9 @@ class Script:
             self._conditions.add(condition)
             self.lines.append(f"if not ({condition}): return MISS")
 
+    def caught(self, error: type[BaseException]) -> None:
+        """An exception has reached the user's code."""
+
     def tensor(self, symbol: Symbol) -> Any:
         """The input that `symbol` becomes."""
         if self.is_closed:

@@ -13,6 +13,7 @@ import numpy as np
 
 from tinygrad_ko.compiler.capture.errors import JitError, MustRunEagerly, TooManyTensors
 from tinygrad_ko.compiler.capture.guards import Guards
+from tinygrad_ko.compiler.capture.measuring import MeasuringScript
 from tinygrad_ko.compiler.capture.numbers import Number, gives_number, with_numbers_cast
 from tinygrad_ko.compiler.capture.places import Place
 from tinygrad_ko.compiler.capture.symbols import Script, Symbol
@@ -35,7 +36,7 @@ class Source(NamedTuple):
     """A value that the function found rather than computed."""
 
     var: Var
-    kind: str  # "argument", "symbol", "tensor", "grad" or "array"
+    kind: str  # "argument", "symbol", "tensor", "grad", "array" or "derived"
     holder: Any  # the argument's position, the symbol's variable, the Tensor, or None
     array: Array | None
     alias: Var | None = None  # an earlier source that held the very same array
@@ -73,10 +74,12 @@ class Trace(AbstractTracer, Journal):
 
     is_trial = True
 
-    def __init__(self, follows_live: bool, most_tiny_tensors: float, earlier: Trace | None) -> None:
+    def __init__(
+        self, follows_live: bool, measures: bool, most_tiny_tensors: float, earlier: Trace | None
+    ) -> None:
         super().__init__()
         self.guards = Guards()
-        self.script = Script(self.guards, self._symbol_input)
+        self.script = (MeasuringScript if measures else Script)(self.guards, self._symbol_input)
         self.sources: list[Source] = []
         self.written: dict[Tensor, Array] = {}  # with the last value
         self.write_counts: Counter[Tensor] = Counter()
@@ -86,6 +89,7 @@ class Trace(AbstractTracer, Journal):
         #: The older Tensors whose values Python saw, with the error for if they are written too.
         self.concretized: dict[Tensor, tuple[Array, str]] = {}
         self.branches: list[Branch] = []
+        self.constants_read: set[Var] = set()
         self.made_tensors = False
         self.live_places: dict[tuple[int, Any], Place] = {}
         self._tiny_tensors_left = most_tiny_tensors
@@ -95,6 +99,7 @@ class Trace(AbstractTracer, Journal):
         self._swapped: list[tuple[Tensor, Array]] = []
         self._views: list[weakref.ReferenceType[Tensor]] = []
         self._earlier = earlier
+        self.expansions = earlier.expansions if earlier else {}
         # A user's kernel may count calls or draw random numbers, so only the first trial runs it.
         self._opaque_results: dict[Any, Any] = {}
         self._is_casting_numbers = False
@@ -207,6 +212,7 @@ class Trace(AbstractTracer, Journal):
     def read(self, tensor: Tensor, how: str) -> None:
         var = self.var_of(tensor)
         if var in self.known:
+            self.constants_read.add(var)
             return
         message = (
             f"jit cannot compile {how} on a value that changes from call to call, at\n"
@@ -219,7 +225,9 @@ class Trace(AbstractTracer, Journal):
         self.concretized[tensor] = tensor._array, message
 
     def decide(self, tensor: Tensor, convert: Callable[[Array], int], how: str) -> None:
-        if not self.is_known(tensor):
+        if self.is_known(tensor):
+            self.read(tensor, how)
+        else:
             super().read(tensor, how)
             branch = Branch(self.var_of(tensor), convert, convert(tensor._array))
             if branch not in self.branches:

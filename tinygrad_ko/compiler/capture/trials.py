@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tinygrad_ko import trees
 from tinygrad_ko.compiler.capture import arguments
 from tinygrad_ko.compiler.capture.errors import JitError, MustRunEagerly
+from tinygrad_ko.compiler.capture.measuring import MeasuringScript
 from tinygrad_ko.compiler.capture.numbers import Number
 from tinygrad_ko.compiler.capture.places import Place
 from tinygrad_ko.compiler.capture.reach import Reach
@@ -18,6 +19,7 @@ from tinygrad_ko.compiler.capture.symbols import Symbol
 from tinygrad_ko.compiler.capture.trace import Trace
 from tinygrad_ko.core.modes import observing
 from tinygrad_ko.core.node import ancestors
+from tinygrad_ko.core.origin import shape_watcher
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.program.ir import Var
 
@@ -43,6 +45,8 @@ class Call(NamedTuple):
     #: Whether the numbers that `tk.live` reads, such as a learning rate, become inputs.
     follows_live: bool = False
     most_tiny_tensors: float = float("inf")
+    #: Whether the lengths that the function reads are followed, so that they can vary.
+    measures: bool = False
 
     @property
     def name(self) -> str:
@@ -103,7 +107,7 @@ class Trial:
     def __init__(self, call: Call, earlier: Trial | None) -> None:
         self.call = call
         before = earlier.trace if earlier else None
-        self.trace: Trace = Trace(call.follows_live, call.most_tiny_tensors, before)
+        self.trace: Trace = Trace(call.follows_live, call.measures, call.most_tiny_tensors, before)
         self.guards = self.trace.guards
         self.stand_ins: list[Tensor] = []
         self.effects: list[Effect] = []
@@ -130,6 +134,9 @@ class Trial:
         originals = [(place, place.get(), new) for place, new in replacements]
         self.guards.originals.update((id(new), old) for _, old, new in originals)
         reach = Reach(self.guards, {place.identity for place, _ in replacements})
+        token = shape_watcher.set(
+            trace.script if isinstance(trace.script, MeasuringScript) else None
+        )
         try:
             for place, _, new in originals:
                 place.container[place.key] = new
@@ -139,7 +146,9 @@ class Trial:
                     reach.watch(leaf, f"argument {position}")
             for container, _ in containers:
                 reach.watch(type(container), "an argument's class")
-            has_symbols = bool(call.numbers or call.symbol_places or self._live_places)
+            has_symbols = bool(
+                call.numbers or call.symbol_places or self._live_places or call.measures
+            )
             with observing(trace):
                 with Reads(reach, trace.script if has_symbols else None).watching():
                     result = call.function(*args, **kwargs)
@@ -155,6 +164,7 @@ class Trial:
             if any(arguments.has_changed(*container) for container in containers):
                 raise MustRunEagerly("it changes a list, a dict or an object among its arguments")
         finally:
+            shape_watcher.reset(token)
             trace.restore()
             for place, old, _ in originals:
                 place.container[place.key] = old

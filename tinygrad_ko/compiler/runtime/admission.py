@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from tinygrad_ko.compiler.capture.errors import JitError
 from tinygrad_ko.compiler.capture.guards import role_of
 from tinygrad_ko.compiler.capture.trace import Source
 from tinygrad_ko.compiler.capture.trials import trial_lock
+from tinygrad_ko.compiler.padding.program import Extents, resized
 from tinygrad_ko.core.tensor import Tensor, is_scalar
 from tinygrad_ko.core.types import Array
 
@@ -75,8 +76,8 @@ def _refuse_shared(changed: Array, others: Iterable[Any]) -> None:
 class AdmissionWriter:
     """In the source, `v0` is a varying input, and `x0` an array that is passed to the code."""
 
-    def __init__(self, capture: Capture) -> None:
-        self.capture = capture
+    def __init__(self, capture: Capture, extents_of: Callable[..., Extents] | None) -> None:
+        self.capture, self._extents_of = capture, extents_of
         self.name, self.namespace = capture.guards.name, capture.guards.namespace
         self.namespace.update(
             MISS=MISS, INTERRUPTED=INTERRUPTED, array=np.array, admit=_admit, raw=_raw,
@@ -97,6 +98,7 @@ class AdmissionWriter:
             "if trial & 1: return INTERRUPTED",
             f"if records is not {records} or threads.chosen != {threads.chosen}: return MISS",
             *self._arguments(),
+            *self._extents(),
             *inputs[True],
             *[f"if not ({test}): return MISS" for test in self._conditions()],
             *self.capture.statements,
@@ -146,6 +148,12 @@ class AdmissionWriter:
         found += map(self.capture.guards.source_of, call.tensor_places)
         return lines + [f"v{position} = {source}" for position, source in enumerate(found)]
 
+    def _extents(self) -> list[str]:
+        if self.capture.padding is None:
+            return []
+        shapes = "".join(f"v{i}.shape, " for i in range(len(self.capture.call.arrays)))
+        return [f"derived, crops, measured = {self.name(self._extents_of)}(({shapes}))"]
+
     def _holder(self, holder: Tensor | int) -> str:
         return f"v{holder}" if isinstance(holder, int) else self.name(holder)
 
@@ -171,6 +179,8 @@ class AdmissionWriter:
         shape, dtype = self.name(var.shape), self.name(var.dtype)
         admit = f"admit({x}, {shape}, {dtype})"
         fits = f"{x}.shape == {shape} and {x}.dtype is {dtype} and {x}.flags.c_contiguous"
+        if source.kind == "derived":
+            return [f"{x} = derived[{source.holder}]"]
         if source.kind == "symbol":
             if source.holder in self.capture.symbolic_arrays:
                 return [f"{x} = {source.holder}", f"{x} = {admit}"]
@@ -206,6 +216,8 @@ class AdmissionWriter:
             is_written = source.holder in {effect.holder for effect in self.capture.effects}
             if is_written and self.capture.differentiable:  # the gradient needs the old values
                 lines.append(f"{x} = {x}.copy()")
+        if self.capture.padding is not None and source.holder < len(self.capture.call.arrays):
+            lines.append(f"{x} = {self.name(resized)}({x}, {shape})")
         return [*lines, f"if not ({fits}): {x} = {admit}"]
 
     def _aliasing(self) -> list[str]:

@@ -80,6 +80,20 @@ class Plan:
                 return [code, code._replace(trips=1)]
         return [code, emit(kernel.cut(last), self.target)]
 
+    @property
+    def cycles(self) -> float:
+        """An estimate for one call, in which a loop takes all the steps that it may."""
+        total, trips = 0.0, [1]
+        for position, stage in enumerate(self.stages[: self.ends[1]]):
+            if stage.loop is None:
+                total += trips[-1] * stage.cycles / stage.threads
+            elif position == stage.loop[0]:
+                loop = stage.launches[0].statements[0].detail
+                trips.append(trips[-1] * (loop.trips if loop.condition is None else 1))
+            else:
+                trips.pop()
+        return total
+
     def kernels(self) -> Iterator[Code]:
         return itertools.chain.from_iterable(self.code.values())
 

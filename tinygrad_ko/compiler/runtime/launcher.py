@@ -16,6 +16,7 @@ import numpy as np
 from tinygrad_ko.compiler.capture.comparison import Capture
 from tinygrad_ko.compiler.capture.trace import as_instance_of
 from tinygrad_ko.compiler.capture.trials import Computed, Effect, Repeated
+from tinygrad_ko.compiler.padding.program import Extents
 from tinygrad_ko.compiler.runtime.admission import FAILED_CHECK, AdmissionWriter, Miss, indented
 from tinygrad_ko.compiler.runtime.backward import Differentiator
 from tinygrad_ko.compiler.runtime.executable import Executable
@@ -63,11 +64,17 @@ class Variant:
     """The compiled code for one kind of call."""
 
     def __init__(
-        self, capture: Capture, executable: Executable, records: bool, jit: Any, shared: Shared
+        self,
+        capture: Capture,
+        executable: Executable,
+        records: bool,
+        jit: Any,
+        shared: Shared,
+        extents_of: Callable[..., Extents] | None = None,
     ) -> None:
         self.writes_state = any(isinstance(effect.holder, Tensor) for effect in capture.effects)
         self.path = tuple(branch.outcome for branch in capture.branches)
-        writer = _LauncherWriter(capture, executable, jit, shared)
+        writer = _LauncherWriter(capture, executable, jit, shared, extents_of)
         source = writer.source(records, takes_turns=self.writes_state)
         exec(compile(source, "<jit launcher>", "exec"), writer.namespace)
         self.capture = capture
@@ -81,8 +88,15 @@ class Variant:
 class _LauncherWriter(AdmissionWriter):
     """In the source, `y0` is an array that the code fills, and `r0` a result."""
 
-    def __init__(self, capture: Capture, executable: Executable, jit: Any, shared: Shared) -> None:
-        super().__init__(capture)
+    def __init__(
+        self,
+        capture: Capture,
+        executable: Executable,
+        jit: Any,
+        shared: Shared,
+        extents_of: Callable[..., Extents] | None,
+    ) -> None:
+        super().__init__(capture, extents_of)
         self.executable, self.jit, self.shared = executable, jit, shared
         self.namespace.update(
             empty=np.empty, wrap=wrap, scalar=_scalar, store=_store, getrefcount=getrefcount,
@@ -94,13 +108,14 @@ class _LauncherWriter(AdmissionWriter):
         self.updates = {x.after - len(capture.sources): x.before for x in executable.plan.updates}
 
     def source(self, records: bool, takes_turns: bool) -> str:
-        run = self._run()
+        run, crops = self._run(), self.capture.padding.crops if self.capture.padding else ()
         lines = [
             *self._last_state(),
             *self._admission(records),
             *run,
             *self._verify(),
             "shared.runs += 1",
+            *[f"y{i} = y{i}[crops[{i}]].copy()" for i in crops],
             *self._commit(),
             *self._return(),
         ]

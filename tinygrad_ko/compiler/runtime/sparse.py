@@ -58,7 +58,12 @@ def with_sparse_gradients(capture: Capture) -> Capture:
     makers = {equation.results[0]: equation for equation in primitives}
     outputs, rows = list(capture.program.outputs), {}
     for position, effect in capture.effect_outputs().items():
-        if effect.kind == "grad" and (found := _rows_of(outputs[position], makers)):
+        is_padded = capture.padding is not None and position in capture.padding.crops
+        if (
+            effect.kind == "grad"
+            and not is_padded
+            and (found := _rows_of(outputs[position], makers))
+        ):
             rows[position] = [position, *range(len(outputs), len(outputs) + len(found) - 1)]
             outputs[position], *others = found
             outputs += others

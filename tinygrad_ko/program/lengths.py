@@ -1,4 +1,4 @@
-"""Integers that depend on the lengths of the inputs' axes.
+"""Numbers that depend on the lengths of the inputs' axes.
 
 A Program has fixed shapes. So the function is traced at a few sizes, and each integer that differs
 between the traces is fitted as a sum of products of the lengths. More traces check the fit.
@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,8 @@ import numpy as np
 Sizes = tuple[int, ...]
 #: The numbers of the varying axes whose lengths are multiplied. The empty product is 1.
 Product = tuple[int, ...]
+#: A float may be one of these powers of a `Length`: a mean has -1, and a scaled product -0.5.
+_POWERS = (1, -1, 2, -2, 0.5, -0.5)
 
 
 class CannotVary(Exception):
@@ -56,21 +59,37 @@ def _simplest(factors: dict[Product, int]) -> int | Length:
     return Length(terms) if any(product for product, _ in terms) else factors.get((), 0)
 
 
+def value_at(value: Any, sizes: Sizes) -> Any:
+    """What `Fit.merged` gave, with the number at `sizes` in the place of each `Length`."""
+    if type(value) is Length:
+        return sum([factor * _product(axes, sizes) for axes, factor in value.terms])
+    if type(value) is slice:
+        return slice(*value_at((value.start, value.stop, value.step), sizes))
+    return tuple([value_at(x, sizes) for x in value]) if type(value) is tuple else value
+
+
+def _product(axes: Product, sizes: Sizes) -> int:
+    return math.prod([sizes[axis] for axis in axes])
+
+
 class Fit:
     """The sizes to trace at, and what the traces have in common."""
 
     def __init__(self, base: Sizes, steps: Sizes, checks: Sequence[Sizes] = ()) -> None:
-        self._base, self._steps = base, steps  # each step is 1 or -1
         axes = range(len(base))
         self._products = [x for n in range(len(base) + 1) for x in itertools.combinations(axes, n)]
-        #: The corners of a unit box, a point beyond it, and `checks`.
-        self.sizes = [self._moved([axis in x for axis in axes]) for x in self._products]
-        if base:
-            self.sizes.append(self._moved([3 if step > 0 else 2 for step in steps]))
+        #: The corners of the box that reaches `steps` from `base`, and then `checks`.
+        self.sizes = [tuple(base[i] + steps[i] * (i in x) for i in axes) for x in self._products]
         self.sizes += checks
+        self._table = np.array([self._terms(sizes) for sizes in self.sizes])
 
-    def _moved(self, counts: Sequence[int]) -> Sizes:
-        return tuple(n + s * c for n, s, c in zip(self._base, self._steps, counts, strict=True))
+    def _terms(self, sizes: Sizes) -> list[int]:
+        return [_product(product, sizes) for product in self._products]
+
+    def _solved(self, values: Any) -> Any:
+        """The factors that give `values` at the corners."""
+        count = len(self._products)
+        return np.linalg.solve(self._table[:count], values[:count])
 
     def merged(self, values: Sequence[Any]) -> Any:
         """One value for those of all the traces, with a `Length` for each integer that varies."""
@@ -88,12 +107,32 @@ class Fit:
         raise CannotVary("uses a number that Python computed from a length")
 
     def _fitted(self, values: list[int]) -> int | Length:
-        table = [
-            [math.prod(sizes[axis] for axis in product) for product in self._products]
-            for sizes in self.sizes
-        ]
-        count = len(self._products)
-        factors = np.linalg.solve(table[:count], values[:count]).round().astype(np.int64)
-        if (np.array(table) @ factors).tolist() != values:
+        with np.errstate(invalid="ignore"):
+            factors = self._solved(values).round().astype(np.int64)
+        if (self._table @ factors).tolist() != values:
             raise CannotVary("uses a number that is no sum or product of lengths")
         return _simplest(dict(zip(self._products, factors.tolist(), strict=True)))
+
+    def formula(self, values: Sequence[Any]) -> Callable[[Sizes], Any]:
+        """A function that gives each trace's number. It may be a float, such as 1 / length."""
+        first = values[0]
+        if all(value == first or value != value for value in values[1:]):
+            return lambda sizes: first
+        if not isinstance(first, float | np.floating):
+            length = self.merged(values)
+            return lambda sizes: value_at(length, sizes)
+        tolerance, found = 16 * np.finfo(first).eps, np.array(values, float)
+        if all(map(float.is_integer, found)):
+            with suppress(CannotVary):
+                return self.formula(list(map(int, found)))
+        sign = -1 if first < 0 else 1
+        for shift, power in [*[(0, x) for x in _POWERS], (1, -1)]:  # the last is n / (n - 1)
+            with np.errstate(all="ignore"):
+                factors = self._solved((sign * found - shift) ** (1 / power))
+
+                def formula(sizes: Sizes) -> Any:
+                    return sign * (np.dot(self._terms(sizes), factors) ** power + shift)  # noqa: B023
+
+                if np.allclose([*map(formula, self.sizes)], found, tolerance, 0):
+                    return formula
+        raise CannotVary("uses a number that Python computed from a length")

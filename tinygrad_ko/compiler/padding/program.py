@@ -1,0 +1,67 @@
+"""A padded Program, with what a call needs around it: padded inputs and cropped outputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinygrad_ko.compiler.padding.buckets import Bucket, Shapes
+from tinygrad_ko.compiler.padding.rewriting import Padder
+from tinygrad_ko.core.types import Array, Shape
+from tinygrad_ko.program.ir import Program
+from tinygrad_ko.program.lengths import Fit, value_at
+
+
+class Extents(NamedTuple):
+    """What follows from one call's true lengths."""
+
+    derived: list[Array]  # the further inputs
+    crops: dict[int, Any]  # for each output that has padding, the index of its true elements
+    measured: tuple[int, ...]
+
+
+class PaddedProgram:
+    """`traces` are those at `fit.sizes`. Each has `measured` some lengths that a call needs."""
+
+    def __init__(
+        self, traces: Sequence[Program], fit: Fit, bucket: Bucket, measured: Sequence[Shape] = ((),)
+    ) -> None:
+        padder = Padder(traces, fit)
+        self.program, self.bucket, self.derived = padder.run(), bucket, padder.derived
+        #: The variables of the longest trace whose values depend on a length.
+        self.dependent = padder.dependent
+        outputs = enumerate(zip(*[trace.outputs for trace in traces], strict=True))
+        self.crops = {
+            position: tuple(map(slice, fit.merged([var.shape for var in same])))
+            for position, same in outputs
+            if len(set(same)) > 1
+        }
+        self._measured = fit.merged(measured)
+        #: `extents(shapes)`, which raises a LookupError for shapes that are not in the bucket.
+        self.extents = functools.lru_cache(maxsize=1024)(self._extents)
+
+    def _extents(self, shapes: Shapes) -> Extents:
+        if not self.bucket.holds(shapes):
+            raise LookupError
+        sizes = self.bucket.sizes_of(shapes)
+        derived = [derivation(sizes) for derivation in self.derived.values()]
+        crops = {position: value_at(key, sizes) for position, key in self.crops.items()}
+        return Extents(derived, crops, value_at(self._measured, sizes))
+
+
+def resized(array: Array, shape: Shape, order: Any = "C") -> Array:
+    """`array` cut or padded to `shape`. Its last elements repeat, as zeros might turn into NaNs."""
+    if array.shape == shape:
+        return array
+    result = np.empty_like(array, order=order, shape=shape)
+    filled = list(map(slice, map(min, array.shape, shape)))
+    result[(*filled,)] = array[(*filled,)]
+    for axis, length in enumerate(array.shape):
+        if length < shape[axis]:
+            before, after = filled[:axis], filled[axis + 1 :]
+            last = result[(*before, slice(length - 1, length), *after)]
+            result[(*before, slice(length, None), *after)], filled[axis] = last, slice(None)
+    return result
