@@ -40,6 +40,11 @@ def batched(name: str, x: Value, rank: int) -> Value:
     return x if x.ndim == rank + 2 else x[None]
 
 
+def varying_axes(x: Value, *_: Value, stride: Shape = (1,), **__: Any) -> dict[Any, Any]:
+    """For `compiled_when_large`: the batch of (N, C, ...), and the length of (N, C, L)."""
+    return {(0, 0): 1} | ({(0, 2): (16 * stride[0], stride[0])} if x.ndim == 3 else {})
+
+
 def spans(kernel: Shape, dilation: Shape) -> Shape:
     """How far a dilated window reaches along each axis."""
     return tuple((k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True))

@@ -112,6 +112,10 @@ def _labelled_rule(
     return tk.chain(grad[..., None], tk.softmax(x) - _hits(labels, x.shape[1]))
 
 
+@tk.compiled_when_large(
+    lambda x, labels, **_: 32 * x.size * (len(x) != x.shape[1]),  # not the scores of all pairs
+    pad=lambda x, labels, **_: dict.fromkeys([(0, 0), (1, 0)], max(2**16 >> x.shape[1].bit_length(), 1)),
+)
 @tk.composite(_labelled_rule, name="cross_entropy")
 def _labelled(x: Value, labels: Value, reduction: str, ignoring: bool) -> Value:
     losses = -_picked(tk.log_softmax(x), labels)

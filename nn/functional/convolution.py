@@ -14,7 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tinygrad_ko as tk
-from nn.functional._geometry import Margins, Size, batched, check_fit, padded, per_axis, spans
+from nn.functional._geometry import (
+    Margins,
+    Size,
+    batched,
+    check_fit,
+    padded,
+    per_axis,
+    spans,
+    varying_axes,
+)
 from nn.functional._shared import floating, named, shaped, with_shape
 from tinygrad_ko import Shape, Value
 
@@ -187,7 +196,7 @@ def _conv_rule(
     ]
 
 
-@tk.compiled_when_large(_work)
+@tk.compiled_when_large(_work, pad=varying_axes)
 @tk.composite(joint_rule=_conv_rule)
 def _conv(x: Value, weight: Value, *bias: Value, **geometry: Any) -> Value:
     return _with_bias(_correlate(x, weight, **geometry), bias)
@@ -210,7 +219,7 @@ def _conv_transpose_rule(
     ]
 
 
-@tk.compiled_when_large(_work)
+@tk.compiled_when_large(_work, pad=lambda *inputs, **geometry: {(0, 0): 1})
 @tk.composite(joint_rule=_conv_transpose_rule)
 def _conv_transpose(x: Value, weight: Value, *bias: Value, **geometry: Any) -> Value:
     return _with_bias(_spread(x, weight, **geometry), bias)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import tinygrad_ko as tk
-from nn.functional._geometry import Size, as_shape
+from nn.functional._geometry import Size, as_shape, varying_axes
 from nn.functional._shared import floating, shaped, widened, with_shape
 from tinygrad_ko import ArrayLike, Shape, Value
 
@@ -71,7 +71,11 @@ def _normalization(name: str, centred: bool = True) -> tk.Op:
             grads[0] = tk.chain(grad - (along + _mean(grad, axes) if centred else along), factor)
         return grads
 
-    @tk.compiled_when_large(32, lambda x, *affine, axes, eps: len(axes) if axes[0] < 0 else None)
+    @tk.compiled_when_large(
+        32,
+        lambda x, *affine, axes, eps: len(axes) if axes[0] < 0 else None,
+        lambda x, *_, **__: {(0, 0): 1} | ({(0, 3): 16} if x.ndim == 4 else {}),
+    )
     @tk.composite(joint_rule=rule, name=name)
     def op(x: Value, weight: Value = None, bias: Value = None, *, axes: Shape, eps: float) -> Value:
         out = _standardized(x, axes, eps, centred)[0]
@@ -134,7 +138,7 @@ def _batch_norm_rule(
     return [value if need else None for value, need in zip(grads, needed, strict=False)]
 
 
-@tk.compiled_when_large(32)
+@tk.compiled_when_large(32, pad=varying_axes)
 @tk.composite(joint_rule=_batch_norm_rule)
 def _batch_norm(x: Value, *affine: Value, axes: Shape, eps: float) -> Value:
     dtype, x = np.result_type(*[each.dtype for each in (x, *affine)]), widened(x)
@@ -145,7 +149,7 @@ def _batch_norm(x: Value, *affine: Value, axes: Shape, eps: float) -> Value:
     return tk.astype((x - mean) * scale + shift, dtype, copy=False)
 
 
-@tk.compiled_when_large(16)
+@tk.compiled_when_large(16, pad=varying_axes)
 @tk.fused("batch_norm_eval")
 def _batch_norm_by_statistics(
     x: Value, mean: Value, variance: Value, *affine: Value, eps: float
@@ -269,7 +273,7 @@ def batch_norm(
     return _batch_norm(x, *affine, axes=axes, eps=float(eps))
 
 
-@tk.compiled_when_large(32)
+@tk.compiled_when_large(32, pad=varying_axes)
 @tk.composite(has_several_results=True)
 def _statistics(x: Value, axes: Shape) -> tuple[Value, Value]:
     return _channel_moments(widened(x), axes)[::2]

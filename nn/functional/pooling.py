@@ -12,7 +12,16 @@ from typing import Any
 import numpy as np
 
 import tinygrad_ko as tk
-from nn.functional._geometry import Margins, Size, batched, check_fit, padded, per_axis, spans
+from nn.functional._geometry import (
+    Margins,
+    Size,
+    batched,
+    check_fit,
+    padded,
+    per_axis,
+    spans,
+    varying_axes,
+)
 from nn.functional._shared import floating, named, refuse_options, widened
 from tinygrad_ko import Shape, Value
 
@@ -24,6 +33,11 @@ __all__ = [
 
 #: A window with more elements than this is pooled by a reduction.
 _MOST_SLICES = 16
+
+
+def _work(x: Value, size: Shape, **_: Any) -> int:
+    """A window over a whole sequence would need a kernel for each length."""
+    return 0 if size == x.shape[2:3] else 16 * int(x.size)
 
 
 def _pool(x: Value, combine: Callable[..., Value], reduce: Any, **window: Shape) -> Value:
@@ -54,7 +68,10 @@ def _max_rule(grad: Value, out: Value, x: Value, margins: Margins = (), **window
     inside = None
     if any(map(any, margins)):
         lengths = [n - sum(pair) for n, pair in zip(x.shape[2:], margins, strict=True)]
-        inside = np.pad(np.ones(lengths, bool), margins)[None, None]
+        inside = padded(
+            tk.ones((1, 1, *lengths), bool) if tk.is_traced() else np.ones((1, 1, *lengths), bool),
+            margins,
+        )
 
     def is_maximum(part: Callable[[Value], Value], peak: Value) -> Value:
         values = part(x)
@@ -78,7 +95,7 @@ def _max_rule(grad: Value, out: Value, x: Value, margins: Margins = (), **window
     return tk.embed(*pieces, keys=keys, shape=x.shape)
 
 
-@tk.compiled_when_large(16)
+@tk.compiled_when_large(_work, pad=varying_axes)
 @tk.composite(_max_rule)
 def _max_pool(x: Value, margins: Margins = (), **window: Shape) -> Value:
     """`x` has its `margins` of -inf already."""
@@ -91,7 +108,7 @@ def _average_rule(grad: Value, out: Value, x: Value, **window: Shape) -> Value:
     return _overlap_add(tk.broadcast_to(share, grad.shape + size), x.shape, **window)
 
 
-@tk.compiled_when_large(16)
+@tk.compiled_when_large(_work, pad=varying_axes)
 @tk.composite(_average_rule, family=tk.Family.LINEAR)
 def _avg_pool(x: Value, **window: Shape) -> Value:
     sums = _pool(widened(x), operator.add, tk.sum, **window)

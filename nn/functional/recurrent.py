@@ -55,7 +55,10 @@ def _sequence_op(name: str, cell: Cell) -> tk.Op:
     """
 
     @tk.compiled_when_large(
-        lambda x, weight, *_, reverse: x.size * weight.shape[1] + len(x) * 2**15
+        lambda x, weight, *_, reverse: x.size * weight.shape[1] + len(x) * 2**15,
+        pad=lambda *_, reverse: (
+            {(0, 0): 2, (0, 1): 1} | {(2 + i, 0): 1 for i in range(cell.states)}
+        ),
     )
     @tk.fused(name, has_several_results=True)
     def op(inputs: Value, weight: Value, *rest: Value, reverse: bool) -> tuple[Value, ...]:

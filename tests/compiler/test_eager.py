@@ -16,7 +16,7 @@ import nn
 import tinygrad_ko as tk
 from nn import functional as F
 from tinygrad_ko.compiler import eager
-from tinygrad_ko.compiler.runtime import single_ops
+from tinygrad_ko.compiler.runtime import routes, single_ops
 
 
 def running(channels):
@@ -90,24 +90,25 @@ class Launches:
     """Counts native calls. Every op counts as large, and rows are split as finely as can be."""
 
     def __enter__(self):
-        self.count, self._patch, run = 0, pytest.MonkeyPatch(), single_ops._Kernel.run
+        self.count, self._patch, run = 0, pytest.MonkeyPatch(), single_ops.Kernel.run
 
-        def compiled(*key, make=single_ops._kernel):
-            kernel = make(*key)
-            assert kernel is not None and kernel.is_native
-            return kernel
+        def counted(kernel, *args):
+            assert kernel.is_native and run(kernel, *args)
+            self.count += 1
+            return True
 
-        def counted(*args):
-            results = run(*args)
-            self.count += results is not None
-            return results
+        def routed(accelerator, *args, find=eager._Accelerator._route):
+            route = find(accelerator, *args)
+            assert route is not None or accelerator._op.family is tk.Family.ELEMENTWISE
+            return route
 
-        self._patch.setattr(single_ops._Kernel, "run", counted)
-        self._patch.setattr(single_ops, "_kernel", compiled)
+        self._patch.setattr(single_ops.Kernel, "run", counted)
+        self._patch.setattr(eager._Accelerator, "_route", routed)
+        self._patch.setattr(eager, "_routes", {})
         self._patch.setattr(eager, "LARGE", 1)
-        self._patch.setattr(single_ops, "_CALL_ELEMENTS", 2)
-        self._patch.setattr(single_ops, "_CALL_ROWS", 3)
-        self._patch.setattr(single_ops, "_CALL_MULTIPLY_ADDS", 0)
+        self._patch.setattr(routes, "_CALL_ELEMENTS", 2)
+        self._patch.setattr(routes, "_CALL_ROWS", 3)
+        self._patch.setattr(routes, "_CALL_MULTIPLY_ADDS", 0)
         return self
 
     def __exit__(self, *exception):
@@ -165,17 +166,17 @@ def test_on_any_shape_and_layout(name, sizes, in_fortran_order):
 @given(st.integers(1, 10**6), st.sampled_from([0, 3, 48, 2**14]))
 @settings(max_examples=300)
 def test_pieces_are_few_powers_of_two_that_cover_the_rows(rows, call_cost):
-    pieces = single_ops._pieces(rows, call_cost)
+    pieces = routes._pieces(rows, call_cost)
     assert sum(pieces[:-1]) < rows <= sum(pieces) < 2 * rows and len(pieces) <= 4
     assert all(n & (n - 1) == 0 for n in pieces)
 
 
 def test_many_lengths_share_a_few_kernels():
     layer = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.LayerNorm(256))
-    before = single_ops._kernel.cache_info().misses
+    before = routes._kernel.cache_info().misses
     for length in range(40, 160):
         layer(np.ones((16, length, 64), np.float32)).sum().backward()
-    assert 6 <= single_ops._kernel.cache_info().misses - before <= 45
+    assert 6 <= routes._kernel.cache_info().misses - before <= 45
 
 
 def test_an_unused_infinity_and_a_wrong_shape_act_as_in_numpy():

@@ -228,7 +228,7 @@ def test_a_shape_that_keeps_coming_gets_code_without_padding():
 @pytest.mark.parametrize(("multiple", "step"), [(1, 1), (8, 1), (10, 1), (32, 2), (16, 3)])
 def test_the_lengths_of_a_bucket_all_lead_to_it(multiple, step):
     def bucket(length):
-        return Bucket.around([(4, length)], {((0, 1),): multiple}, step)
+        return Bucket.around(((4, length),), {((0, 1),): (multiple, step)})
 
     for length in range(700):
         found = bucket(length)

@@ -6,15 +6,15 @@ compiler is loaded until an op is large enough.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from numpy import ndarray
 
+from tinygrad_ko.compiler import threads
 from tinygrad_ko.core.modes import current_mode, using
 from tinygrad_ko.core.op import Family, Op
-from tinygrad_ko.core.tensor import Tensor
+from tinygrad_ko.core.tensor import Tensor, needs_grad
 from tinygrad_ko.core.types import Array, Params, Value
 from tinygrad_ko.ops import elementwise, functions
 from tinygrad_ko.ops.attention import attend
@@ -22,14 +22,19 @@ from tinygrad_ko.ops.contraction import matmul
 from tinygrad_ko.ops.softmax import log_softmax_op, softmax_op
 
 if TYPE_CHECKING:
-    from tinygrad_ko.compiler.runtime.single_ops import Call
+    from tinygrad_ko.compiler.runtime.routes import Route
 
 #: The least work, in multiply-adds, for a compiled kernel. From here on a BLAS would start threads
 #: of its own, which would compete with ours.
 LARGE = 2**19
 _NUMPY_ONLY_TYPES = "gFDG"  # the codes of long double and of the complex dtypes
+_MOST_ROUTES, _BUCKETS_A_DOUBLING = 8192, 4
 #: Takes an op's arguments, and gives how many trailing axes of the first make one row, or None.
 RowAxes = Callable[..., int | None]
+#: Takes an op's arguments, and gives a multiple, or that and a stride, for each (input, axis).
+PaddedAxes = Callable[..., Mapping[tuple[int, int], int | tuple[int, int]]]
+
+_routes: dict[Any, Route | None] = {}
 
 
 def numpy_only() -> using:
@@ -38,7 +43,7 @@ def numpy_only() -> using:
 
 
 def compiled_when_large(
-    work: int | Callable[..., int], row_axes: RowAxes | None = None
+    work: int | Callable[..., int], row_axes: RowAxes | None = None, pad: PaddedAxes | None = None
 ) -> Callable[[Op], Op]:
     """Have the decorated composite run as machine code eagerly too, forward and backward.
 
@@ -48,10 +53,12 @@ def compiled_when_large(
         row_axes: For an op that treats each row of its first input alone, a function of its
             arguments that says how many trailing axes make a row. Any number of rows then runs on
             a few kernels. An elementwise op needs none.
+        pad: For another op, a function of its arguments that gives the axes whose lengths may
+            vary, as `jit` takes them. Where the op strides, give a pair `(multiple, stride)`.
     """
 
     def decorate(op: Op) -> Op:
-        op.accelerator = _Accelerator(op, work, row_axes)
+        op.accelerator = _Accelerator(op, work, row_axes, pad)
         return op
 
     return decorate
@@ -60,53 +67,81 @@ def compiled_when_large(
 class _Accelerator:
     """Each method gives None for a call that is left to NumPy."""
 
-    def __init__(self, op: Op, work: int | Callable[..., int], row_axes: RowAxes | None) -> None:
-        self._op, self._work, self._row_axes = op, work, row_axes
+    def __init__(
+        self,
+        op: Op,
+        work: int | Callable[..., int],
+        row_axes: RowAxes | None,
+        pad: PaddedAxes | None,
+    ) -> None:
+        self._op, self._work, self._row_axes, self._pad = op, work, row_axes, pad
 
-    def forward(self, args: Sequence[Value], params: Params) -> Any:
-        if not self._is_large(args, params):
-            return None
-        results = self._run(None, [], args, params)
-        return results and self._op.unlisted(results)
-
-    def backward(
-        self, needed: Sequence[Any], grad: Value, out: Value, args: Sequence[Value], params: Params
-    ) -> list[Value] | None:
-        if not self._is_large(args, params) or isinstance(grad, Tensor):
-            return None
-        wanted = tuple([bool(need) and self._op.has_rule(i) for i, need in enumerate(needed)])
-        return self._run(wanted, [*self._op.listed(grad), *self._op.listed(out)], args, params)
-
-    def _is_large(self, args: Sequence[Value], params: Params) -> bool:
+    def is_large(self, args: Sequence[Value], params: Params) -> bool:
         work = self._work
         for arg in args:
             if type(arg) is not ndarray:
                 return False
         return (work * args[0].size if isinstance(work, int) else work(*args, **params)) >= LARGE
 
+    def forward(self, args: Sequence[Value], params: Params, operands: Sequence[Value]) -> Any:
+        """In inference, what is made of a second operand that is a weight is kept for next time."""
+        weight = operands[1] if len(operands) > 1 else None
+        is_weight = isinstance(weight, Tensor) and weight._node is not None and weight.is_leaf
+        trains = current_mode.get().records and any(map(needs_grad, operands))
+        results = self._run(None, args, 0, params, weight if is_weight and not trains else None)
+        return results and self._op.unlisted(results)
+
+    def backward(
+        self, needed: Sequence[Any], grad: Value, out: Value, args: Sequence[Value], params: Params
+    ) -> list[Value] | None:
+        if isinstance(grad, Tensor):
+            return None
+        wanted = tuple([bool(need) and self._op.has_rule(i) for i, need in enumerate(needed)])
+        results = [*self._op.listed(grad), *self._op.listed(out)]
+        results = [x if x is None or type(x) is ndarray else x[...] for x in results]
+        return self._run(wanted, [*results, *args], len(results), params, None)
+
     def _run(
         self,
         needed: tuple[bool, ...] | None,
-        results: list[Value],
-        args: Sequence[Array],
+        arrays: Sequence[Any],
+        first: int,
         params: Params,
+        weight: Tensor | None,
     ) -> list[Value] | None:
-        if not current_mode.get().compiles or any(x.dtype.char in _NUMPY_ONLY_TYPES for x in args):
+        if not current_mode.get().compiles:
             return None
-        call = _call_class()(self._op, needed, results, args, params)
-        if self._op is attend:
-            return call.by_padding()
-        if self._op.family is Family.ELEMENTWISE:
-            return call.by_elements()
-        row_axes = self._row_axes and self._row_axes(*args, **params)
-        return call.whole() if row_axes is None else call.by_rows(row_axes)
+        use = self._op, needed, tuple(params.items()), threads.chosen, weight is not None
+        key = use, *[x if x is None else (x.shape, x.strides, x.dtype) for x in arrays]
+        try:
+            route = _routes[key]
+        except KeyError:
+            if len(_routes) > _MOST_ROUTES:
+                _routes.clear()
+            route = _routes[key] = self._route(use, arrays, first, params)
+        return None if route is None else route(arrays, weight)
 
+    def _route(
+        self, fields: Any, arrays: Sequence[Any], first: int, params: Params
+    ) -> Route | None:
+        from tinygrad_ko.compiler.padding.buckets import Bucket
+        from tinygrad_ko.compiler.runtime import routes
+        from tinygrad_ko.compiler.runtime.single_ops import Use
 
-@functools.cache
-def _call_class() -> type[Call]:
-    from tinygrad_ko.compiler.runtime.single_ops import Call
-
-    return Call
+        use, args = Use(*fields), arrays[first:]
+        if any(x.dtype.char in _NUMPY_ONLY_TYPES for x in args):
+            return None
+        try:
+            if self._op.family is Family.ELEMENTWISE:
+                return routes.by_elements(use, arrays, first)
+            if (row_axes := self._row_axes and self._row_axes(*args, **params)) is not None:
+                return routes.by_rows(use, arrays, first, row_axes)
+            axes = self._pad(*args, **params) if self._pad else {}
+            axes = {x: n for x, n in axes.items() if n != 1 or args[x[0]].shape[x[1]] % 50}  # batches
+            bucket = Bucket.named(tuple([x.shape for x in args]), axes, _BUCKETS_A_DOUBLING)
+            return routes.by_padding(use, arrays, first, bucket)
+        except (ValueError, IndexError, TypeError):  # the shapes do not fit, and NumPy will say how
+            return None
 
 
 def _is_usual(length: int) -> bool:
@@ -121,6 +156,10 @@ def _product_work(a: Array, b: Array) -> int:
     if min(a.ndim, b.ndim) < 2 or a.dtype != b.dtype or a.dtype.kind != "f":
         return 0
     return int(max(a.size * b.shape[-1], b.size * a.shape[-2])) * all(map(_is_usual, fixed))
+
+
+def _product_batch(a: Array, b: Array) -> dict[tuple[int, int], int]:
+    return {(i, 0): 1 for i, x in enumerate((a, b)) if x.ndim > 2}
 
 
 def _softmax_work(x: Array, axis: tuple[int, ...]) -> int:
@@ -138,9 +177,16 @@ def _attention_work(query: Array, key: Array, *others: Array, **settings: Any) -
     return int(query.size * key.shape[-2]) // 2
 
 
-compiled_when_large(_product_work, lambda a, b: 1 if b.ndim == 2 else None)(matmul)
-compiled_when_large(_attention_work)(attend)
+def _attention_lengths(*arrays: Array, dropout: float, **_: Any) -> dict[tuple[int, int], int]:
+    """Those of the queries and the keys. The routine takes the batch's size at run time."""
+    rank, masks = arrays[0].ndim, range(3 + bool(dropout), len(arrays))
+    places = [(i, rank - 2) for i in (0, 1, 2, *masks)] + [(i, rank - 1) for i in masks]
+    return dict.fromkeys(places, 32)
+
+
+compiled_when_large(_product_work, lambda a, b: 1 if b.ndim == 2 else None, _product_batch)(matmul)
+compiled_when_large(_attention_work, pad=_attention_lengths)(attend)
 for _op in (softmax_op, log_softmax_op):
-    compiled_when_large(_softmax_work, _last_axis)(_op)
+    compiled_when_large(_softmax_work, _last_axis, lambda x, axis: {(0, 0): 1})(_op)
 for _op in (elementwise.relu, elementwise.sigmoid, elementwise.tanh, functions.erf):
     compiled_when_large(16)(_op)

@@ -90,7 +90,9 @@ class Op:
         if self.widens and "ml_dtypes" in modules:  # without it there is no bfloat16
             operands = tuple(map(widened, operands))
         if not has_tensor:
-            value = self.accelerator and self.accelerator.forward(operands, params)
+            value = None
+            if self.accelerator and self.accelerator.is_large(operands, params):
+                value = self.accelerator.forward(operands, params, operands)
             return self.kernel(*operands, **params) if value is None else value
         if current_mode.get().observers:
             return _record_observed(self, operands, params)
@@ -150,8 +152,8 @@ def record(op: Op, operands: Sequence[Value], params: Params, value: Any = None)
         args.append(operand)
         inputs.append(node)
 
-    if value is None and op.accelerator is not None:
-        value = op.accelerator.forward(args, params)
+    if value is None and op.accelerator and op.accelerator.is_large(args, params):
+        value = op.accelerator.forward(args, params, operands)
     if value is None:
         try:
             if type(op.kernel) is ufunc and (params or len(args) != op.kernel.nin):

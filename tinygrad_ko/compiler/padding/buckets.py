@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
 from tinygrad_ko.core.types import Shape
 from tinygrad_ko.program.lengths import Fit, Sizes
@@ -15,56 +17,70 @@ Shapes = tuple[Shape, ...]
 Place = tuple[int, int]
 #: Axes whose lengths rise and fall together.
 Group = tuple[Place, ...]
+#: The multiple to round a length up to; or that, and how far apart the lengths of a bucket lie.
+Rounding = int | tuple[int, int]
 #: Each further group doubles the number of traces.
 MOST_GROUPS = 3
 
 
+def grouped(keys: Mapping[Place, Hashable]) -> list[Group]:
+    """The places that have equal keys."""
+    groups = defaultdict[Hashable, list[Place]](list)
+    for place, key in keys.items():
+        groups[key].append(place)
+    return list(map(tuple, groups.values()))
+
+
 class Bucket(NamedTuple):
-    """Each group has `counts` lengths, `step` apart. `Sizes` count the steps below the longest."""
+    """Each group has `counts` lengths, `steps` apart. `Sizes` count the steps below the longest."""
 
     shapes: Shapes  # the longest
     groups: tuple[Group, ...]
     counts: Sizes
-    step: int = 1
+    steps: Sizes
 
     @classmethod
     def around(
-        cls,
-        shapes: Sequence[Shape],
-        multiples: Mapping[Group, int],
-        step: int = 1,
-        per_doubling: int = 8,
+        cls, shapes: Shapes, roundings: Mapping[Group, Rounding], per_doubling: int = 8
     ) -> Bucket:
         """Lengths are rounded up to their group's multiple; long ones, to a few in a doubling."""
-        bucket, counts = cls(tuple(shapes), tuple(multiples), (), step), []
-        spare = []
-        for ((array, axis), *_), multiple in multiples.items():
+        firsts, counts, steps = [], [], []
+        for ((array, axis), *_), rounding in roundings.items():
+            multiple, step = (rounding, 1) if isinstance(rounding, int) else rounding
             length = shapes[array][axis]
             blocks = max(length - 1, 0) // multiple
             granule = multiple << max(blocks.bit_length() - per_doubling.bit_length(), 0)
             longest = -(-length // granule) * granule
             shortest = max(longest - granule + 1, 2)  # a length of 1 would broadcast
-            spare.append((longest - length) // step if length > 1 else 0)
-            counts.append(spare[-1] + max(length - shortest, 0) // step + 1)
-        return bucket.part([-n for n in spare], counts)
+            spare = (longest - length) // step if length > 1 else 0
+            firsts.append(-spare)
+            counts.append(spare + max(length - shortest, 0) // step + 1)
+            steps.append(step)
+        return cls(shapes, tuple(roundings), (), tuple(steps)).part(firsts, counts)
+
+    @classmethod
+    def named(cls, shapes: Shapes, pad: Mapping[Place, Rounding], per_doubling: int = 8) -> Bucket:
+        """`around`, where those of the axes in `pad` that have one length go together."""
+        groups = grouped({(i, axis): (shapes[i][axis], pad[i, axis]) for i, axis in sorted(pad)})
+        return cls.around(shapes, {group: pad[group[0]] for group in groups}, per_doubling)
 
     def part(self, first: Sequence[int], counts: Sequence[int]) -> Bucket:
         """The bucket of `counts` lengths from `first`. A group that has only one stops varying."""
-        groups = [group for group, n in zip(self.groups, counts, strict=True) if n > 1]
-        kept = tuple([n for n in counts if n > 1])
-        return Bucket(self.shapes_at(first), tuple(groups), kept, self.step)
+        varies = [n > 1 for n in counts]
+        fields: list[Any] = [tuple(compress(x, varies)) for x in (self.groups, counts, self.steps)]
+        return Bucket(self.shapes_at(first), *fields)
 
     def shapes_at(self, sizes: Sequence[int]) -> Shapes:
         shapes = list(map(list, self.shapes))
-        for group, size in zip(self.groups, sizes, strict=True):
+        for group, size, step in zip(self.groups, sizes, self.steps, strict=True):
             for array, axis in group:
-                shapes[array][axis] -= size * self.step
+                shapes[array][axis] -= size * step
         return tuple(map(tuple, shapes))
 
     def sizes_of(self, shapes: Shapes) -> Sizes:
         """The reverse of `shapes_at`."""
-        firsts = [group[0] for group in self.groups]
-        return tuple([(self.shapes[i][axis] - shapes[i][axis]) // self.step for i, axis in firsts])
+        firsts = zip([group[0] for group in self.groups], self.steps, strict=True)
+        return tuple([(self.shapes[i][axis] - shapes[i][axis]) // n for (i, axis), n in firsts])
 
     def holds(self, shapes: Shapes) -> bool:
         sizes = self.sizes_of(shapes)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 
-from tinygrad_ko.compiler.padding.buckets import MOST_GROUPS, Bucket, Group, Place, Shapes
+from tinygrad_ko.compiler.padding.buckets import MOST_GROUPS, Bucket, Group, Place, Shapes, grouped
 from tinygrad_ko.compiler.padding.program import Extents
 
 _REMEMBERED_SHAPES = 16
@@ -19,13 +19,6 @@ _FREQUENT = 1 / 8
 
 def _places(shapes: Shapes) -> list[Place]:
     return [(array, axis) for array, shape in enumerate(shapes) for axis in range(len(shape))]
-
-
-def _grouped(keys: Mapping[Place, Hashable]) -> list[Group]:
-    groups = defaultdict[Hashable, list[Place]](list)
-    for place, key in keys.items():
-        groups[key].append(place)
-    return list(map(tuple, groups.values()))
 
 
 class Family:
@@ -59,7 +52,7 @@ class Family:
     def bucket(self, shapes: Shapes, has_repeated: bool) -> Bucket | None:
         """None for a call that is to be compiled for its own shapes."""
         if self._pad is not None:
-            bucket = Bucket.around(shapes, self._chosen(shapes, self._pad))
+            bucket = self._chosen(shapes, self._pad)
         elif shapes in self.frequent or len(self._refused) > 2 * len(self._padded):
             return None
         else:
@@ -68,15 +61,13 @@ class Family:
         is_usable = 0 < len(bucket.groups) <= MOST_GROUPS and bucket not in self._refused
         return bucket if is_usable else None
 
-    def _chosen(self, shapes: Shapes, pad: Mapping[Place, int]) -> dict[Group, int]:
-        """Axes of one length go together."""
+    def _chosen(self, shapes: Shapes, pad: Mapping[Place, int]) -> Bucket:
         if unknown := pad.keys() - _places(shapes):
             raise ValueError(
                 f"pad names axis {min(unknown)[1]} of array {min(unknown)[0]}, but the arrays "
                 f"among the arguments have the shapes {list(shapes)}."
             )
-        groups = _grouped({(i, axis): (shapes[i][axis], n) for (i, axis), n in sorted(pad.items())})
-        return {group: pad[group[0]] for group in groups}
+        return Bucket.named(shapes, pad)
 
     def _learnt(self, shapes: Shapes, has_repeated: bool) -> dict[Group, int]:
         """Once a call `has_repeated`, one other length is likely a last batch or an evaluation."""
@@ -88,7 +79,7 @@ class Family:
             changes.update({(array, axis): own} if len({0, *own}) > 1 + has_repeated else {})
         measured, calls = self._measure
         multiples = {}
-        for group in _grouped(changes):
+        for group in grouped(changes):
             length = measured[group[0][0]][group[0][1]]
             affordable = min(length * calls / _CALLS_A_BUCKET, max(length, 64))
             multiples[group] = 1 << int(max(affordable, 1)).bit_length() - 1

@@ -36,7 +36,7 @@ class Plan:
     ) -> None:
         self.program, self.target = program, target
         roles = roles or Roles()
-        self.lowered = lower(program, target, threads, roles.steady)
+        self.lowered = lower(program, target, threads, () if roles.rounds_alike else roles.steady)
         self.preparation, statements = set_apart(self.lowered.statements, roles.steady)
         alarm = self.lowered.alarm
         self.stages: list[Stage] = []

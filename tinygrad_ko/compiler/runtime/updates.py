@@ -20,6 +20,7 @@ from tinygrad_ko.compiler.capture.comparison import Capture
 from tinygrad_ko.compiler.runtime.executable import Executable
 from tinygrad_ko.compiler.runtime.pacing import Pacer
 from tinygrad_ko.compiler.runtime.workspace import Workspace
+from tinygrad_ko.compiler.schedule import preparation
 from tinygrad_ko.compiler.schedule.memory import ALIGNMENT
 from tinygrad_ko.compiler.schedule.updates import Roles, Update
 from tinygrad_ko.core.tensor import Tensor
@@ -27,8 +28,6 @@ from tinygrad_ko.core.types import Array
 
 #: For less, keeping track costs more than a second copy.
 _LEAST_BYTES = 32 << 10
-#: Prepared weights are a second copy, for which a larger model may have no room.
-_MOST_STEADY_BYTES = 128 << 20
 #: To a window: the Tensor's, the launcher's variable and list, and here the call's. To its block:
 #: the old window's and the new one's. To both: the watch list's, and that of the count itself.
 _OWN_REFERENCES = [6, 4]
@@ -75,7 +74,7 @@ def _steady_inputs(capture: Capture) -> list[int]:
         if source.kind == "tensor" and source.holder not in changed
         if not (trains and source.holder.requires_grad)
     }
-    return list(steady) if sum(steady.values()) <= _MOST_STEADY_BYTES else []
+    return list(steady) if sum(steady.values()) <= preparation.MOST_BYTES else []
 
 
 def adopt(tensor: Tensor, skew: int) -> None:

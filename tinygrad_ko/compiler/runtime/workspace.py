@@ -21,7 +21,7 @@ BYTE = np.dtype(np.uint8)
 _ALARM, _POOL, _FIRST_STAGE = 4, 5, 6  # places in the header
 
 
-class _Prepared:
+class Prepared:
     """Folded, transformed and packed weights. Holding the arrays keeps them from changing."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class Workspace:
         )
         needs_numpy = any(stage.launches[0].is_numpy for stage in stages)
         self._run = self.run = self._run_with_numpy if needs_numpy else pool.run
-        self._prepared = _Prepared()
+        self.prepared = Prepared()
         if executable.plan.preparation.statements:
             self.run = self._run_prepared
 
@@ -71,7 +71,7 @@ class Workspace:
         header[_POOL] = pool.address if among_threads else pool.always_busy.ctypes.data
 
     def _run_prepared(self, call: tuple[Any, ...]) -> int:
-        executable, prepared = self._executable, self._prepared
+        executable, prepared = self._executable, self.prepared
         preparation = executable.plan.preparation
         weights = [call[position + 1] for position in preparation.inputs]
         if prepared.memory is None:
@@ -116,11 +116,9 @@ class Workspace:
             memory: Any = (c_char * buffer.nbytes).from_address(address)
             return view.over(np.frombuffer(memory, buffer.dtype))
         if buffer.external == PREPARED:
-            assert self._prepared.memory is not None
+            assert self.prepared.memory is not None
             start = self._executable.plan.preparation.offsets[buffer]
-            return view.over(
-                self._prepared.memory[start : start + buffer.nbytes].view(buffer.dtype)
-            )
+            return view.over(self.prepared.memory[start : start + buffer.nbytes].view(buffer.dtype))
         if buffer.external is not None:
             return view.over(arrays[buffer.external].reshape(-1).view(buffer.dtype))
         if buffer.constant is not None:

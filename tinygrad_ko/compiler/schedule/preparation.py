@@ -11,6 +11,8 @@ from tinygrad_ko.compiler.schedule.memory import aligned_size
 
 #: The `external` of a buffer that a preparation leaves for all later calls.
 PREPARED = -2
+#: Prepared weights are a second copy, for which a larger model may have no room.
+MOST_BYTES = 128 << 20
 #: With less to do, it is quicker to do it than to ask whether the weights have changed.
 _FEWEST_ELEMENTS = 1 << 14
 #: Winograd's filters are four times the weights. What grows more is not worth keeping.

@@ -41,6 +41,8 @@ class Roles(NamedTuple):
     inspects: Collection[int] = ()
     #: The inputs that seldom change. An array's identity must stand for its values.
     steady: Collection[int] = ()
+    #: Whether the results must have the bits that they would have if none were steady.
+    rounds_alike: bool = False
 
 
 class Segments(NamedTuple):

@@ -1,0 +1,224 @@
+"""How the arrays of an eager op reach kernels, such that a few kernels serve any size.
+
+A route is worked out once for each combination of shapes and strides.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tinygrad_ko.compiler import threads
+from tinygrad_ko.compiler.padding.buckets import Bucket
+from tinygrad_ko.compiler.padding.program import PaddedProgram, resized
+from tinygrad_ko.compiler.padding.rewriting import outline
+from tinygrad_ko.compiler.runtime.single_ops import Kernel, Storage, Use
+from tinygrad_ko.compiler.schedule.memory import aligned_empty
+from tinygrad_ko.core.process import collection_paused
+from tinygrad_ko.core.tensor import Tensor
+from tinygrad_ko.core.types import Array, Shape, Value
+from tinygrad_ko.program.lengths import CannotVary
+
+#: Takes the arrays of a `Use`, and the weight if that is kept. None leaves the op to NumPy.
+Route = Callable[[Sequence[Any], Tensor | None], list[Value] | None]
+Storages = tuple[Storage | None, ...]
+
+#: One more call costs as much as this many elements. With a matrix of weights, it costs this many
+#: multiply-adds, and this many rows for the passes over the matrix.
+_CALL_ELEMENTS, _CALL_MULTIPLY_ADDS, _CALL_ROWS = 1 << 14, 1 << 20, 48
+
+
+@functools.lru_cache(maxsize=1024)
+@collection_paused()
+def _kernel(use: Use, storages: Storages, in_rows: bool) -> Kernel:
+    return Kernel(use, use.trace(storages, in_rows), use.threads or threads.get_num_threads())
+
+
+def _storage(array: Array | None) -> Storage | None:
+    return None if array is None else Storage.of(array) or Storage.like(array)
+
+
+def _without_gaps(array: Array, storage: Storage) -> Array:
+    return np.ascontiguousarray(array.transpose(storage.order))
+
+
+def whole(use: Use, arrays: Sequence[Any]) -> Route:
+    """With a kernel for exactly these shapes."""
+    storages = tuple(map(_storage, arrays))
+    kernel = _kernel(use, storages, False)
+    gaps: list[tuple[int, Any]] = [
+        (i, not Storage.of(arrays[i]) and storages[i]) for i in kernel.inputs
+    ]
+
+    def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
+        inputs = [_without_gaps(arrays[i], copy) if copy else arrays[i] for i, copy in gaps]
+        outputs = kernel.empty_outputs()
+        return kernel.restored(outputs) if kernel.run(inputs + outputs, weight) else None
+
+    return route
+
+
+# Rows in pieces
+
+
+def by_elements(use: Use, arrays: Sequence[Any], first: int) -> Route | None:
+    """For an elementwise op: as one long axis, in the order of the `first` input's memory."""
+    model = Storage.like(arrays[first])
+    if any(x.shape != model.shape for x in arrays) or True in (use.needed or ())[1:]:
+        return None
+    flat = [Storage.dense((x.size,), x.dtype) for x in arrays]
+    in_pieces = _in_pieces(use, flat, [], _CALL_ELEMENTS)
+
+    def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
+        results = in_pieces([x.transpose(model.order) for x in arrays], None)
+        return results and [model.restored(results[0].reshape(model.stored)), *results[1:]]
+
+    return route
+
+
+def by_rows(use: Use, arrays: Sequence[Any], first: int, row_axes: int) -> Route:
+    """For an op that treats each row of its `first` input alone, and shares the later inputs."""
+    leading, shared = arrays[first].shape[: arrays[first].ndim - row_axes], arrays[first + 1 :]
+    rows = math.prod(leading)
+    if not leading or (len(leading) == 1 and len(str(rows).rstrip("0")) == 1):  # as batches are
+        return whole(use, arrays)
+    flat = (rows, *[1] * (len(leading) - 1))  # as many axes, since parameters may name them
+    in_rows = [Storage.dense(flat + x.shape[len(flat) :], x.dtype) for x in arrays[: first + 1]]
+    matrices = [x for x in shared if x.ndim > row_axes]
+    call_cost = _CALL_ELEMENTS * rows // arrays[first].size
+    if matrices:
+        call_cost = _CALL_ROWS + _CALL_MULTIPLY_ADDS // matrices[0].size
+    in_pieces = _in_pieces(use, in_rows, shared, call_cost)
+
+    def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
+        results = in_pieces(arrays, weight)
+        if results and results[0] is not None:
+            results[0] = results[0].reshape(leading + results[0].shape[len(leading) :])
+        return results
+
+    return route
+
+
+@functools.lru_cache(maxsize=4096)
+def _pieces(rows: int, call_cost: int) -> tuple[int, ...]:
+    """The powers of two that cover `rows` most cheaply, largest first."""
+    bits = (rows - 1).bit_length()
+    least = min(max(bits - 4, call_cost.bit_length()), bits)  # each size takes a kernel
+
+    def in_multiples(smallest: int) -> tuple[int, ...]:
+        total = -(-rows // 2**smallest) * 2**smallest
+        return tuple([2**bit for bit in range(bits, -1, -1) if total >> bit & 1])
+
+    def cost(pieces: tuple[int, ...]) -> float:
+        copied = pieces[-1] * (sum(pieces) > rows)
+        return sum(pieces) + call_cost * len(pieces) + copied / 3
+
+    return min(map(in_multiples, range(bits, least - 1, -1)), key=cost)
+
+
+def _in_pieces(use: Use, in_rows: list[Storage], shared: Sequence[Array], call_cost: int) -> Route:
+    """The first result has rows too. The others are gradients of `shared`, summed over all."""
+    rows, others, steps, start = in_rows[0].shape[0], tuple(map(_storage, shared)), [], 0
+    pieces = _pieces(rows, call_cost)
+    # Where nothing is summed over the rows, the last piece may overlap the one before.
+    overlaps = use.needed is None or not shared
+    if overlaps and pieces[0] > rows and all(x.ndim < 2 for x in shared):
+        pieces = (pieces[0] // 2,) * 2
+    use = use._replace(keeps_weight=use.keeps_weight and len(pieces) == 1)
+    for size in pieces:
+        start = min(start, rows - size) if overlaps and size <= rows else start
+        parts = [Storage.dense((size, *x.shape[1:]), x.dtype) for x in in_rows]
+        steps.append((_kernel(use, (*parts, *others), True), start, start := start + size))
+    head, used = steps[0][0].outputs[0], sorted({i for x in steps for i in x[0].inputs})
+    gaps: list[Any] = [
+        not Storage.of(x) and storage for x, storage in zip(shared, others, strict=True)
+    ]
+
+    def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
+        arrays, totals = list(arrays), list[Array]()
+        for i in used:
+            if i < len(in_rows):
+                arrays[i] = np.ascontiguousarray(arrays[i]).reshape(in_rows[i].shape)
+            elif copy := gaps[i - len(in_rows)]:
+                arrays[i] = _without_gaps(arrays[i], copy)
+        result = [aligned_empty((max(start, rows), *head.shape[1:]), head.dtype)] if head else []
+        for kernel, low, high in steps:
+            inputs = [
+                _rows_of(arrays[i], low, high) if i < len(in_rows) else arrays[i]
+                for i in kernel.inputs
+            ]
+            sums = kernel.empty_outputs(len(result))
+            if not kernel.run([*inputs, *[y[low:high] for y in result], *sums], weight):
+                return None
+            for total, more in zip(totals, sums, strict=False):
+                total += more
+            totals = totals or sums
+        return kernel.restored([y[:rows] for y in result] + totals)
+
+    return route
+
+
+def _rows_of(array: Array, low: int, high: int) -> Array:
+    """Beyond its end they are zeros, which as a gradient add nothing to any sum."""
+    if high <= len(array):
+        return array[low:high]
+    rows = np.empty((high - low, *array.shape[1:]), array.dtype)
+    rows[: len(array) - low], rows[len(array) - low :] = array[low:], 0
+    return rows
+
+
+# Padding
+
+
+def by_padding(use: Use, arrays: Sequence[Any], first: int, bucket: Bucket) -> Route:
+    """With the kernel of a `bucket` around the shapes of the inputs, which begin at `first`."""
+    kinds = tuple([x if x is None else Storage.like(x)[1:3] for x in arrays])
+    shapes = tuple([x.shape for x in arrays[first:]])
+    found = _padded_kernel(use, kinds, first, bucket) if shapes != bucket.shapes else None
+    if found is None:
+        return whole(use, arrays)
+    kernel, padding, storages = found
+    derived, crops, _ = padding.extents(shapes)
+    inputs: list[tuple[int, Any]] = [(i, storages[i]) for i in kernel.inputs]
+
+    def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
+        padded = [resized(arrays[i].transpose(x.order), x.stored) for i, x in inputs]
+        outputs = kernel.empty_outputs()
+        if not kernel.run([*map(np.ascontiguousarray, padded), *derived, *outputs]):
+            return None
+        return kernel.restored([y[crops[i]] if i in crops else y for i, y in enumerate(outputs)])
+
+    return route
+
+
+@functools.lru_cache(maxsize=512)
+@collection_paused()
+def _padded_kernel(
+    use: Use, kinds: tuple[Any, ...], first: int, bucket: Bucket
+) -> tuple[Kernel, PaddedProgram, Storages] | None:
+    """`kinds` are the dtype and the order of each array. None if the op cannot be padded."""
+    use = use._replace(keeps_weight=False)
+
+    def storages(shapes: Sequence[Shape]) -> Storages:
+        own = [
+            Storage.dense(shape, *kind) for shape, kind in zip(shapes, kinds[first:], strict=True)
+        ]
+        results: list[Any] = use._replace(needed=None).trace(own).outputs * 2 if first else []
+        pairs = zip(results, kinds, strict=False)
+        return *[kind and Storage.dense(y.shape, *kind) for y, kind in pairs], *own
+
+    fit = bucket.fit()
+    try:
+        stored = [storages(bucket.shapes_at(sizes)) for sizes in fit.sizes]
+        traces = list(map(use.trace, stored))
+        if len({(outline(x.program), *[y and y.order for y in x.outputs]) for x in traces}) > 1:
+            return None
+        padding = PaddedProgram([x.program for x in traces], fit, bucket)
+    except (CannotVary, ValueError, IndexError):
+        return None
+    traced = traces[0]._replace(program=padding.program)
+    return Kernel(use, traced, use.threads or threads.get_num_threads()), padding, stored[0]
