@@ -1,6 +1,6 @@
 """Shapes that vary: training on sequences of many lengths, and generating with a growing context.
 
-python benchmarks/lengths.py [training|generating] [--steps 600] [--engines torch eager jit]
+python benchmarks/lengths.py [training|generating] [--steps 600] [--engines torch eager jit fit]
 
 Each engine runs in a process of its own, with an empty cache, so that compiling is included.
 """
@@ -13,9 +13,10 @@ import tempfile
 import time
 
 import numpy as np
+from worker import environment_for
 
 TOKENS, WIDTH, HEADS, BATCH, SHORTEST, LONGEST = 100, 64, 4, 16, 8, 160
-ENGINES = ["torch", "eager", "jit"]
+ENGINES = ["torch", "eager", "jit", "fit"]
 
 
 def libraries(engine):
@@ -56,32 +57,46 @@ def training(engine, steps):
     lengths = rng.integers(SHORTEST, LONGEST + 1, steps)
     batches = [torch.tensor(rng.integers(TOKENS, size=(2, BATCH, n))) for n in lengths]
 
+    def loss_of(scores, targets):
+        return nn.functional.cross_entropy(scores.reshape(-1, TOKENS), targets.reshape(-1))
+
     @wrap
     def step(tokens, targets):
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(tokens).reshape(-1, TOKENS), targets.reshape(-1))
+        loss = loss_of(model(tokens), targets)
         loss.backward()
         optimizer.step()
         return loss
 
     start = time.perf_counter()
-    for batch in batches:
-        step(*batch)
-    return time.perf_counter() - start
+    if engine == "fit":
+        nn.fit(
+            model,
+            [tuple(x) for x in batches],
+            loss=loss_of,
+            optimizer=optimizer,
+            epochs=1,
+            metrics={},
+            progress=False,
+        )
+    else:
+        for batch in batches:
+            step(*batch)
+    return [time.perf_counter() - start]
 
 
 def generating(engine, steps):
-    """Texts of 40 tokens, one for each 600 `steps`."""
+    """40 tokens, and then 40 after a longer prompt, so that some lengths are new again."""
     torch, nn, _, wrap = libraries(engine)
-    model = encoder(torch, nn).eval()
+    model, seconds = encoder(torch, nn).eval(), []
     following = wrap(lambda tokens: model(tokens)[:, -1:].argmax(-1))
-    start = time.perf_counter()
     with torch.no_grad():
-        for _ in range(max(steps // 600, 1)):
-            tokens = torch.tensor([[1, 2, 3, 4]])
+        for prompt in (4, 20):
+            tokens, start = torch.arange(prompt)[None], time.perf_counter()
             for _ in range(40):
                 tokens = torch.cat([tokens, following(tokens)], 1)
-    return time.perf_counter() - start
+            seconds.append(time.perf_counter() - start)
+    return seconds
 
 
 def main():
@@ -94,17 +109,18 @@ def main():
     for case in options.cases:
         if options.worker:
             run = {"training": training, "generating": generating}[case]
-            print(run(options.engines[0], options.steps))
+            print(*run(options.engines[0], options.steps))
             continue
         seconds = {}
-        for engine in options.engines:
+        for engine in [x for x in options.engines if x != "fit" or case == "training"]:
             command = [sys.executable, __file__, case, "--worker", f"--steps={options.steps}"]
             with tempfile.TemporaryDirectory() as cache:
-                environment = {**os.environ, "TINYGRAD_KO_CACHE": cache}
+                environment = environment_for(len(os.sched_getaffinity(0)), cache)
                 output = subprocess.check_output([*command, "--engines", engine], env=environment)
-            seconds[engine] = float(output)
-            ratio = seconds[options.engines[0]] / seconds[engine]
-            print(f"{case:11} {engine:6} {seconds[engine]:7.3f} s  {ratio:5.2f}x", flush=True)
+            seconds[engine] = list(map(float, output.split()))
+            pairs = zip(seconds[options.engines[0]], seconds[engine], strict=True)
+            cells = [f"{own:7.3f} s  {first / own:5.2f}x" for first, own in pairs]
+            print(f"{case:11} {engine:6}", *cells, flush=True)
 
 
 if __name__ == "__main__":

@@ -114,7 +114,9 @@ def _labelled_rule(
 
 @tk.compiled_when_large(
     lambda x, labels, **_: 32 * x.size * (len(x) != x.shape[1]),  # not the scores of all pairs
-    pad=lambda x, labels, **_: dict.fromkeys([(0, 0), (1, 0)], max(2**16 >> x.shape[1].bit_length(), 1)),
+    pad=lambda x, labels, **_: dict.fromkeys(
+        [(0, 0), (1, 0)], max(2**16 >> x.shape[1].bit_length(), 1)
+    ),
 )
 @tk.composite(_labelled_rule, name="cross_entropy")
 def _labelled(x: Value, labels: Value, reduction: str, ignoring: bool) -> Value:

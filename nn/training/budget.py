@@ -7,17 +7,20 @@ choice follows from the shapes of the past batches, and not from a clock or from
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tinygrad_ko import Tensor
+from tinygrad_ko import Shape, Tensor
 
 #: The share of a run's time that compiling may take, even if it should gain nothing.
 _AFFORDED = 0.25
 
 # Estimates in seconds. The eager ones are low, so that in doubt compiling comes later.
-_EAGER_STEP, _EAGER_NODE, _EAGER_ELEMENT, _EAGER_MULTIPLY_ADD = 1e-4, 1.6e-5, 3e-9, 4e-11
+_EAGER_STEP, _EAGER_NODE, _EAGER_ELEMENT, _EAGER_MULTIPLY_ADD = 1e-4, 1.6e-5, 8e-10, 1.5e-11
 _COMPILER_START, _COMPILING_NODE = 0.18, 0.006
+#: An axis is padded once it has had so many lengths. A second one is likely a last batch's.
+_LENGTHS_THAT_VARY = 3
 
 
 class Costs(NamedTuple):
@@ -57,6 +60,22 @@ class Budget:
     compiled: dict[str, float] = field(default_factory=dict)
     #: The families for which a second kind has been paid for.
     prepaid: list[str] = field(default_factory=list)
+    #: The first few lengths of each axis of each function's batches.
+    lengths: dict[str, list[int]] = field(default_factory=dict)
+    #: The functions that `jit` cannot pad.
+    unpadded: list[str] = field(default_factory=list)
+
+    def padding(self, name: str, shapes: Sequence[Shape]) -> dict[tuple[int, int], int]:
+        """Note a batch, and give the `pad` for `jit`: about a fifth of each length that varies."""
+        pad = {}
+        for array, shape in enumerate(() if name in self.unpadded else shapes):
+            for axis, length in enumerate(shape):
+                seen = self.lengths.setdefault(f"{name} {array} {axis}", [])
+                if len(seen) < _LENGTHS_THAT_VARY and length not in seen:
+                    seen.append(length)
+                if len(seen) == _LENGTHS_THAT_VARY:
+                    pad[array, axis] = 1 << max(max(seen).bit_length() - 3, 0)
+        return pad
 
     def admits(self, kind: str, family: str | None, inputs: int, weight: float) -> bool:
         """Count one step, of `weight` times a training step's work, and say if it is compiled.
@@ -82,4 +101,11 @@ class Budget:
             return False
         self.compiled[kind] = _AFFORDED * seconds
         del self.eager_seconds[kind]
+        return True
+
+
+class Unlimited(Budget):
+    """For `compile=True`."""
+
+    def admits(self, kind: str, family: str | None, inputs: int, weight: float) -> bool:
         return True

@@ -6,13 +6,22 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tinygrad_ko as tk
 from nn.training.batches import Batch, are_plain_rows
 from nn.training.budget import Budget
 from nn.training.objective import Objective
 from tinygrad_ko import Tensor, Value
+
+
+class _Kind(NamedTuple):
+    """The batches that share their compiled code."""
+
+    name: str
+    family: str | None
+    inputs: int
+    pad: tuple[tuple[tuple[int, int], int], ...]
 
 
 def count_inputs(batch: Batch) -> int:
@@ -22,7 +31,7 @@ def count_inputs(batch: Batch) -> int:
 def maybe_compiled(
     function: Callable[..., Tensor],
     objective: Objective,
-    compile: bool | Budget,
+    budget: Budget | None,
     weight: float = 1,
     is_large: bool = False,
 ) -> Callable[..., Tensor]:
@@ -31,38 +40,51 @@ def maybe_compiled(
     For a model that `is_large`, a short last batch is compiled along with the full ones. Compiled
     steps keep the memory of their gradients, so an eager one among them would take it twice.
     """
-    if compile is False:
+    if budget is None:
         return lambda *batch: function(*objective.own_rows(batch))
 
     @functools.partial(tk.jit, defer=False)
     def gathering(indices: Value, *arrays: Value) -> Tensor:  # all threads fetch the rows
         return function(*[tk.gather(array, indices) for array in arrays])
 
-    compiled = tk.jit(function, defer=False)
-    kinds: dict[tuple[tk.Shape, ...], tuple[str, str | None, int]] = {}
+    @functools.cache
+    def compiled(*pad: tuple[tuple[int, int], int]) -> Callable[..., Tensor]:
+        return tk.jit(function, defer=False, pad=dict(pad))
 
-    def is_compiled(batch: Batch) -> bool:
-        if isinstance(compile, bool):
-            return compile
-        shapes = tuple([part.shape for part in batch])
-        if shapes not in kinds:
-            family = f"{[shape[1:] for shape in shapes]}" if is_large else None
-            kinds[shapes] = f"{function.__name__} {shapes}", family, count_inputs(batch)
-        return compile.admits(*kinds[shapes], weight)
+    def kind_of(batch: Batch) -> _Kind:
+        shapes = [list(part.shape) for part in batch]
+        # Ranks have rows of their own, and so might not agree on whether they can pad.
+        pad = budget.padding(name, [*map(tuple, shapes)]) if objective.sharder is None else {}
+        for (array, axis), multiple in pad.items():
+            shapes[array][axis] += -shapes[array][axis] % multiple
+        family = f"{[tuple(shape[1:]) for shape in shapes]}" if is_large else None
+        return _Kind(
+            f"{name} {(*map(tuple, shapes),)}", family, count_inputs(batch), (*pad.items(),)
+        )
+
+    name, can_compile, latest = function.__name__, True, dict[Any, _Kind]()
 
     def call(*batch: Any) -> Tensor:
-        nonlocal compile
-        if is_compiled(batch):
+        nonlocal can_compile, latest
+        shapes = tuple([part.shape for part in batch])
+        if shapes not in latest:
+            latest = {shapes: kind_of(batch)}
+        kind = latest[shapes]
+        if can_compile and budget.admits(kind.name, kind.family, kind.inputs, weight):
             try:
                 if objective.sharder is None and are_plain_rows(batch):
                     return gathering(batch[0].indices, *[rows.array for rows in batch])
-                return compiled(*objective.own_rows(batch))
+                return compiled(*kind.pad)(*objective.own_rows(batch))
             except tk.JitError as error:  # raised while tracing, when no Tensor has changed yet
-                advice = "Pass compile=False to silence this."
-                warnings.warn(
-                    f"Going on without compiling, which is slower. {error} {advice}", stacklevel=2
-                )
-                compile = False
+                if kind.pad:
+                    budget.unpadded.append(name)
+                    budget.compiled.pop(kind.name, None)
+                    latest = {}
+                else:
+                    advice = "Pass compile=False to silence this."
+                    message = f"Going on without compiling, which is slower. {error} {advice}"
+                    warnings.warn(message, stacklevel=2)
+                    can_compile = False
         return function(*objective.own_rows(batch))
 
     return call

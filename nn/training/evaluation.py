@@ -9,7 +9,7 @@ import numpy as np
 import tinygrad_ko as tk
 from nn.module import Module
 from nn.training.batches import Data, Source, options_for, source_of, whole_epoch
-from nn.training.budget import Budget
+from nn.training.budget import Budget, Unlimited
 from nn.training.compiling import maybe_compiled
 from nn.training.forms import form_of
 from nn.training.losses import default_loss
@@ -25,14 +25,14 @@ _FORWARD_SHARE = 0.4
 class Evaluator:
     """Measures a model on whole data sets, in evaluation mode."""
 
-    def __init__(self, objective: Objective, ranks: World, compile: bool | Budget) -> None:
+    def __init__(self, objective: Objective, ranks: World, budget: Budget | None) -> None:
         self._objective, self._ranks = objective, ranks
 
         def measure(*batch: Value) -> Tensor:
             with tk.no_grad():
                 return objective(*batch)
 
-        self._measure = maybe_compiled(measure, objective, compile, _FORWARD_SHARE)
+        self._measure = maybe_compiled(measure, objective, budget, _FORWARD_SHARE)
 
     def __call__(self, source: Source) -> dict[str, float]:
         with in_mode(self._objective.model, training=False):
@@ -73,4 +73,4 @@ def evaluate(
     loss = default_loss(model, source) if loss is None else loss
     metrics = default_metrics(loss) if metrics is None else metrics
     objective = Objective(model, source.form, loss, metrics, None)
-    return Evaluator(objective, World(), compile)(source)
+    return Evaluator(objective, World(), Unlimited() if compile else None)(source)

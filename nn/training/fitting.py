@@ -16,7 +16,7 @@ from nn.optim import Adam, Optimizer
 from nn.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from nn.optim.optimizer import parameters_of
 from nn.training.batches import Data, Options, Source, checksum_of_targets, options_for, source_of
-from nn.training.budget import Budget
+from nn.training.budget import Budget, Unlimited
 from nn.training.distributed import DistributedOptimizer
 from nn.training.evaluation import Evaluator
 from nn.training.files import PathLike, remove_partials
@@ -155,8 +155,8 @@ def fit(
             settings |= {"shuffle": shuffle, "schedule_every": "step" if stepwise else "epoch"}
             settings |= {} if seed is None else {"seed": ranks.gather(seed)[0]}
             settings |= {"monitor": monitor} if watching else {}
-        budget = Budget()
-        compiling = budget if compile is None else bool(compile)
+        budget = Unlimited() if compile else Budget()
+        compiling = budget if compile or compile is None else None
         run = Run(
             stepper=Stepper(objective, optimizer, stepwise, clip_norm, compiling, ranks),
             source=source,

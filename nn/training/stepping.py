@@ -13,7 +13,7 @@ from nn.optim import Optimizer, clip_grad_norm_
 from nn.optim.clipping import square_sum
 from nn.optim.lr_scheduler import LRScheduler
 from nn.optim.optimizer import parameters_of, real_pairs
-from nn.training.budget import Budget, costs_of
+from nn.training.budget import Budget, Unlimited, costs_of
 from nn.training.compiling import count_inputs, maybe_compiled
 from nn.training.distributed import DistributedOptimizer, unwrapped
 from nn.training.mpi import World
@@ -94,7 +94,7 @@ class Stepper:
         optimizer: Optimizer,
         scheduler: LRScheduler | None,
         clip_norm: float | None,
-        compile: bool | Budget,
+        budget: Budget | None,
         ranks: World,
     ) -> None:
         self.objective, self.optimizer, self.scheduler = objective, optimizer, scheduler
@@ -103,10 +103,10 @@ class Stepper:
         searches = unwrapped(optimizer).needs_closure
         size = sum(param.size * param.dtype.itemsize for param in trained)
         self.is_guarded = size > _SNAPSHOT_BYTES and not searches
-        compile = False if searches else compile  # a search branches on each loss
-        self._budget = compile if isinstance(compile, Budget) else None
+        budget = None if searches else budget  # a search branches on each loss
+        self._budget = None if isinstance(budget, Unlimited) else budget
         self._function = _step_function(objective, optimizer, clip_norm, self.is_guarded)
-        self._run = maybe_compiled(self._function, objective, compile, is_large=self.is_guarded)
+        self._run = maybe_compiled(self._function, objective, budget, is_large=self.is_guarded)
         model = objective.model
         self._tensors = {tensor for _, tensor in model.named_buffers()}
         if not self.is_guarded:

@@ -145,9 +145,9 @@ def run_rules(
     op: Op, needed: Sequence[bool], grad: Value, out: Value, args: Sequence[Value], params: Params
 ) -> list[Value]:
     """The gradients of the `needed` inputs of one use of `op`, with their shapes and dtypes."""
-    grads: list[Value]
     is_large = op.accelerator and op.accelerator.is_large(args, params)
-    if is_large and (grads := op.accelerator.backward(needed, grad, out, args, params)):
+    grads: list[Value] = is_large and op.accelerator.backward(needed, grad, out, args, params)
+    if grads:
         return grads
     # The gradient by z is the one by its real part plus i times the one by its imaginary part.
     # So it is multiplied by the conjugate of a derivative, and this is the one place that knows.

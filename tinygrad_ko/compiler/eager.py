@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy import ndarray
 
 from tinygrad_ko.compiler import threads
@@ -77,11 +78,11 @@ class _Accelerator:
         self._op, self._work, self._row_axes, self._pad = op, work, row_axes, pad
 
     def is_large(self, args: Sequence[Value], params: Params) -> bool:
-        work = self._work
         for arg in args:
             if type(arg) is not ndarray:
                 return False
-        return (work * args[0].size if isinstance(work, int) else work(*args, **params)) >= LARGE
+        work: Any = self._work
+        return (work * args[0].size if type(work) is int else work(*args, **params)) >= LARGE  # type: ignore[no-any-return]
 
     def forward(self, args: Sequence[Value], params: Params, operands: Sequence[Value]) -> Any:
         """In inference, what is made of a second operand that is a weight is kept for next time."""
@@ -137,8 +138,17 @@ class _Accelerator:
             if (row_axes := self._row_axes and self._row_axes(*args, **params)) is not None:
                 return routes.by_rows(use, arrays, first, row_axes)
             axes = self._pad(*args, **params) if self._pad else {}
-            axes = {x: n for x, n in axes.items() if n != 1 or args[x[0]].shape[x[1]] % 50}  # batches
-            bucket = Bucket.named(tuple([x.shape for x in args]), axes, _BUCKETS_A_DOUBLING)
+            axes = {
+                x: n for x, n in axes.items() if n != 1 or args[x[0]].shape[x[1]] % 50
+            }  # batches
+            shapes = tuple([x.shape for x in args])
+            bucket = Bucket.named(shapes, axes, _BUCKETS_A_DOUBLING)
+            # A short length shares its bucket's kernel even if it needs no padding.
+            is_short = any(
+                args[i].shape[axis] <= 8 * np.max(n) > 8 for (i, axis), n in axes.items()
+            )
+            if bucket.shapes == shapes and not (is_short and bucket.groups):
+                return routes.whole(use, arrays)
             return routes.by_padding(use, arrays, first, bucket)
         except (ValueError, IndexError, TypeError):  # the shapes do not fit, and NumPy will say how
             return None

@@ -181,7 +181,8 @@ def is_grad_enabled() -> bool:
 
 def is_traced() -> bool:
     """Whether `jit`, `vmap` or the like is following values, which it would lose as ndarrays."""
-    return any(observer.traces for observer in current_mode.get().observers)
+    observers = current_mode.get().observers
+    return bool(observers) and any(observer.traces for observer in observers)
 
 
 def observing(observer: Observer) -> using:

@@ -81,12 +81,13 @@ class Op:
         """A Tensor if any operand is one, else what NumPy gives."""
         has_tensor = False
         for operand in operands:
-            if isinstance(operand, Tensor):
-                has_tensor = True
-            elif type(operand) not in RAW_TYPES:
+            if type(operand) in RAW_TYPES:
+                continue
+            if not isinstance(operand, Tensor):
                 if type(self.kernel) is ufunc and _only_stand_for_raw(operands):
                     return self.kernel(*operands, **params)
                 return Op.__call__(self, *map(as_operand, operands), **params)
+            has_tensor = True
         if self.widens and "ml_dtypes" in modules:  # without it there is no bfloat16
             operands = tuple(map(widened, operands))
         if not has_tensor:

@@ -105,13 +105,16 @@ class Tensor(Operators):
             return watcher.shape(self._array.shape)
         return self._array.shape
 
-    @property
-    def ndim(self) -> int:
-        return self._array.ndim
+    if TYPE_CHECKING:
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._array.dtype
+        @property
+        def ndim(self) -> int: ...
+        @property
+        def dtype(self) -> np.dtype[Any]: ...
+
+    else:  # every layer asks for these, and a getter in C is twice as quick
+        ndim = property(operator.attrgetter("_array.ndim"))
+        dtype = property(operator.attrgetter("_array.dtype"))
 
     def __len__(self) -> int:
         if shape_watcher.get() and (watcher := watcher_of_caller()):
@@ -140,7 +143,8 @@ class Tensor(Operators):
     @property
     def grad_fn(self) -> Node | None:
         """The node of the op that made this Tensor; None for a leaf."""
-        return None if self.is_leaf else self._node
+        node = self._node
+        return None if node is None or node.op is None else node
 
     @property
     def requires_grad(self) -> bool:

@@ -39,7 +39,6 @@ class _AsMatmul(NamedTuple):
     out_shape: Shape
     out_axes: Shape
     flipped: bool  # computed as (right.T @ left.T), so that the result comes out in C order
-    is_plain: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -68,7 +67,6 @@ def _plan(spec: str, left_shape: Shape, right_shape: Shape) -> _AsMatmul:
         tuple(lengths[label] for label in order),
         tuple(map(order.index, out)),
         flipped,
-        not batch and len(rows) == len(columns) == len(inner) == 1 and lengths[inner[0]] > 1,
     )
 
 
@@ -85,13 +83,23 @@ def _overlaps(x: Array) -> bool:
     return x.nbytes > 2 * (span + x.itemsize) and 0 not in x.strides
 
 
+@functools.cache
+def _turns(spec: str) -> tuple[bool, bool, bool] | None:
+    """For a product of two matrices, whether to transpose each, and whether to exchange them."""
+    left, right, out = parse(spec)
+    if not len(left) == len(right) == len(out) == 2 or set(left) & set(right) & set(out):
+        return None
+    first, second = (left, right) if out[0] in left else (right, left)
+    return first[0] != out[0], second[1] != out[1], first is not left
+
+
 def _contract(a: Array, b: Array, spec: str, zero_wins: bool = False) -> Array:
-    plan = _plan(spec, a.shape, b.shape)
-    if plan.is_plain:  # two matrices, for which the reshapes would cost more than a small product
-        left, right = a.transpose(plan.left_axes), b.transpose(plan.right_axes)
-        out = kernels.matmul(right.T, left.T) if plan.flipped else kernels.matmul(left, right)
+    if turns := _turns(spec):  # the reshapes would cost more than a small product
+        left, right = (b, a) if turns[2] else (a, b)
+        out = kernels.matmul(left.T if turns[0] else left, right.T if turns[1] else right)
         if not (zero_wins and has_nan(out)):
             return out
+    plan = _plan(spec, a.shape, b.shape)
     is_thin = len(plan.left_shape) > 2 and 1 in (plan.left_shape[-2], plan.right_shape[-1])
     if is_thin and (_overlaps(a) or _overlaps(b)):  # the reshapes would copy each window
         direct: Array = np.einsum(spec, a, b)

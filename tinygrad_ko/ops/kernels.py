@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,9 @@ from tinygrad_ko.core.types import Array, Shape
 SMALL = 1024
 #: A sum of more terms than this loses digits in float32 if it takes them one after another.
 _LONG_SUM = 1024
+
+
+_ones = functools.lru_cache(maxsize=64)(np.ones)
 
 
 def has_nan(array: Array) -> bool:
@@ -52,6 +56,9 @@ def reduction(ufunc: Any) -> Callable[..., Any]:
     """`ufunc.reduce`, which restarts its inner loop for every row, however short."""
 
     def kernel(x: Any, axis: Shape, keepdims: bool) -> Any:
+        if axis == (0,) and x.ndim == 2 and ufunc is np.add and x.dtype.char in "fd":
+            total = _sum_of_rows(x)  # as for the gradient of a bias
+            return total[None] if keepdims else total
         if ufunc is np.add and x.dtype.char == "e":  # in float16, 2048 + 1 is 2048
             return x.sum(axis, np.float32, keepdims=keepdims).astype(x.dtype)
         if x.size < SMALL or not axis or (len(axis) == x.ndim and x.flags.forc):
@@ -64,7 +71,7 @@ def reduction(ufunc: Any) -> Callable[..., Any]:
         )
         by_product = ufunc is np.add and x.dtype.char in "fdFD"
         if by_product and trailing and count <= 256:  # longer rows need pairwise sums
-            result = stored.reshape(-1, count) @ np.ones(count, x.dtype)
+            result = stored.reshape(-1, count) @ _ones(count, x.dtype)
         elif by_product and leading and count < x.size:
             result = _sum_of_rows(stored.reshape(count, -1))
         elif trailing and count <= 32:
@@ -95,7 +102,7 @@ def _sum_of_rows(rows: Array) -> Array:
     """By products with ones, in stages that each add few terms."""
     count, width = rows.shape
     if count <= _LONG_SUM:
-        total: Array = np.ones(count, rows.dtype) @ rows
+        total: Array = _ones(count, rows.dtype).dot(rows)
         return total
     whole = count - count % 64
     parts = _sum_of_rows(rows[:whole].reshape(64, -1)).reshape(-1, width)

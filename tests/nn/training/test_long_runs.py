@@ -107,6 +107,42 @@ def test_by_default_the_same_steps_are_compiled_however_the_run_is_cut(
     assert len(compiled_calls) >= 2 * count  # each piece also ends by validating
 
 
+def uneven_run(model_type=nn.Linear, **options):
+    tk.manual_seed(0)
+    model, rng = nn.Sequential(model_type(4, 3), nn.Dropout(0.2)), np.random.default_rng(0)
+    sizes = rng.integers(33, 49, 30)
+    batches = [(rng.normal(size=(n, 4)), rng.integers(3, size=n)) for n in sizes]
+    return model, nn.fit(model.double(), batches, seed=0, progress=False, **options)
+
+
+@pytest.mark.parametrize("compile", [None, True])
+def test_batches_of_many_sizes_share_padded_code_however_the_run_is_cut(path, monkeypatch, compile):
+    monkeypatch.setattr(nn.training.budget, "_EAGER_STEP", 0.1)
+    eager, compilations, make = uneven_run(steps=60, compile=False), [], Compiled._compile
+
+    def noting(compiled, kind, *args):
+        compilations.append(kind.bucket)
+        return make(compiled, kind, *args)
+
+    monkeypatch.setattr(Compiled, "_compile", noting)
+    whole = uneven_run(steps=60, compile=compile)
+    assert sum(map(bool, compilations)) == 2 and len(compilations) == (4 if compile else 2)
+    np.testing.assert_allclose(weights(whole[0]), weights(eager[0]), 1e-10)
+    for steps in (1, 2, 7, 31, 60):
+        pieces = uneven_run(steps=steps, compile=compile, checkpoint=path, resume=True)
+    np.testing.assert_array_equal(weights(pieces[0]), weights(whole[0]))
+
+
+def test_a_model_that_cannot_be_padded_is_still_compiled(compiled_calls):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + np.arange(len(x))[:, None] % 2
+
+    found, expected = (uneven_run(Counting, steps=6, compile=x)[0] for x in (True, False))
+    np.testing.assert_allclose(weights(found), weights(expected), 1e-10)
+    assert len(compiled_calls) == 6
+
+
 def test_by_default_nothing_is_compiled_that_has_not_paid_off(compiled_calls):
     nn.fit(network(), [blobs(rows) for rows in range(5, 30)], progress=False)
     model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(200)])

@@ -178,7 +178,7 @@ def by_padding(use: Use, arrays: Sequence[Any], first: int, bucket: Bucket) -> R
     """With the kernel of a `bucket` around the shapes of the inputs, which begin at `first`."""
     kinds = tuple([x if x is None else Storage.like(x)[1:3] for x in arrays])
     shapes = tuple([x.shape for x in arrays[first:]])
-    found = _padded_kernel(use, kinds, first, bucket) if shapes != bucket.shapes else None
+    found = _padded_kernel(use, kinds, first, bucket)
     if found is None:
         return whole(use, arrays)
     kernel, padding, storages = found

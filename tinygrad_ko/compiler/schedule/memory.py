@@ -121,5 +121,5 @@ def aligned_empty(shape: Shape, dtype: DType, skew: int = 0) -> Array:
     """An array that starts on a cache line, `skew` lines further than it needs to."""
     nbytes = math.prod(shape) * dtype.itemsize
     raw = np.empty(nbytes + ALIGNMENT * (skew + 1), np.uint8)
-    start = -addressof(c_char.from_buffer(raw)) % ALIGNMENT + ALIGNMENT * skew
+    start = -addressof(c_char.from_buffer(raw.data)) % ALIGNMENT + ALIGNMENT * skew
     return np.ndarray(shape, dtype, raw, start)
