@@ -1,7 +1,8 @@
 """When `fit` compiles: once the eager steps so far have been long enough to pay for it.
 
 Compiled steps round differently. So that a resumed or extended run has the bits of a whole one, the
-choice follows from the shapes of the past batches, and not from a clock or from the run's length.
+choice follows from the shapes of the past batches and from the length of an epoch, and not from a
+clock or from the run's length.
 """
 
 from __future__ import annotations
@@ -19,8 +20,10 @@ _AFFORDED = 0.25
 # Estimates in seconds. The eager ones are low, so that in doubt compiling comes later.
 _EAGER_STEP, _EAGER_NODE, _EAGER_ELEMENT, _EAGER_MULTIPLY_ADD = 1e-4, 1.6e-5, 8e-10, 1.5e-11
 _COMPILER_START, _COMPILING_NODE = 0.18, 0.006
-#: An axis is padded once it has had so many lengths. A second one is likely a last batch's.
-_LENGTHS_THAT_VARY = 3
+#: The share of an eager step that a padded one is taken to save, and its price, in plain ones.
+_SAVED_BY_PADDING, _PRICE_OF_PADDING = 0.6, 1.5
+#: Buckets are so wide that one more would take about this many steps to repay its compiling.
+_STEPS_A_BUCKET = 80
 
 
 class Costs(NamedTuple):
@@ -29,6 +32,19 @@ class Costs(NamedTuple):
     eager_fixed: float
     eager_per_input: float
     compiling: float
+
+    def seconds(self, inputs: int) -> float:
+        return self.eager_fixed + self.eager_per_input * inputs
+
+
+class Kind(NamedTuple):
+    """The batches that share their compiled code."""
+
+    name: str
+    #: A kind that has one pays for two, and the next kind of that family comes free.
+    family: str | None
+    inputs: int
+    pad: tuple[tuple[tuple[int, int], int], ...]
 
 
 def costs_of(loss: Tensor, inputs: int) -> Costs:
@@ -60,52 +76,68 @@ class Budget:
     compiled: dict[str, float] = field(default_factory=dict)
     #: The families for which a second kind has been paid for.
     prepaid: list[str] = field(default_factory=list)
-    #: The first few lengths of each axis of each function's batches.
+    #: For each axis of each function's batches, its first lengths, and its multiple if it varies.
     lengths: dict[str, list[int]] = field(default_factory=dict)
+    multiples: dict[str, int] = field(default_factory=dict)
     #: The functions that `jit` cannot pad.
     unpadded: list[str] = field(default_factory=list)
+    #: An epoch's batches, until what padding will save on them has become an `advance`.
+    foreseen: int = 0
+    advance: float = 0
 
     def padding(self, name: str, shapes: Sequence[Shape]) -> dict[tuple[int, int], int]:
-        """Note a batch, and give the `pad` for `jit`: about a fifth of each length that varies."""
+        """Note a batch, and give the `pad` for `jit`."""
         pad = {}
         for array, shape in enumerate(() if name in self.unpadded else shapes):
             for axis, length in enumerate(shape):
-                seen = self.lengths.setdefault(f"{name} {array} {axis}", [])
-                if len(seen) < _LENGTHS_THAT_VARY and length not in seen:
+                seen = self.lengths.setdefault(key := f"{name} {array} {axis}", [])
+                if key not in self.multiples and length not in seen:
                     seen.append(length)
-                if len(seen) == _LENGTHS_THAT_VARY:
-                    pad[array, axis] = 1 << max(max(seen).bit_length() - 3, 0)
+                    if len(seen) > 1 + (axis == 0):  # a second number of rows is the last batch's
+                        self.multiples[key] = self._multiple(length, sum(map(math.prod, shapes)))
+                if key in self.multiples:
+                    pad[array, axis] = self.multiples[key]
         return pad
 
-    def admits(self, kind: str, family: str | None, inputs: int, weight: float) -> bool:
-        """Count one step, of `weight` times a training step's work, and say if it is compiled.
+    def _multiple(self, length: int, inputs: int) -> int:
+        """The quicker a step is against compiling, the more padding it can afford."""
+        share = 1 / 3
+        if self.costs is not None:
+            share = self.costs.compiling / self.costs.seconds(inputs) / _STEPS_A_BUCKET
+        return 1 << max(int(min(length * share, max(length, 64))).bit_length() - 1, 0)
 
-        A kind that has a `family` pays for two, and the next kind of that family comes free.
-        """
-        if kind in self.compiled:
-            self.credit += self.compiled[kind]
+    def admits(self, kind: Kind, weight: float) -> bool:
+        """Count one step, of `weight` times a training step's work, and say if it is compiled."""
+        if kind.name in self.compiled:
+            self.credit += self.compiled[kind.name]
             return True
         if self.costs is None:
             return False
-        fixed, per_input, compiling = self.costs
-        seconds, price = weight * (fixed + per_input * inputs), weight * compiling
+        seconds, price = weight * self.costs.seconds(kind.inputs), weight * self.costs.compiling
         self.credit += _AFFORDED * seconds
-        self.eager_seconds[kind] = self.eager_seconds.get(kind, 0.0) + seconds
-        price *= 1 if family is None else 2
-        if family is not None and family in self.prepaid:
-            self.prepaid.remove(family)
-        elif min(self.credit, self.eager_seconds[kind]) >= price:  # a rare shape never gets there
+        waited = self.eager_seconds[kind.name] = self.eager_seconds.get(kind.name, 0.0) + seconds
+        if kind.pad:
+            price *= _PRICE_OF_PADDING
+            self.advance += _SAVED_BY_PADDING * self.foreseen * seconds * (weight == 1)
+            self.foreseen *= weight != 1
+        elif kind.family is not None:
+            price *= 2
+        if kind.pad and self.advance >= price:
+            self.advance -= price
+        elif kind.family is not None and kind.family in self.prepaid:
+            self.prepaid.remove(kind.family)
+        elif min(self.credit, waited) >= price:  # a rare shape never gets there
             self.credit -= price
-            self.prepaid += [] if family is None else [family]
+            self.prepaid += [] if kind.family is None else [kind.family]
         else:
             return False
-        self.compiled[kind] = _AFFORDED * seconds
-        del self.eager_seconds[kind]
+        self.compiled[kind.name] = _AFFORDED * seconds
+        del self.eager_seconds[kind.name]
         return True
 
 
 class Unlimited(Budget):
     """For `compile=True`."""
 
-    def admits(self, kind: str, family: str | None, inputs: int, weight: float) -> bool:
+    def admits(self, kind: Kind, weight: float) -> bool:
         return True

@@ -6,22 +6,13 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import tinygrad_ko as tk
 from nn.training.batches import Batch, are_plain_rows
-from nn.training.budget import Budget
+from nn.training.budget import Budget, Kind
 from nn.training.objective import Objective
 from tinygrad_ko import Tensor, Value
-
-
-class _Kind(NamedTuple):
-    """The batches that share their compiled code."""
-
-    name: str
-    family: str | None
-    inputs: int
-    pad: tuple[tuple[tuple[int, int], int], ...]
 
 
 def count_inputs(batch: Batch) -> int:
@@ -51,18 +42,18 @@ def maybe_compiled(
     def compiled(*pad: tuple[tuple[int, int], int]) -> Callable[..., Tensor]:
         return tk.jit(function, defer=False, pad=dict(pad))
 
-    def kind_of(batch: Batch) -> _Kind:
+    def kind_of(batch: Batch) -> Kind:
         shapes = [list(part.shape) for part in batch]
         # Ranks have rows of their own, and so might not agree on whether they can pad.
         pad = budget.padding(name, [*map(tuple, shapes)]) if objective.sharder is None else {}
         for (array, axis), multiple in pad.items():
             shapes[array][axis] += -shapes[array][axis] % multiple
-        family = f"{[tuple(shape[1:]) for shape in shapes]}" if is_large else None
-        return _Kind(
+        family = f"{[tuple(shape[1:]) for shape in shapes]}" if is_large and not pad else None
+        return Kind(
             f"{name} {(*map(tuple, shapes),)}", family, count_inputs(batch), (*pad.items(),)
         )
 
-    name, can_compile, latest = function.__name__, True, dict[Any, _Kind]()
+    name, can_compile, latest = function.__name__, True, dict[Any, Kind]()
 
     def call(*batch: Any) -> Tensor:
         nonlocal can_compile, latest
@@ -70,7 +61,7 @@ def maybe_compiled(
         if shapes not in latest:
             latest = {shapes: kind_of(batch)}
         kind = latest[shapes]
-        if can_compile and budget.admits(kind.name, kind.family, kind.inputs, weight):
+        if can_compile and budget.admits(kind, weight):
             try:
                 if objective.sharder is None and are_plain_rows(batch):
                     return gathering(batch[0].indices, *[rows.array for rows in batch])

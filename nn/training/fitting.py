@@ -155,7 +155,7 @@ def fit(
             settings |= {"shuffle": shuffle, "schedule_every": "step" if stepwise else "epoch"}
             settings |= {} if seed is None else {"seed": ranks.gather(seed)[0]}
             settings |= {"monitor": monitor} if watching else {}
-        budget = Unlimited() if compile else Budget()
+        budget = Unlimited() if compile else Budget(foreseen=source.length or 0)
         compiling = budget if compile or compile is None else None
         run = Run(
             stepper=Stepper(objective, optimizer, stepwise, clip_norm, compiling, ranks),

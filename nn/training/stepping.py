@@ -126,6 +126,7 @@ class Stepper:
         def watch(loss: Tensor) -> None:  # all ranks must come to the same choices
             budget.costs = self._ranks.gather(costs_of(loss, count_inputs(batch)))[0]
 
+        budget.padding(self._function.__name__, [part.shape for part in batch])
         return self._function(*self.objective.own_rows(batch), watch=watch)
 
     def has_finite_weights(self) -> bool:

@@ -126,7 +126,7 @@ def test_batches_of_many_sizes_share_padded_code_however_the_run_is_cut(path, mo
 
     monkeypatch.setattr(Compiled, "_compile", noting)
     whole = uneven_run(steps=60, compile=compile)
-    assert sum(map(bool, compilations)) == 2 and len(compilations) == (4 if compile else 2)
+    assert len(compilations) == 4 and all(compilations[2:])  # the first two may be of one size
     np.testing.assert_allclose(weights(whole[0]), weights(eager[0]), 1e-10)
     for steps in (1, 2, 7, 31, 60):
         pieces = uneven_run(steps=steps, compile=compile, checkpoint=path, resume=True)
