@@ -167,7 +167,7 @@ def _gelu_rule(grad: Value, out: Value, x: Value, approximate: str) -> Value:
     return tk.chain(grad, cdf + bump)
 
 
-@tk.compiled_when_large(32)
+@tk.compiled_when_large(64)
 @tk.composite(_gelu_rule, family=ELEMENTWISE)
 def _gelu(x: Value, approximate: str) -> Value:
     return _normal_cdf(x, approximate) * x

@@ -72,7 +72,7 @@ def _normalization(name: str, centred: bool = True) -> tk.Op:
         return grads
 
     @tk.compiled_when_large(
-        32,
+        256,
         lambda x, *affine, axes, eps: len(axes) if axes[0] < 0 else None,
         lambda x, *_, **__: {(0, 0): 1} | ({(0, 3): 16} if x.ndim == 4 else {}),
     )
@@ -138,7 +138,7 @@ def _batch_norm_rule(
     return [value if need else None for value, need in zip(grads, needed, strict=False)]
 
 
-@tk.compiled_when_large(32, pad=varying_axes)
+@tk.compiled_when_large(256, pad=varying_axes)
 @tk.composite(joint_rule=_batch_norm_rule)
 def _batch_norm(x: Value, *affine: Value, axes: Shape, eps: float) -> Value:
     dtype, x = np.result_type(*[each.dtype for each in (x, *affine)]), widened(x)
@@ -149,7 +149,7 @@ def _batch_norm(x: Value, *affine: Value, axes: Shape, eps: float) -> Value:
     return tk.astype((x - mean) * scale + shift, dtype, copy=False)
 
 
-@tk.compiled_when_large(16, pad=varying_axes)
+@tk.compiled_when_large(64, pad=varying_axes)
 @tk.fused("batch_norm_eval")
 def _batch_norm_by_statistics(
     x: Value, mean: Value, variance: Value, *affine: Value, eps: float
@@ -273,7 +273,7 @@ def batch_norm(
     return _batch_norm(x, *affine, axes=axes, eps=float(eps))
 
 
-@tk.compiled_when_large(32, pad=varying_axes)
+@tk.compiled_when_large(256, pad=varying_axes)
 @tk.composite(has_several_results=True)
 def _statistics(x: Value, axes: Shape) -> tuple[Value, Value]:
     return _channel_moments(widened(x), axes)[::2]

@@ -37,11 +37,16 @@ _MOST_SLICES = 16
 
 def _work(x: Value, size: Shape, **_: Any) -> int:
     """A window over a whole sequence would need a kernel for each length."""
-    return 0 if size == x.shape[2:3] else 16 * int(x.size)
+    return 0 if size == x.shape[2:3] else 128 * int(x.size)
+
+
+def _is_wide(x: Value, size: Shape) -> bool:
+    """Whether to pool by a reduction. One over a whole sequence is traced alike at any length."""
+    return math.prod(size) > _MOST_SLICES or size == x.shape[2:3]
 
 
 def _pool(x: Value, combine: Callable[..., Value], reduce: Any, **window: Shape) -> Value:
-    if math.prod(window["size"]) > _MOST_SLICES:
+    if _is_wide(x, window["size"]):
         return reduce(tk.windows(x, **window), tuple(range(-len(window["size"]), 0)))
     return functools.reduce(combine, [x[key] for key in tk.window_keys(x.shape, **window)])
 
@@ -78,7 +83,8 @@ def _max_rule(grad: Value, out: Value, x: Value, margins: Margins = (), **window
         hit = (values == peak) | (values != values)
         return hit if inside is None else hit & part(inside)
 
-    if (count := math.prod(size)) > _MOST_SLICES:
+    if _is_wide(x, size):
+        count = math.prod(size)
         expand, axes = (..., *[None] * len(size)), tuple(range(-len(size), 0))
         offsets = np.arange(count, dtype=np.int32).reshape(size)
         found = is_maximum(functools.partial(tk.windows, **window), out[expand])

@@ -59,6 +59,7 @@ def _sequence_op(name: str, cell: Cell) -> tk.Op:
         pad=lambda *_, reverse: (
             {(0, 0): 2, (0, 1): 1} | {(2 + i, 0): 1 for i in range(cell.states)}
         ),
+        keeps_loops=True,
     )
     @tk.fused(name, has_several_results=True)
     def op(inputs: Value, weight: Value, *rest: Value, reverse: bool) -> tuple[Value, ...]:

@@ -99,7 +99,7 @@ class Launches:
 
         def routed(accelerator, *args, find=eager._Accelerator._route):
             route = find(accelerator, *args)
-            assert route is not None or accelerator._op.family is tk.Family.ELEMENTWISE
+            assert route is not None or accelerator.op.family is tk.Family.ELEMENTWISE
             return route
 
         self._patch.setattr(single_ops.Kernel, "run", counted)
@@ -214,6 +214,6 @@ def step(width):
     model(np.ones((32, width), np.float32)).sum().backward()
     nn.optim.Adam(model.parameters()).step()
     print("llvmlite" in sys.modules)
-step(64), step(256)
+step(48), step(256)
 """
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"False", b"True"]

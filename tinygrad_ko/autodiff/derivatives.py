@@ -117,13 +117,17 @@ def pull_through(
     seeds, inputs = (
         [wrap(x) if type(x) is np.ndarray else x for x in xs] for xs in (grads, inputs)
     )
+    found = rerun(function, needed, inputs).pullback(seeds)
+    return list(found if as_tensors else map(raw, found))
+
+
+def rerun(function: Function, needed: Sequence[bool], inputs: Sequence[Value]) -> Recording:
+    """`function` of `inputs`, recorded for the gradients of those that are `needed`."""
 
     def run(*varied: Value) -> Any:
         return function(*[x if y is None else y for x, y in zip(inputs, varied, strict=True)])
 
-    varied = tuple([x if need else None for x, need in zip(inputs, needed, strict=True)])
-    found = Recording(run, varied).pullback(seeds)
-    return list(found if as_tensors else map(raw, found))
+    return Recording(run, tuple([x if n else None for x, n in zip(inputs, needed, strict=True)]))
 
 
 def _fresh(value: Any) -> Any:

@@ -6,7 +6,9 @@ compiler is loaded until an op is large enough.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,26 +18,30 @@ from tinygrad_ko.compiler import threads
 from tinygrad_ko.core.modes import current_mode, using
 from tinygrad_ko.core.op import Family, Op
 from tinygrad_ko.core.tensor import Tensor, needs_grad
-from tinygrad_ko.core.types import Array, Params, Value
+from tinygrad_ko.core.types import Array, Params, Shape, Value
 from tinygrad_ko.ops import elementwise, functions
 from tinygrad_ko.ops.attention import attend
 from tinygrad_ko.ops.contraction import matmul
 from tinygrad_ko.ops.softmax import log_softmax_op, softmax_op
 
 if TYPE_CHECKING:
+    from tinygrad_ko.compiler.padding.buckets import Bucket
     from tinygrad_ko.compiler.runtime.routes import Route
 
 #: The least work, in multiply-adds, for a compiled kernel. From here on a BLAS would start threads
 #: of its own, which would compete with ours.
 LARGE = 2**19
 _NUMPY_ONLY_TYPES = "gFDG"  # the codes of long double and of the complex dtypes
-_MOST_ROUTES, _BUCKETS_A_DOUBLING = 8192, 4
+_MOST_ROUTES = 8192
 #: Takes an op's arguments, and gives how many trailing axes of the first make one row, or None.
 RowAxes = Callable[..., int | None]
 #: Takes an op's arguments, and gives a multiple, or that and a stride, for each (input, axis).
 PaddedAxes = Callable[..., Mapping[tuple[int, int], int | tuple[int, int]]]
 
+_UNKNOWN: Any = object()
 _routes: dict[Any, Route | None] = {}
+#: By the id of an op's first result, the gradients that it has kept values for, and their route.
+_kept: dict[int, tuple[tuple[bool, ...], Route]] = {}
 
 
 def numpy_only() -> using:
@@ -44,7 +50,10 @@ def numpy_only() -> using:
 
 
 def compiled_when_large(
-    work: int | Callable[..., int], row_axes: RowAxes | None = None, pad: PaddedAxes | None = None
+    work: int | Callable[..., int],
+    row_axes: RowAxes | None = None,
+    pad: PaddedAxes | None = None,
+    keeps_loops: bool = False,
 ) -> Callable[[Op], Op]:
     """Have the decorated composite run as machine code eagerly too, forward and backward.
 
@@ -56,50 +65,63 @@ def compiled_when_large(
             a few kernels. An elementwise op needs none.
         pad: For another op, a function of its arguments that gives the axes whose lengths may
             vary, as `jit` takes them. Where the op strides, give a pair `(multiple, stride)`.
+        keeps_loops: For a fused op with a `scan`, keep what the backward pass needs of its steps.
     """
 
     def decorate(op: Op) -> Op:
-        op.accelerator = _Accelerator(op, work, row_axes, pad)
+        op.accelerator = _Accelerator(op, work, row_axes, pad, keeps_loops)
         return op
 
     return decorate
 
 
+@dataclass(slots=True)
 class _Accelerator:
-    """Each method gives None for a call that is left to NumPy."""
+    """`forward` and `backward` give None for a call that is left to NumPy after all."""
 
-    def __init__(
-        self,
-        op: Op,
-        work: int | Callable[..., int],
-        row_axes: RowAxes | None,
-        pad: PaddedAxes | None,
-    ) -> None:
-        self._op, self._work, self._row_axes, self._pad = op, work, row_axes, pad
+    op: Op
+    work: Any
+    row_axes: RowAxes | None
+    pad: PaddedAxes | None
+    keeps_loops: bool
 
     def is_large(self, args: Sequence[Value], params: Params) -> bool:
         for arg in args:
             if type(arg) is not ndarray:
                 return False
-        work: Any = self._work
-        return (work * args[0].size if type(work) is int else work(*args, **params)) >= LARGE  # type: ignore[no-any-return]
+        work: int = (
+            self.work * args[0].size if type(self.work) is int else self.work(*args, **params)
+        )
+        return work >= LARGE and current_mode.get().compiles
 
     def forward(self, args: Sequence[Value], params: Params, operands: Sequence[Value]) -> Any:
         """In inference, what is made of a second operand that is a weight is kept for next time."""
-        weight = operands[1] if len(operands) > 1 else None
-        is_weight = isinstance(weight, Tensor) and weight._node is not None and weight.is_leaf
-        trains = current_mode.get().records and any(map(needs_grad, operands))
-        results = self._run(None, args, 0, params, weight if is_weight and not trains else None)
-        return results and self._op.unlisted(results)
+        needed, weight = tuple(map(needs_grad, operands)), None
+        if True not in needed or not current_mode.get().records:
+            second = operands[1] if len(operands) > 1 else None
+            weight = (
+                second if isinstance(second, Tensor) and second._node and second.is_leaf else None
+            )
+        elif self.keeps_loops and (found := self._run(needed, args, 0, params, None)):
+            *results, gradients = found
+            _kept[id(results[0])] = needed, gradients
+            weakref.finalize(results[0], _kept.pop, id(results[0]), None)
+            return self.op.unlisted(results)
+        found = self._run(None, args, 0, params, weight)
+        return found and self.op.unlisted(found)
 
     def backward(
         self, needed: Sequence[Any], grad: Value, out: Value, args: Sequence[Value], params: Params
     ) -> list[Value] | None:
-        if isinstance(grad, Tensor):
+        op = self.op
+        results = [*grad, *out] if op.has_several_results else [grad, out]
+        if any(isinstance(x, Tensor) for x in results):
             return None
-        wanted = tuple([bool(need) and self._op.has_rule(i) for i, need in enumerate(needed)])
-        results = [*self._op.listed(grad), *self._op.listed(out)]
+        wanted = tuple([bool(need) and op.has_rule(i) for i, need in enumerate(needed)])
         results = [x if x is None or type(x) is ndarray else x[...] for x in results]
+        kept = _kept.pop(id(results[len(results) // 2]), None) if self.keeps_loops else None
+        if kept and kept[0] == wanted:
+            return kept[1]([*results, *args], None)
         return self._run(wanted, [*results, *args], len(results), params, None)
 
     def _run(
@@ -110,13 +132,11 @@ class _Accelerator:
         params: Params,
         weight: Tensor | None,
     ) -> list[Value] | None:
-        if not current_mode.get().compiles:
-            return None
-        use = self._op, needed, tuple(params.items()), threads.chosen, weight is not None
+        keeps = weight is not None, needed is not None and not first
+        use = self.op, needed, tuple(params.items()), threads.chosen, *keeps
         key = use, *[x if x is None else (x.shape, x.strides, x.dtype) for x in arrays]
-        try:
-            route = _routes[key]
-        except KeyError:
+        route = _routes.get(key, _UNKNOWN)
+        if route is _UNKNOWN:
             if len(_routes) > _MOST_ROUTES:
                 _routes.clear()
             route = _routes[key] = self._route(use, arrays, first, params)
@@ -125,33 +145,42 @@ class _Accelerator:
     def _route(
         self, fields: Any, arrays: Sequence[Any], first: int, params: Params
     ) -> Route | None:
-        from tinygrad_ko.compiler.padding.buckets import Bucket
-        from tinygrad_ko.compiler.runtime import routes
+        from tinygrad_ko.compiler.runtime import padded_routes, routes
         from tinygrad_ko.compiler.runtime.single_ops import Use
 
         use, args = Use(*fields), arrays[first:]
         if any(x.dtype.char in _NUMPY_ONLY_TYPES for x in args):
             return None
         try:
-            if self._op.family is Family.ELEMENTWISE:
+            if self.op.family is Family.ELEMENTWISE:
                 return routes.by_elements(use, arrays, first)
-            if (row_axes := self._row_axes and self._row_axes(*args, **params)) is not None:
+            if (row_axes := self.row_axes and self.row_axes(*args, **params)) is not None:
                 return routes.by_rows(use, arrays, first, row_axes)
-            axes = self._pad(*args, **params) if self._pad else {}
-            axes = {
-                x: n for x, n in axes.items() if n != 1 or args[x[0]].shape[x[1]] % 50
-            }  # batches
-            shapes = tuple([x.shape for x in args])
-            bucket = Bucket.named(shapes, axes, _BUCKETS_A_DOUBLING)
-            # A short length shares its bucket's kernel even if it needs no padding.
-            is_short = any(
-                args[i].shape[axis] <= 8 * np.max(n) > 8 for (i, axis), n in axes.items()
+            bucket = _bucket(
+                tuple([x.shape for x in args]), self.pad(*args, **params) if self.pad else {}
             )
-            if bucket.shapes == shapes and not (is_short and bucket.groups):
-                return routes.whole(use, arrays)
-            return routes.by_padding(use, arrays, first, bucket)
+            if use.keeps_loops:
+                return padded_routes.keeping_loops(use, args, bucket)
+            if bucket.groups:
+                return padded_routes.by_padding(use, arrays, first, bucket)
+            return routes.whole(use, arrays)
         except (ValueError, IndexError, TypeError):  # the shapes do not fit, and NumPy will say how
             return None
+
+
+def _bucket(shapes: tuple[Shape, ...], pad: Mapping[tuple[int, int], Any]) -> Bucket:
+    """It has no groups for the sizes that people choose, which get kernels of their own."""
+    from tinygrad_ko.compiler.padding.buckets import Bucket
+
+    def is_chosen(length: int, rounding: Any) -> bool:
+        if rounding == 1:  # of a batch
+            return length % 50 == 0 or Bucket.named(((length,),), {(0, 0): 1}).shapes == (
+                (length,),
+            )
+        return length == 1 or (length.bit_count() == 1 and length > 8 * np.max(rounding))
+
+    is_exact = all(is_chosen(shapes[i][axis], rounding) for (i, axis), rounding in pad.items())
+    return Bucket.named(shapes, {} if is_exact else pad, coarse=True)
 
 
 def _is_usual(length: int) -> bool:
@@ -184,7 +213,7 @@ def _last_axis(x: Array, axis: tuple[int, ...]) -> int | None:
 
 
 def _attention_work(query: Array, key: Array, *others: Array, **settings: Any) -> int:
-    return int(query.size * key.shape[-2]) // 2
+    return int(query.size * (key.shape[-2] // 2 + 256))  # NumPy takes many passes, however short
 
 
 def _attention_lengths(*arrays: Array, dropout: float, **_: Any) -> dict[tuple[int, int], int]:

@@ -41,15 +41,18 @@ class Bucket(NamedTuple):
 
     @classmethod
     def around(
-        cls, shapes: Shapes, roundings: Mapping[Group, Rounding], per_doubling: int = 8
+        cls, shapes: Shapes, roundings: Mapping[Group, Rounding], coarse: bool = False
     ) -> Bucket:
-        """Lengths are rounded up to their group's multiple; long ones, to a few in a doubling."""
+        """Lengths are rounded up to their group's multiple; long ones, to eight in a doubling.
+
+        If `coarse`, a length that has a multiple above 1 gets four.
+        """
         firsts, counts, steps = [], [], []
         for ((array, axis), *_), rounding in roundings.items():
             multiple, step = (rounding, 1) if isinstance(rounding, int) else rounding
             length = shapes[array][axis]
             blocks = max(length - 1, 0) // multiple
-            granule = multiple << max(blocks.bit_length() - per_doubling.bit_length(), 0)
+            granule = multiple << max(blocks.bit_length() - 4 + (coarse and multiple > 1), 0)
             longest = -(-length // granule) * granule
             shortest = max(longest - granule + 1, 2)  # a length of 1 would broadcast
             spare = (longest - length) // step if length > 1 else 0
@@ -59,10 +62,10 @@ class Bucket(NamedTuple):
         return cls(shapes, tuple(roundings), (), tuple(steps)).part(firsts, counts)
 
     @classmethod
-    def named(cls, shapes: Shapes, pad: Mapping[Place, Rounding], per_doubling: int = 8) -> Bucket:
+    def named(cls, shapes: Shapes, pad: Mapping[Place, Rounding], coarse: bool = False) -> Bucket:
         """`around`, where those of the axes in `pad` that have one length go together."""
         groups = grouped({(i, axis): (shapes[i][axis], pad[i, axis]) for i, axis in sorted(pad)})
-        return cls.around(shapes, {group: pad[group[0]] for group in groups}, per_doubling)
+        return cls.around(shapes, {group: pad[group[0]] for group in groups}, coarse)
 
     def part(self, first: Sequence[int], counts: Sequence[int]) -> Bucket:
         """The bucket of `counts` lengths from `first`. A group that has only one stops varying."""

@@ -12,16 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from tinygrad_ko.compiler import threads
-from tinygrad_ko.compiler.padding.buckets import Bucket
-from tinygrad_ko.compiler.padding.program import PaddedProgram, resized
-from tinygrad_ko.compiler.padding.rewriting import outline
 from tinygrad_ko.compiler.runtime.single_ops import Kernel, Storage, Use
 from tinygrad_ko.compiler.schedule.memory import aligned_empty
 from tinygrad_ko.core.process import collection_paused
 from tinygrad_ko.core.tensor import Tensor
-from tinygrad_ko.core.types import Array, Shape, Value
-from tinygrad_ko.program.lengths import CannotVary
+from tinygrad_ko.core.types import Array, Value
 
 #: Takes the arrays of a `Use`, and the weight if that is kept. None leaves the op to NumPy.
 Route = Callable[[Sequence[Any], Tensor | None], list[Value] | None]
@@ -35,7 +30,7 @@ _CALL_ELEMENTS, _CALL_MULTIPLY_ADDS, _CALL_ROWS = 1 << 14, 1 << 20, 48
 @functools.lru_cache(maxsize=1024)
 @collection_paused()
 def _kernel(use: Use, storages: Storages, in_rows: bool) -> Kernel:
-    return Kernel(use, use.trace(storages, in_rows), use.threads or threads.get_num_threads())
+    return Kernel(use, use.trace(storages, in_rows))
 
 
 def _storage(array: Array | None) -> Storage | None:
@@ -60,9 +55,6 @@ def whole(use: Use, arrays: Sequence[Any]) -> Route:
         return kernel.restored(outputs) if kernel.run(inputs + outputs, weight) else None
 
     return route
-
-
-# Rows in pieces
 
 
 def by_elements(use: Use, arrays: Sequence[Any], first: int) -> Route | None:
@@ -169,56 +161,3 @@ def _rows_of(array: Array, low: int, high: int) -> Array:
     rows = np.empty((high - low, *array.shape[1:]), array.dtype)
     rows[: len(array) - low], rows[len(array) - low :] = array[low:], 0
     return rows
-
-
-# Padding
-
-
-def by_padding(use: Use, arrays: Sequence[Any], first: int, bucket: Bucket) -> Route:
-    """With the kernel of a `bucket` around the shapes of the inputs, which begin at `first`."""
-    kinds = tuple([x if x is None else Storage.like(x)[1:3] for x in arrays])
-    shapes = tuple([x.shape for x in arrays[first:]])
-    found = _padded_kernel(use, kinds, first, bucket)
-    if found is None:
-        return whole(use, arrays)
-    kernel, padding, storages = found
-    derived, crops, _ = padding.extents(shapes)
-    inputs: list[tuple[int, Any]] = [(i, storages[i]) for i in kernel.inputs]
-
-    def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
-        padded = [resized(arrays[i].transpose(x.order), x.stored) for i, x in inputs]
-        outputs = kernel.empty_outputs()
-        if not kernel.run([*map(np.ascontiguousarray, padded), *derived, *outputs]):
-            return None
-        return kernel.restored([y[crops[i]] if i in crops else y for i, y in enumerate(outputs)])
-
-    return route
-
-
-@functools.lru_cache(maxsize=512)
-@collection_paused()
-def _padded_kernel(
-    use: Use, kinds: tuple[Any, ...], first: int, bucket: Bucket
-) -> tuple[Kernel, PaddedProgram, Storages] | None:
-    """`kinds` are the dtype and the order of each array. None if the op cannot be padded."""
-    use = use._replace(keeps_weight=False)
-
-    def storages(shapes: Sequence[Shape]) -> Storages:
-        own = [
-            Storage.dense(shape, *kind) for shape, kind in zip(shapes, kinds[first:], strict=True)
-        ]
-        results: list[Any] = use._replace(needed=None).trace(own).outputs * 2 if first else []
-        pairs = zip(results, kinds, strict=False)
-        return *[kind and Storage.dense(y.shape, *kind) for y, kind in pairs], *own
-
-    fit = bucket.fit()
-    try:
-        stored = [storages(bucket.shapes_at(sizes)) for sizes in fit.sizes]
-        traces = list(map(use.trace, stored))
-        if len({(outline(x.program), *[y and y.order for y in x.outputs]) for x in traces}) > 1:
-            return None
-        padding = PaddedProgram([x.program for x in traces], fit, bucket)
-    except (CannotVary, ValueError, IndexError):
-        return None
-    traced = traces[0]._replace(program=padding.program)
-    return Kernel(use, traced, use.threads or threads.get_num_threads()), padding, stored[0]

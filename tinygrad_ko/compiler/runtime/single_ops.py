@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tinygrad_ko.autodiff.derivatives import rerun
 from tinygrad_ko.autodiff.reverse import run_rules
 from tinygrad_ko.compiler.ir import memory_order
 from tinygrad_ko.compiler.runtime.executable import Executable, Plan
@@ -18,6 +19,7 @@ from tinygrad_ko.compiler.schedule.memory import aligned_empty
 from tinygrad_ko.compiler.schedule.preparation import MOST_BYTES
 from tinygrad_ko.compiler.schedule.updates import Roles
 from tinygrad_ko.compiler.target import host
+from tinygrad_ko.compiler.threads import get_num_threads
 from tinygrad_ko.core.modes import using
 from tinygrad_ko.core.op import Op
 from tinygrad_ko.core.tensor import Tensor, as_tensor
@@ -89,6 +91,7 @@ class Use(NamedTuple):
     params: tuple[tuple[str, Any], ...]
     threads: int | None
     keeps_weight: bool = False  # whether what follows from the second input alone is kept
+    keeps_loops: bool = False  # whether the op runs along with its rules, and gives its results too
 
     def trace(self, storages: Sequence[Storage | None], in_rows: bool = False) -> Traced:
         """A gradient is stored like its input. With `in_rows`, the first result is in C order."""
@@ -106,8 +109,13 @@ class Use(NamedTuple):
             else:
                 count = (len(values) - len(self.needed)) // 2
                 grad, out = op.unlisted(values[:count]), op.unlisted(values[count : 2 * count])
-                results = run_rules(op, self.needed, grad, out, values[2 * count :], params)
-                models = list(storages[2 * count :])
+                args, models = values[2 * count :], list(storages[2 * count :])
+                if self.keeps_loops:
+                    run = rerun(lambda *xs: op.listed(op.kernel(*xs, **params)), self.needed, args)
+                    results = [*run.outputs, *run.pullback(op.listed(grad))]
+                    models = [*storages[:count], *models]
+                else:
+                    results = run_rules(op, self.needed, grad, out, args, params)
             outputs, variables = list[Storage | None](), []
             for index, (result, model) in enumerate(zip(results, models, strict=True)):
                 order = None if in_rows and not index else model.order
@@ -126,10 +134,15 @@ class Use(NamedTuple):
 
 
 class Kernel:
-    def __init__(self, use: Use, traced: Traced, threads: int) -> None:
+    def __init__(self, use: Use, traced: Traced) -> None:
         self.program, self.inputs, self.outputs = traced
         steady = [self.inputs.index(1)] if use.keeps_weight and 1 in self.inputs else []
-        self._plan = Plan(self.program, host(), threads, Roles(steady=steady, rounds_alike=True))
+        self._plan = Plan(
+            self.program,
+            host(),
+            use.threads or get_num_threads(),
+            Roles(steady=steady, rounds_alike=True),
+        )
         self.is_native = not any(stage.launches[0].is_numpy for stage in self._plan.stages)
         self._executable = Executable(self._plan) if self.is_native else None
         self._workspaces: list[Workspace] = []
