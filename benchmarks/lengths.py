@@ -1,7 +1,8 @@
 """Shapes that vary: training on sequences of many lengths, and generating with a growing context.
 
-python benchmarks/lengths.py [training|generating] [--steps 600] [--engines torch eager jit fit]
+python benchmarks/lengths.py [training] [generating] [defaults] [--model encoder] [--steps 600]
 
+`defaults` times `fit` as it comes against `compile=False`, on runs too short to repay compiling.
 Each engine runs in a process of its own, with an empty cache, so that compiling is included.
 """
 
@@ -13,10 +14,15 @@ import tempfile
 import time
 
 import numpy as np
+from timing import seconds
 from worker import environment_for
 
 TOKENS, WIDTH, HEADS, BATCH, SHORTEST, LONGEST = 100, 64, 4, 16, 8, 160
-ENGINES = ["torch", "eager", "jit", "fit"]
+ENGINES = {
+    "training": ["torch", "eager", "jit", "fit"],
+    "generating": ["torch", "eager", "jit"],
+    "defaults": ["uncompiled", "fit"],
+}
 
 
 def libraries(engine):
@@ -50,12 +56,51 @@ def encoder(torch, nn):
     return Encoder()
 
 
-def training(engine, steps):
+def recurrent(torch, nn):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.head = nn.Embedding(TOKENS, WIDTH), nn.Linear(2 * WIDTH, TOKENS)
+            self.lstm = nn.LSTM(WIDTH, 2 * WIDTH, batch_first=True)
+
+        def forward(self, tokens):
+            return self.head(self.lstm(self.embedding(tokens))[0])
+
+    return Recurrent()
+
+
+def convolutional(torch, nn):
+    class Convolutional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.head = nn.Embedding(TOKENS, WIDTH), nn.Linear(2 * WIDTH, TOKENS)
+            self.layers = nn.Sequential(
+                *(nn.Conv1d(WIDTH, 2 * WIDTH, 5, padding=2), nn.BatchNorm1d(2 * WIDTH), nn.ReLU()),
+                *(nn.Conv1d(2 * WIDTH, 2 * WIDTH, 3, padding=1), nn.ReLU()),
+            )
+
+        def forward(self, tokens):
+            return self.head(self.layers(self.embedding(tokens).mT).mT)
+
+    return Convolutional()
+
+
+MODELS = {make.__name__: make for make in (encoder, recurrent, convolutional)}
+
+
+def fit(engine, model, batches, **options):
+    import nn
+
+    compile = False if engine == "uncompiled" else None
+    nn.fit(model, batches, epochs=1, metrics={}, progress=False, compile=compile, **options)
+
+
+def training(engine, make, steps):
     torch, nn, optim, wrap = libraries(engine)
-    model, rng = encoder(torch, nn), np.random.default_rng(0)
+    model, rng = make(torch, nn), np.random.default_rng(0)
     optimizer = optim.Adam(model.parameters())
     lengths = rng.integers(SHORTEST, LONGEST + 1, steps)
-    batches = [torch.tensor(rng.integers(TOKENS, size=(2, BATCH, n))) for n in lengths]
+    batches = [tuple(torch.tensor(rng.integers(TOKENS, size=(2, BATCH, n)))) for n in lengths]
 
     def loss_of(scores, targets):
         return nn.functional.cross_entropy(scores.reshape(-1, TOKENS), targets.reshape(-1))
@@ -69,58 +114,62 @@ def training(engine, steps):
         return loss
 
     start = time.perf_counter()
-    if engine == "fit":
-        nn.fit(
-            model,
-            [tuple(x) for x in batches],
-            loss=loss_of,
-            optimizer=optimizer,
-            epochs=1,
-            metrics={},
-            progress=False,
-        )
+    if engine in ENGINES["defaults"]:
+        fit(engine, model, batches, loss=loss_of, optimizer=optimizer)
     else:
         for batch in batches:
             step(*batch)
     return [time.perf_counter() - start]
 
 
-def generating(engine, steps):
+def generating(engine, make, steps):
     """40 tokens, and then 40 after a longer prompt, so that some lengths are new again."""
     torch, nn, _, wrap = libraries(engine)
-    model, seconds = encoder(torch, nn).eval(), []
+    model, times = make(torch, nn).eval(), []
     following = wrap(lambda tokens: model(tokens)[:, -1:].argmax(-1))
     with torch.no_grad():
         for prompt in (4, 20):
             tokens, start = torch.arange(prompt)[None], time.perf_counter()
             for _ in range(40):
                 tokens = torch.cat([tokens, following(tokens)], 1)
-            seconds.append(time.perf_counter() - start)
-    return seconds
+            times.append(time.perf_counter() - start)
+    return times
+
+
+def defaults(engine, make, steps):
+    """25 batches of differing lengths, and then 25 through 5,000 tiny parameters."""
+    import nn
+
+    model = nn.Sequential(*[nn.Linear(2, 2) for _ in range(2500)])
+    batches = [(x, x) for x in np.random.default_rng(0).random((25, 8, 2), np.float32)]
+    return [
+        *training(engine, make, 25),
+        seconds(lambda: fit(engine, model, batches, loss=nn.MSELoss())),
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["training", "generating"])
+    parser.add_argument("cases", nargs="*", default=list(ENGINES))
+    parser.add_argument("--model", default="encoder", choices=MODELS)
     parser.add_argument("--steps", type=int, default=600)
-    parser.add_argument("--engines", nargs="+", default=ENGINES, choices=ENGINES)
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--worker", metavar="ENGINE", help=argparse.SUPPRESS)
     options = parser.parse_args()
     for case in options.cases:
         if options.worker:
-            run = {"training": training, "generating": generating}[case]
-            print(*run(options.engines[0], options.steps))
+            run = {"training": training, "generating": generating, "defaults": defaults}[case]
+            print(*run(options.worker, MODELS[options.model], options.steps))
             continue
-        seconds = {}
-        for engine in [x for x in options.engines if x != "fit" or case == "training"]:
-            command = [sys.executable, __file__, case, "--worker", f"--steps={options.steps}"]
+        first = None
+        for engine in ENGINES[case]:
+            command = [sys.executable, __file__, case, f"--worker={engine}"]
+            command += [f"--model={options.model}", f"--steps={options.steps}"]
             with tempfile.TemporaryDirectory() as cache:
                 environment = environment_for(len(os.sched_getaffinity(0)), cache)
-                output = subprocess.check_output([*command, "--engines", engine], env=environment)
-            seconds[engine] = list(map(float, output.split()))
-            pairs = zip(seconds[options.engines[0]], seconds[engine], strict=True)
-            cells = [f"{own:7.3f} s  {first / own:5.2f}x" for first, own in pairs]
-            print(f"{case:11} {engine:6}", *cells, flush=True)
+                times = [*map(float, subprocess.check_output(command, env=environment).split())]
+            first = first or times
+            cells = [f"{b:7.3f} s  {a / b:5.2f}x" for a, b in zip(first, times, strict=True)]
+            print(f"{case:11} {engine:10}", *cells, flush=True)
 
 
 if __name__ == "__main__":

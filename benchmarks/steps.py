@@ -111,14 +111,16 @@ def compare(workloads, peers, rounds, quick):
             f"{duration(peer.seconds())}, {peer.engine} on {peer.cores}" if peer else "–",
             against(result["ratio"], workload.target),
             f"{result['peak']:.0%}",
-            against(result["eager"], workload.eager_target)
-            if workload in STANDARD
-            else f"{result['eager']:.2f}×",
+            against(result["eager"], workload.eager_target),
             ", ".join(f"{seconds:.2f}" for seconds in result["first"]),
             ", ".join(f"{size / 1e6:.0f}" for size in result["memory"]),
         )
-    ratios = [result["ratio"] for result in results]
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}×, lowest {min(ratios):.2f}×")
+    print()
+    for name, key in (("Under jit", "ratio"), ("Eager", "eager")):
+        ratios = [result[key] for result in results]
+        if not any(map(math.isnan, ratios)):
+            mean = statistics.geometric_mean(ratios)
+            print(f"{name}: geometric mean {mean:.2f}×, lowest {min(ratios):.2f}×")
     return results
 
 

@@ -12,7 +12,7 @@ class Workload(NamedTuple):
     batch: tuple  # the shape of the input
     optimizer: str
     target: float = 2.0  # the ratio to the best peer that `jit` aims at
-    eager_target: float = 1.3  # and that eager mode aims at, to PyTorch's
+    eager_target: float = 1.0  # the least that eager mode aims at, to PyTorch's
     loss: str = "cross_entropy"
     dtype: str = "float32"
     trains: bool = True

@@ -20,10 +20,10 @@ _AFFORDED = 0.25
 # Estimates in seconds. The eager ones are low, so that in doubt compiling comes later.
 _EAGER_STEP, _EAGER_NODE, _EAGER_ELEMENT, _EAGER_MULTIPLY_ADD = 1e-4, 1.6e-5, 8e-10, 1.5e-11
 _COMPILER_START, _COMPILING_NODE = 0.18, 0.006
-#: The share of an eager step that a padded one is taken to save, and its price, in plain ones.
-_SAVED_BY_PADDING, _PRICE_OF_PADDING = 0.6, 1.5
+#: The share of an eager step that a padded one is taken to save.
+_SAVED_BY_PADDING = 0.6
 #: Buckets are so wide that one more would take about this many steps to repay its compiling.
-_STEPS_A_BUCKET = 80
+_STEPS_A_BUCKET = 110
 
 
 class Costs(NamedTuple):
@@ -32,6 +32,11 @@ class Costs(NamedTuple):
     eager_fixed: float
     eager_per_input: float
     compiling: float
+
+    @property
+    def compiling_padded(self) -> float:
+        """It takes more traces."""
+        return _COMPILER_START + 1.2 * self.compiling
 
     def seconds(self, inputs: int) -> float:
         return self.eager_fixed + self.eager_per_input * inputs
@@ -103,7 +108,7 @@ class Budget:
         """The quicker a step is against compiling, the more padding it can afford."""
         share = 1 / 3
         if self.costs is not None:
-            share = self.costs.compiling / self.costs.seconds(inputs) / _STEPS_A_BUCKET
+            share = self.costs.compiling_padded / self.costs.seconds(inputs) / _STEPS_A_BUCKET
         return 1 << max(int(min(length * share, max(length, 64))).bit_length() - 1, 0)
 
     def admits(self, kind: Kind, weight: float) -> bool:
@@ -117,7 +122,7 @@ class Budget:
         self.credit += _AFFORDED * seconds
         waited = self.eager_seconds[kind.name] = self.eager_seconds.get(kind.name, 0.0) + seconds
         if kind.pad:
-            price *= _PRICE_OF_PADDING
+            price = weight * self.costs.compiling_padded
             self.advance += _SAVED_BY_PADDING * self.foreseen * seconds * (weight == 1)
             self.foreseen *= weight != 1
         elif kind.family is not None:

@@ -1,5 +1,6 @@
 """Large eager ops run as machine code, and agree with the NumPy path."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -16,7 +17,7 @@ import nn
 import tinygrad_ko as tk
 from nn import functional as F
 from tinygrad_ko.compiler import eager
-from tinygrad_ko.compiler.runtime import routes, single_ops
+from tinygrad_ko.compiler.runtime import padded_routes, routes, single_ops
 
 
 def running(channels):
@@ -72,6 +73,13 @@ CASES = {
     "conv": (
         lambda x, w, b: F.max_pool2d(F.conv2d(x, w, b, (1, 2), 1), 2, 1),
         lambda n, t, w: [(n, w, t, 6), (5, w, 3, 3), (5,)],
+    ),
+    "sequence": (
+        lambda x, w: (
+            F.group_norm(F.max_pool1d(F.conv1d(x, w, None, 2, 3), 3, 2, 1), 2)
+            + F.batch_norm(F.avg_pool1d(x, 2, 1), None, None, training=True).std()
+        ),
+        lambda n, t, w: [(n, w, t + 2), (4, w, 3)],
     ),
     "conv_transpose": (
         lambda x, w: F.avg_pool1d(F.conv_transpose1d(x, w, stride=2), 3),
@@ -151,13 +159,13 @@ def check(transform, name, args):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("transform", [first_order, second_order, per_example])
 def test_compiled_ops_agree_with_numpy(name, transform):
-    check(transform, name, arguments(name, (3, 7, 5)))
+    check(transform, name, arguments(name, (17 if transform is first_order else 3, 7, 5)))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @settings(max_examples=6)
-@given(st.tuples(st.integers(2, 9), st.integers(2, 40), st.integers(3, 16)), st.booleans())
+@given(st.tuples(st.integers(2, 21), st.integers(2, 40), st.integers(3, 16)), st.booleans())
 def test_on_any_shape_and_layout(name, sizes, in_fortran_order):
     args = arguments(name, sizes)
     check(first_order, name, list(map(np.asfortranarray, args)) if in_fortran_order else args)
@@ -177,6 +185,58 @@ def test_many_lengths_share_a_few_kernels():
     for length in range(40, 160):
         layer(np.ones((16, length, 64), np.float32)).sum().backward()
     assert 6 <= routes._kernel.cache_info().misses - before <= 45
+
+
+@pytest.mark.parametrize(
+    ("make", "shape_of", "sizes"),
+    [
+        (lambda: nn.Conv1d(16, 32, 3, 2), lambda n: (16, 16, n), range(97, 128)),
+        (lambda: nn.BatchNorm1d(16), lambda n: (16, 16, n), range(97, 113)),
+        (lambda: nn.MaxPool1d(3, 1, 1), lambda n: (16, 16, n), range(97, 113)),
+        (lambda: nn.GRU(2, 8), lambda n: (n, 3, 2), range(97, 113)),
+        (lambda: nn.Conv2d(4, 8, 3), lambda n: (n, 4, 16, 16), range(65, 72)),
+    ],
+)
+def test_a_new_length_or_batch_size_takes_no_new_kernel(make, shape_of, sizes, monkeypatch):
+    def step(size):
+        x = tk.randn(*shape_of(size), requires_grad=True)
+        tk.trees.flatten(layer(x))[0][0].sum().backward()
+
+    layer, before = make(), padded_routes._compiled.cache_info().misses
+    step(sizes[0]), step(sizes[1])
+    assert padded_routes._compiled.cache_info().misses > before
+    monkeypatch.delattr(single_ops.Kernel, "__init__")
+    for size in sizes[2:]:
+        step(size)
+
+
+def test_a_recurrent_layer_keeps_its_steps_only_until_they_are_used():
+    layer, x = nn.LSTM(8, 16), tk.randn(40, 6, 8)
+    loss = layer(x)[0].sum()
+    assert len(eager._kept) == 1
+    first, again = (tk.gradients(loss, [*layer.parameters()]) for _ in range(2))
+    assert not eager._kept
+    for a, b in zip(first, again, strict=True):
+        assert_allclose(a.numpy(), b.numpy(), 1e-4, 1e-5)
+    assert_array_equal(layer(x)[0].numpy(), tk.no_grad(layer)(x)[0].numpy())
+    assert not eager._kept
+
+
+def test_inference_reuses_a_prepared_weight_until_it_changes():
+    layer, x = nn.Conv2d(64, 64, 3), tk.randn(1, 64, 12, 12)
+    optimizer, key = nn.optim.SGD(layer.parameters(), 0.1), id(layer.weight)
+    for _ in range(3):
+        expected = layer(x)
+        with tk.no_grad():
+            assert_array_equal(layer(x).numpy(), expected.numpy())
+            prepared = single_ops._prepared[key]
+            assert_array_equal(layer(x).numpy(), expected.numpy())
+            assert single_ops._prepared[key] is prepared
+        expected.mean().backward()
+        optimizer.step()
+    del layer, optimizer, expected
+    gc.collect()
+    assert key not in single_ops._prepared
 
 
 def test_an_unused_infinity_and_a_wrong_shape_act_as_in_numpy():

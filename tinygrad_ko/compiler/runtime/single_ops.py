@@ -6,6 +6,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Sequence
+from contextvars import Context
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,6 +96,10 @@ class Use(NamedTuple):
 
     def trace(self, storages: Sequence[Storage | None], in_rows: bool = False) -> Traced:
         """A gradient is stored like its input. With `in_rows`, the first result is in C order."""
+        # In a context of its own, the equations name no module, which the kernel would keep alive.
+        return Context().run(self._trace, storages, in_rows)
+
+    def _trace(self, storages: Sequence[Storage | None], in_rows: bool) -> Traced:
         op, params, tracer = self.op, dict(self.params), AbstractTracer()
         stored = [x and placeholder(Var(0, x.stored, x.dtype), False) for x in storages]
         inputs = {i: tracer.add_input(x) for i, x in enumerate(stored) if x is not None}
