@@ -56,6 +56,6 @@ def gaussian_nll_loss(
     if variance.ndim not in (0, x.ndim) or not fits:
         raise ValueError(f"gaussian_nll_loss: variances of {variance.shape} do not fit {x.shape}.")
     variance = tk.require(variance, ~(variance < 0), "gaussian_nll_loss: a variance is {}.")
-    variance = variance + tk.stop_gradient(tk.maximum(variance, eps) - variance)
+    variance = variance + tk.stop_gradient(tk.maximum(eps - variance, 0))
     losses = 0.5 * (tk.log(variance) + (x - target) ** 2 / variance)
     return tk.as_tensor(reduced(losses + 0.5 * math.log(2 * math.pi) * full, reduction))

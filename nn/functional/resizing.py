@@ -91,7 +91,8 @@ def interpolate(
             x = _picked(x, axis, count, step, _PICKING[mode])
             continue
         places = (np.arange(count) + 0.5) * step - 0.5
-        if align_corners:
+        # PyTorch leaves an axis alone if a factor rounds to its length, unless it is cubic.
+        if align_corners or (count == x.shape[axis] and mode != "bicubic"):
             places = np.linspace(0, x.shape[axis] - 1, count)
         x = _blended(floating(x), axis, places, cubic=mode == "bicubic")
     return x

@@ -240,3 +240,13 @@ def test_linear_takes_complex_numbers():
         for f in (F.linear, lambda x, weight: x @ weight.T)
     ]
     np.testing.assert_allclose(*gradients)
+
+
+def test_a_scale_factor_that_keeps_the_length_blends_nothing():
+    x = np.arange(5.0).reshape(1, 1, 5)
+    np.testing.assert_array_equal(F.interpolate(x, scale_factor=1.1, mode="linear"), x)
+
+
+def test_an_infinite_variance_has_an_infinite_loss():
+    losses = F.gaussian_nll_loss(np.ones(2), np.zeros(2), np.array([np.inf, 1]), reduction="none")
+    assert losses.tolist() == [np.inf, 0.5]
