@@ -38,6 +38,7 @@ from tinygrad_ko.core.observer import Observer as Observer
 from tinygrad_ko.core.op import Family as Family
 from tinygrad_ko.core.op import Op as Op
 from tinygrad_ko.core.origin import call_in_scope as call_in_scope
+from tinygrad_ko.core.origin import depend_on as depend_on
 from tinygrad_ko.core.origin import register_library as register_library
 from tinygrad_ko.core.process import cache_folder as cache_folder
 from tinygrad_ko.core.process import keep_freed_memory as _keep_freed_memory

@@ -62,10 +62,22 @@ class Distribution:
         event_shape: Sequence[int] = (),
         validate_args: bool | None = None,
     ) -> None:
-        self.batch_shape, self.event_shape = tuple(batch_shape), tuple(event_shape)
+        self._batch_shape, self._event_shape = tuple(batch_shape), tuple(event_shape)
         self._parameters: dict[str, tuple[Tensor, int]] = {}
         if validate_args is not None:
             self._validate_args = validate_args
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The shape of the independent distributions that this one holds."""
+        tk.depend_on(*self._batch_shape)
+        return self._batch_shape
+
+    @property
+    def event_shape(self) -> Shape:
+        """The shape of one draw from one of them."""
+        tk.depend_on(*self._event_shape)
+        return self._event_shape
 
     @staticmethod
     def set_default_validate_args(value: bool) -> None:
@@ -93,18 +105,18 @@ class Distribution:
         x = tk.as_tensor(value)
         if x.dtype.kind != "f" or not isinstance(value, Tensor | np.ndarray):
             x = x.astype(dtype, copy=False)
-        batch = x.shape[: x.ndim - len(self.event_shape)]
-        pairs = zip(batch[::-1], self.batch_shape[::-1], strict=False)
-        if x.shape[len(batch) :] != self.event_shape or any(len({1, *pair}) > 2 for pair in pairs):
+        batch = x.shape[: x.ndim - len(self._event_shape)]
+        pairs = zip(batch[::-1], self._batch_shape[::-1], strict=False)
+        if x.shape[len(batch) :] != self._event_shape or any(len({1, *pair}) > 2 for pair in pairs):
             raise ValueError(
                 f"{type(self).__name__}: a value of shape {x.shape} does not fit the batch shape "
-                f"{self.batch_shape} followed by the event shape {self.event_shape}."
+                f"{self._batch_shape} followed by the event shape {self._event_shape}."
             )
         self._require("a value", x, self.support)
         return x
 
     def _extended_shape(self, sample_shape: Sequence[int] = ()) -> Shape:
-        return (*sample_shape, *self.batch_shape, *self.event_shape)
+        return (*sample_shape, *self._batch_shape, *self._event_shape)
 
     def _lacks(self, what: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} has no {what}.")
@@ -217,7 +229,7 @@ class Independent(Distribution):
 
     def expand(self, batch_shape: Sequence[int]) -> Self:
         count = self.reinterpreted_batch_ndims
-        return type(self)(self.base_dist.expand((*batch_shape, *self.event_shape[:count])), count)
+        return type(self)(self.base_dist.expand((*batch_shape, *self._event_shape[:count])), count)
 
     def __repr__(self) -> str:
         return f"Independent({self.base_dist!r}, {self.reinterpreted_batch_ndims})"

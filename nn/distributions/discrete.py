@@ -131,7 +131,7 @@ class Categorical(Distribution):
 
     def log_prob(self, value: ArrayLike) -> Tensor:
         indices = self._observed(value, np.dtype(np.int64)).astype(np.int64, copy=False)
-        rows = np.indices(self.batch_shape, sparse=True)
+        rows = np.indices(self._batch_shape, sparse=True)
         return tk.gather(self.logits, *rows, indices)
 
     def entropy(self) -> Tensor:

@@ -79,7 +79,7 @@ class MultivariateNormal(Distribution):
             self.factor = tk.tril(matrix) if name == "scale_tril" else _cholesky(name, matrix)
 
     def _batched(self, matrices: Tensor) -> Tensor:
-        return tk.as_tensor(tk.broadcast_to(matrices, self.batch_shape + self.event_shape * 2))
+        return tk.as_tensor(tk.broadcast_to(matrices, self._batch_shape + self._event_shape * 2))
 
     @property
     def scale_tril(self) -> Tensor:
@@ -124,7 +124,7 @@ class MultivariateNormal(Distribution):
 
     def log_prob(self, value: ArrayLike) -> Tensor:
         distance = self.squared_distance(self._observed(value))
-        return -0.5 * distance - self.half_log_det() - self.event_shape[0] * LOG_ROOT_TWO_PI
+        return -0.5 * distance - self.half_log_det() - self._event_shape[0] * LOG_ROOT_TWO_PI
 
     def entropy(self) -> Tensor:
-        return self.half_log_det() + self.event_shape[0] * (0.5 + LOG_ROOT_TWO_PI)
+        return self.half_log_det() + self._event_shape[0] * (0.5 + LOG_ROOT_TWO_PI)

@@ -14,6 +14,7 @@ from tests.compiler import random_lengths
 from tinygrad_ko import torch
 from tinygrad_ko.compiler.cpu import native
 from tinygrad_ko.compiler.padding.buckets import Bucket
+from tinygrad_ko.core import origin
 
 
 def sequences(length, batch=3, width=4):
@@ -38,7 +39,7 @@ class Attending(nn.Module):
         B, T, C = x.size()
         if T > 40:
             raise ValueError(f"{T} is too long")
-        x = F.dropout(x + self.positions(torch.arange(0, T, dtype=torch.long)), 0.1)
+        x = F.dropout(x + self.positions(torch.arange(0, T)), 0.1)
         q, k, v = (y.view(B, T, 2, C // 2).transpose(1, 2) for y in self.qkv(x).split(C, dim=2))
         scores = (q @ k.transpose(-2, -1)) * (1.0 / math.sqrt(k.size(-1)))
         weights = F.softmax(scores.masked_fill(self.mask[:, :, :T, :T] == 0, -math.inf), dim=-1)
@@ -144,6 +145,11 @@ CHOOSERS = {
     "len": lambda x: x.sum() * TABLE[len(x[0])],
     "np.shape": lambda x: x.sum() * TABLE[np.shape(x)[1]],
     "nbytes": lambda x: x.sum() * TABLE[x.nbytes // 96],
+    "torch.numel": lambda x: x.sum() * TABLE[torch.numel(x) // 12],
+    "broadcast_shapes": lambda x: x.sum() * TABLE[torch.broadcast_shapes(x.shape, (1,))[1]],
+    "batch_shape": lambda x: x.sum() * TABLE[nn.distributions.Normal(x, 1.0).batch_shape[1]],
+    "torch.equal": lambda x: x.sum() * (1 + torch.equal(x * 0, tk.zeros((3, 12, 4)))),
+    "rolled": lambda x: tk.roll(x, 37, 1)[:, 0],
     "text": lambda x: x.sum() * ("12" in f"{x.shape}"),
     "tensor": lambda x: x.sum() * (2 if tk.tensor(x.shape[1]) == 12 else 1),
     "in a loop": lambda x: tk.scan(lambda c, _: (c + TABLE[x.shape[1]], None), x.sum(), None, 3)[0],
@@ -168,6 +174,12 @@ def test_a_function_that_treats_some_length_apart_stays_right(name):
         assert_allclose(
             np.asarray(compiled(x)), np.asarray(function(x)), 1e-12, err_msg=f"{length}"
         )
+
+
+@pytest.mark.falls_back
+def test_a_registered_library_may_treat_some_length_apart_too(monkeypatch):
+    monkeypatch.setitem(origin.is_library, __file__, True)
+    test_a_function_that_treats_some_length_apart_stays_right("equal")
 
 
 def test_a_branch_on_a_length_takes_a_variant_for_each_side():
@@ -201,6 +213,34 @@ def test_an_index_into_the_padding_is_out_of_range():
     for wrong in (10, -11):
         with pytest.raises(IndexError, match=f"{wrong} is out of bounds"):
             f(np.arange(10.0), np.array([0, 0, wrong]))
+
+
+def test_padding_keeps_bfloat16():
+    def f(x):
+        tk.sin(tk.ediff1d(x)).sum().backward()
+
+    compiled = tk.jit(f, defer=False, pad={(0, 1): 16})
+    for length in (25, 17, 32):
+        values = tk.Tensor(sequences(length)).astype(tk.bfloat16).numpy()
+        x, y = (tk.Tensor(values, requires_grad=True) for _ in "xy")
+        f(x), compiled(y)
+        assert y.grad.dtype == x.grad.dtype
+        assert_allclose(y.grad.numpy().astype(float), x.grad.numpy().astype(float), atol=2**-5)
+    assert compiled.compilations == 1
+
+
+@pytest.mark.falls_back
+def test_padding_that_an_op_refuses_is_no_error():
+    f = tk.jit(lambda x: 2 ** (x.shape[0] - 1 - tk.arange(x.shape[0])), pad={(0, 0): 16})
+    for length in (9, 16, 12):
+        assert f(tk.ones(length)).tolist() == [2**i for i in range(length)][::-1]
+
+
+def test_a_wide_bucket_finds_the_right_power_of_a_length():
+    f = tk.jit(lambda x: x.mean(), defer=False, pad={(0, 0): 4096})
+    for length in (4095, 2000, 3):
+        assert_allclose(f(np.ones(length, np.float32)), 1, 1e-6)
+    assert f.compilations == 1
 
 
 def test_results_and_gradients_have_the_true_shapes_and_stay_as_they_are():

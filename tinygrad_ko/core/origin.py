@@ -73,10 +73,22 @@ class ShapeWatcher(Protocol):
 shape_watcher: ContextVar[ShapeWatcher | None] = ContextVar("shape_watcher", default=None)
 
 
+def is_ours(frame: FrameType) -> bool:
+    """Whether this is code of the engine or of `nn`, which call `depend_on` where they must."""
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return is_library[frame.f_code.co_filename] and package in ("tinygrad_ko", "nn")
+
+
 def watcher_of_caller() -> ShapeWatcher | None:
-    """The `shape_watcher`, unless a library has called the function that asks."""
+    """The `shape_watcher`, unless our own code has called the function that asks."""
     watcher = shape_watcher.get()
-    return None if watcher is None or is_library[sys._getframe(2).f_code.co_filename] else watcher
+    return None if watcher is None or is_ours(sys._getframe(2)) else watcher
+
+
+def depend_on(*numbers: int) -> None:
+    """Our code chooses by these lengths or hands them out, so `jit` must not vary them."""
+    if watcher := shape_watcher.get():
+        watcher.fix(numbers)
 
 
 def current_source() -> Source:

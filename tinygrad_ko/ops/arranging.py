@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tinygrad_ko import trees
+from tinygrad_ko.core.origin import depend_on
 from tinygrad_ko.core.tensor import as_array
 from tinygrad_ko.core.types import ArrayLike, Shape, Value
 from tinygrad_ko.ops import reductions
@@ -290,7 +291,9 @@ def roll(a: ArrayLike, shift: Any, axis: Any = None) -> Value:
     a = copy(a)
     for steps, each in np.broadcast(as_shape(shift), as_shape(axis)):
         each = normalize_axis_index(each, a.ndim)
-        if edge := -int(steps) % (a.shape[each] or 1):
+        turns, edge = divmod(-int(steps), a.shape[each] or 1)
+        depend_on(turns)
+        if edge:
             a = concatenate([cut(a, each, edge, None), cut(a, each, 0, edge)], each)
     return a
 

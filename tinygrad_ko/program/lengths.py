@@ -126,13 +126,17 @@ class Fit:
             with suppress(CannotVary):
                 return self.formula(list(map(int, found)))
         sign = -1 if first < 0 else 1
-        for shift, power in [*[(0, x) for x in _POWERS], (1, -1)]:  # the last is n / (n - 1)
-            with np.errstate(all="ignore"):
-                factors = self._solved((sign * found - shift) ** (1 / power))
 
-                def formula(sizes: Sizes) -> Any:
-                    return sign * (np.dot(self._terms(sizes), factors) ** power + shift)  # noqa: B023
+        def fitted(shift: int, power: float) -> Callable[[Sizes], Any]:
+            factors = self._solved((sign * found - shift) ** (1 / power))
+            return lambda sizes: sign * (np.dot(self._terms(sizes), factors) ** power + shift)
 
-                if np.allclose([*map(formula, self.sizes)], found, tolerance, 0):
-                    return formula
+        def error(formula: Callable[[Sizes], Any]) -> float:
+            misses = abs([*map(formula, self.sizes)] - found)
+            return float(np.nan_to_num(np.where(misses, misses / abs(found), 0), nan=np.inf).max())
+
+        with np.errstate(all="ignore"):  # the last candidate is n / (n - 1)
+            best = min([*[fitted(0, power) for power in _POWERS], fitted(1, -1)], key=error)
+            if error(best) <= tolerance:
+                return best
         raise CannotVary("uses a number that Python computed from a length")

@@ -55,7 +55,7 @@ def _natural_dtype(data: Any) -> np.dtype[Any]:
         # Under `jit`, a Tensor may stand for a Python number, which takes the dtype that it meets.
         (leaf * np.float32(1)).dtype
         if isinstance(leaf, Tensor) and leaf.dtype == np.float64 and not leaf.ndim
-        else getattr(leaf, "dtype", type(leaf))
+        else getattr(leaf, "dtype", leaf.__class__)
         for leaf in leaves
     }
     narrowed = [

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from tinygrad_ko import ops
+from tinygrad_ko.core.origin import depend_on
 from tinygrad_ko.core.tensor import Tensor, as_array
 from tinygrad_ko.core.types import Value
 from tinygrad_ko.torch_ops.arguments import Operand, floating, is_exact, promoted
@@ -290,4 +291,6 @@ def allclose(
 
 def equal(input: Tensor, other: Operand) -> bool:
     """Whether the two have the same shape and the same elements."""
-    return input.shape == as_array(other).shape and bool(ops.all(eq(input, other)))
+    shape = as_array(other).shape
+    depend_on(*[a - b for a, b in zip(input.shape, shape, strict=False)])
+    return input.shape == shape and bool(ops.all(eq(input, other)))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko import ops
+from tinygrad_ko.core.origin import depend_on
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.torch_ops.arguments import Operand, accepting_axis, promoted
 
@@ -67,6 +68,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     """The cross product along `dim`, by default along the first axis of length 3."""
     if dim is None:
+        depend_on(*input.shape)
         dim = input.shape.index(3) if 3 in input.shape else -1
     first, second = ops.broadcast_arrays(input, other)
     return ops.cross(first, second, axis=dim)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tinygrad_ko import ops
-from tinygrad_ko.core.origin import watcher_of_caller
+from tinygrad_ko.core.origin import depend_on, shape_watcher
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Shape
 from tinygrad_ko.ops.shapes import along, as_shape, cut, sliced
@@ -36,7 +36,7 @@ __all__ = [
 
 def numel(input: Tensor) -> int:
     """The number of elements."""
-    watcher = watcher_of_caller()
+    watcher = shape_watcher.get()
     return watcher.size(input.shape) if watcher else math.prod(input.shape)
 
 
@@ -140,7 +140,9 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
     """The shape that these broadcast to."""
-    return np.broadcast_shapes(*shapes)
+    shape = np.broadcast_shapes(*shapes)
+    depend_on(*shape)
+    return shape
 
 
 def sum_to_size(input: Tensor, *size: int | Sequence[int]) -> Tensor:

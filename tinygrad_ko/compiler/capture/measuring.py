@@ -1,6 +1,6 @@
 """Follows the lengths that a function reads from its Tensors, so that those can vary.
 
-A library treats all lengths of a range alike if it treats a few of them alike, so it gets plain
+Our library treats all lengths of a range alike if it treats a few of them alike, so it gets plain
 ints. The user's code may do anything, so it gets symbols, and each of its choices is a condition.
 """
 
@@ -17,7 +17,7 @@ from tinygrad_ko import trees
 from tinygrad_ko.compiler.capture import purity, symbols
 from tinygrad_ko.compiler.capture.guards import Guards
 from tinygrad_ko.compiler.capture.symbols import NumberSymbol, Script, Symbol
-from tinygrad_ko.core.origin import Source, current_source, is_library
+from tinygrad_ko.core.origin import Source, current_source, is_ours
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Shape
 from tinygrad_ko.methods.size import size_of
@@ -108,12 +108,12 @@ class MeasuringScript(Script):
 
 
 def _is_library_calling() -> bool:
-    """Whether a symbol is being used by a library, directly or through NumPy or Python's own."""
+    """Whether a symbol is being used by our library, directly or through NumPy or Python's own."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__")
         is_own = frame.f_globals is globals() or frame.f_globals is vars(symbols)
         if not (is_own or purity.is_standard(module) or purity.package_of(module) == "numpy"):
-            return is_library[frame.f_code.co_filename]
+            return is_ours(frame)
         frame = frame.f_back
     return False

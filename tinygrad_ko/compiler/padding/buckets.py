@@ -21,6 +21,8 @@ Group = tuple[Place, ...]
 Rounding = int | tuple[int, int]
 #: Each further group doubles the number of traces.
 MOST_GROUPS = 3
+#: A bucket with more lengths than this is traced in its middle too.
+_WIDE = 256
 
 
 def grouped(keys: Mapping[Place, Hashable]) -> list[Group]:
@@ -99,6 +101,8 @@ class Bucket(NamedTuple):
             return ends[group] == 1 or math.gcd(ends[group], *inner) == 1
 
         extra = [] if all(map(suffices, range(len(ends)))) else [(1,) * len(ends)]
+        if max(ends) > _WIDE:  # near the corners, 1 / n and 1 / sqrt(n) are hard to tell apart
+            extra.append(tuple([n // 2 for n in ends]))
         return Fit((0,) * len(ends), ends, [*checks, *extra])
 
     def __str__(self) -> str:

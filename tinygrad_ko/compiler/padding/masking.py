@@ -14,7 +14,7 @@ import numpy as np
 
 from tinygrad_ko.compiler.padding.layouts import Factor, Layout, compact, total, varies
 from tinygrad_ko.core.types import Array, Value
-from tinygrad_ko.ops.elementwise import where
+from tinygrad_ko.ops.elementwise import astype, where
 from tinygrad_ko.ops.indexing import take
 from tinygrad_ko.ops.shapes import broadcast
 from tinygrad_ko.program.ir import Program, Var
@@ -92,7 +92,7 @@ class Masker(Rewriter):
 
     def _where(self, flags: Var, var: Var, axis: int, fill: Any) -> Var:
         key, other = (..., *[None] * (len(var.shape) - axis - 1)), np.array(fill, var.dtype)
-        return self.one(lambda flags, x: where(flags[key], x, other), flags, var)
+        return self.one(lambda flags, x: either(flags[key], x, other), flags, var)
 
     def moved(
         self,
@@ -162,6 +162,12 @@ class Masker(Rewriter):
             step = self.number(steps, var.dtype)
             found = self.one(lambda x, step, counts=counts: x + step * counts, found, step)
         return Padded(found, layouts)
+
+
+def either(flags: Value, x: Value, other: Value) -> Value:
+    """`where`, in the dtype of `x`. On its own, it would widen bfloat16."""
+    chosen = where(flags, x, other)
+    return chosen if chosen.dtype == x.dtype else astype(chosen, x.dtype)
 
 
 def _placed(size: int, positions: Derivation, values: Derivation) -> Derivation:

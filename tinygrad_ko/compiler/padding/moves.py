@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tinygrad_ko.compiler.padding.layouts import Layout, flattened, regrouped, total, varies
-from tinygrad_ko.compiler.padding.masking import Derivation, Masker, Padded
+from tinygrad_ko.compiler.padding.masking import Derivation, Masker, Padded, either
 from tinygrad_ko.core.types import Shape
 from tinygrad_ko.ops.elementwise import astype, require, where
 from tinygrad_ko.ops.indexing import gather, scatter, scatter_add
@@ -175,7 +175,7 @@ class Mover(Masker):
         value = self.one(lambda y: broadcast(astype(y, x.var.dtype), shape=shapes[0]), value)
         written = self.constant(np.ones(shapes[0], bool))
         parts = [self._embedded([Padded(y, layouts)], [keys], x.layouts) for y in (written, value)]
-        return Padded(self.one(where, *[y.var for y in parts], x.var), x.layouts)
+        return Padded(self.one(either, *[y.var for y in parts], x.var), x.layouts)
 
     # Indexing by arrays
 

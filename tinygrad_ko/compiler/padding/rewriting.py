@@ -13,7 +13,7 @@ import numpy as np
 
 from tinygrad_ko.compiler.capture.guards import same_value
 from tinygrad_ko.compiler.padding.layouts import Layout, compact, total, varies
-from tinygrad_ko.compiler.padding.masking import Padded
+from tinygrad_ko.compiler.padding.masking import Padded, either
 from tinygrad_ko.compiler.padding.moves import Mover, Use
 from tinygrad_ko.control.scan_gradient import Loop
 from tinygrad_ko.control.scanning import scanned
@@ -21,7 +21,7 @@ from tinygrad_ko.core.op import Family, Op, registry
 from tinygrad_ko.ops import complex_numbers, indexing, reductions, shapes, statistics
 from tinygrad_ko.ops.attention import attend, attention_gradients
 from tinygrad_ko.ops.contraction import contract, parse
-from tinygrad_ko.ops.elementwise import requirement, where
+from tinygrad_ko.ops.elementwise import requirement
 from tinygrad_ko.ops.windows import windows
 from tinygrad_ko.program.ir import Equation, Program, Var
 from tinygrad_ko.program.lengths import CannotVary, Fit
@@ -106,7 +106,10 @@ class Padder(Mover):
             rule = _RULES.get(op) or _FAMILY_RULES.get(op.family) if op in registry else None
             if rule is None:
                 raise CannotVary("cannot run on padded arrays")
-            result = self._standing_for[equation.results[0]] = rule(self, use)
+            original = equation.results[0]
+            result = self._standing_for[original] = rule(self, use)
+            if (result.var.shape, result.var.dtype) != (original.shape, original.dtype):
+                raise CannotVary("would give another shape or dtype on padded arrays")
         except CannotVary as reason:
             raise CannotVary(f"its {op.name} {reason}") from None
         self._merged.update((total(x), x) for x in result.layouts if len(x) > 1)
@@ -224,7 +227,7 @@ class Padder(Mover):
         if skips:
             items.append(is_true := inner.new_var((), np.dtype(bool)))
             pairs = zip(ends, carry, strict=False)
-            ends[: loop.carries] = [inner.one(where, is_true, new, old) for new, old in pairs]
+            ends[: loop.carries] = [inner.one(either, is_true, new, old) for new, old in pairs]
         # What is both the next carry and an output stays one variable, and so is stored once.
         names = dict(zip(traces[0].outputs[::-1], ends[::-1], strict=True))
         names |= {var: var for var in loop.body.inputs}

@@ -190,6 +190,8 @@ class _LauncherWriter(AdmissionWriter):
         run = [f"failed = session.run((session.header, {self.arrays}))"]
         if self.capture.branches:  # a NumPy step may refuse the values of a path not taken
             run = ["try:", *indented(run), "except Exception:", "    return MISS"]
+        elif self.capture.padding:  # or those of the padding
+            run = ["try:", *indented(run), f"except Exception: return {self.name(FAILED_CHECK)}"]
         return [
             *lines,
             *run,
