@@ -162,6 +162,10 @@ def test_compiled_ops_agree_with_numpy(name, transform):
     check(transform, name, arguments(name, (17 if transform is first_order else 3, 7, 5)))
 
 
+def test_a_recurrent_layer_compiles_where_nothing_is_padded():
+    check(first_order, "lstm", arguments("lstm", (2, 2, 3)))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 @settings(max_examples=6)

@@ -101,7 +101,7 @@ class Bucket(NamedTuple):
             return ends[group] == 1 or math.gcd(ends[group], *inner) == 1
 
         extra = [] if all(map(suffices, range(len(ends)))) else [(1,) * len(ends)]
-        if max(ends) > _WIDE:  # near the corners, 1 / n and 1 / sqrt(n) are hard to tell apart
+        if max(ends, default=0) > _WIDE:  # near its corners, the powers of n look alike
             extra.append(tuple([n // 2 for n in ends]))
         return Fit((0,) * len(ends), ends, [*checks, *extra])
 
