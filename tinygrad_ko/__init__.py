@@ -28,6 +28,7 @@ from tinygrad_ko import trees as trees
 from tinygrad_ko.autodiff import *
 from tinygrad_ko.compiler import *
 from tinygrad_ko.control import *
+from tinygrad_ko.core.bundle import Bundle as Bundle
 from tinygrad_ko.core.modes import enable_grad as enable_grad
 from tinygrad_ko.core.modes import is_grad_enabled as is_grad_enabled
 from tinygrad_ko.core.modes import is_traced as is_traced

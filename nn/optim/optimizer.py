@@ -46,8 +46,9 @@ class Optimizer:
 
     Whatever changes from step to step lives in the Tensors of `state`, so that `tk.jit` can
     compile `step` along with the rest. `class Rule(Optimizer, exact=True)` states that `update`
-    uses exactly rounded arithmetic alone, so that compiling it changes no bit. Large eager
-    updates are then compiled, for one pass over memory.
+    treats each element alone, by exactly rounded arithmetic, with no state but that of `buffer` and
+    `count_step`. Eager updates then give the same bits in less time: large ones are compiled, and
+    small parameters are updated together, as one vector.
     """
 
     #: Whether `step` evaluates the loss several times, and so must be given a closure.
@@ -131,12 +132,41 @@ class Optimizer:
                 tk.live(group, "momentum")
             if "betas" in group:
                 tk.live(group["betas"], 0)
-            for param in group["params"]:
-                grad = param.grad
-                if grad is not None:
-                    grad = widened(grad)
-                    update = self._update_pairs if param.dtype.kind == "c" else self.update
-                    update(param, -grad if group.get("maximize") else grad, lr, group)
+            is_small = self._is_exact and self._compiled_update is None and len(group["params"]) > 2
+            if not (is_small and self._update_together(lr, group)):
+                for param in group["params"]:
+                    self._update_one(param, lr, group)
+
+    def _update_one(self, param: Tensor, lr: Value, group: Group) -> None:
+        grad = param.grad
+        if grad is not None:
+            grad = widened(grad)
+            update = self._update_pairs if param.dtype.kind == "c" else self.update
+            update(param, -grad if group.get("maximize") else grad, lr, group)
+
+    def _update_together(self, lr: Value, group: Group) -> bool:
+        """Gives False, with nothing changed, if the parameters or their states are unlike."""
+        params = tk.Bundle.with_gradients(group["params"])
+        if params is None or params.dtype.kind != "f":
+            return False
+        states = [self.state[param] for param in params.members]
+        bundles = _bundled(states) if any(states) else {}
+        if bundles is None:
+            return False
+        state = self.state[params] = dict(bundles)
+        if "step" in state:
+            state["step"] = bundles["step"][0].copy()
+        try:
+            self._update_one(params, lr, group)
+        finally:
+            del self.state[params]
+        if state.keys() != bundles.keys():  # the first step makes the state
+            return False
+        if "step" in state:
+            bundles["step"].data = np.full(len(states), state["step"].item())
+        for bundle in (params, *bundles.values()):
+            bundle.spread()
+        return True
 
     def _update_pairs(self, param: Tensor, grad: Tensor, lr: Value, group: Group) -> None:
         """To a rule, a complex parameter is real, with a last axis for its two parts."""
@@ -237,6 +267,17 @@ class Optimizer:
             for group in self.param_groups
         ]
         return f"{type(self).__name__}({'; '.join(groups)})"
+
+
+def _bundled(states: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """A bundle for each name, if all states have the same names and the same step count."""
+    names = states[0].keys()
+    if any(state.keys() != names for state in states):
+        return None
+    bundles: dict[str, Any] = {name: tk.Bundle.of([x[name] for x in states]) for name in names}
+    if any(bundle is None for bundle in bundles.values()):
+        return None
+    return None if "step" in names and len(set(bundles["step"].tolist())) > 1 else bundles
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -308,3 +308,44 @@ def test_lbfgs_finds_the_minimum_and_goes_on_from_its_state():
     other.load_state_dict(optimizer.state_dict())
     assert descend_rosenbrock(optimizer, params, 9) == descend_rosenbrock(other, twins, 9)
     np.testing.assert_allclose([p.numpy() for p in params], 1, atol=1e-4)
+
+
+@every_rule
+@pytest.mark.parametrize(
+    ("dtypes", "rests", "is_bundled"),
+    [("fff", 0, True), ("ddd", 0, True), ("eee", 0, True), ("fff", 3, None), ("fdf", 0, False)],
+)
+def test_small_parameters_are_updated_together_with_the_same_bits(
+    name, settings, dtypes, rests, is_bundled, monkeypatch
+):
+    """A parameter that `rests` at some steps has a count of its own from then on."""
+    results, spread, spreads = [], tk.Bundle.spread, []
+    monkeypatch.setattr(tk.Bundle, "spread", lambda self: spreads.append(spread(self)))
+    for together in (True, False):
+        if not together:
+            monkeypatch.setattr(nn.optim.Optimizer, "_update_together", lambda *_: False)
+        params = [
+            tk.Tensor(x, True, dtype) for x, dtype in zip(start_values(), dtypes, strict=True)
+        ]
+        frozen = tk.ones(2)
+        optimizer, before = (
+            getattr(nn.optim, name)([*params, frozen], **settings),
+            params[0].numpy(),
+        )
+        for index in range(8):
+            step(optimizer, params, use_last=not rests or index % rests != 2)
+        state = tk.trees.flatten(optimizer.state_dict()["state"])[0]
+        results.append([(x.shape, x.dtype, x.numpy().tobytes()) for x in [*params, frozen, *state]])
+        assert (before == start_values(dtypes[0])[0]).all() and len(optimizer.state) == 4
+    assert results[0] == results[1]
+    assert is_bundled in (None, bool(spreads))
+
+
+def test_an_observer_sees_the_update_of_each_small_parameter():
+    params = leaves()
+    optimizer = nn.optim.SGD(params, 0.1)
+    with tk.dry_run():
+        step(optimizer, params)
+        assert params[2].item() != start_values()[2]
+    for param, value in zip(params, start_values(), strict=True):
+        np.testing.assert_array_equal(param.numpy(), value)
