@@ -134,7 +134,7 @@ absolute: Op = elementwise(np.absolute, lambda grad, out, x: chain_either(grad, 
 sqrt = elementwise(np.sqrt, lambda grad, out, x: chain(grad, 0.5 / out))
 exp = elementwise(np.exp, lambda grad, out, x: chain(grad, out))
 log = elementwise(np.log, lambda grad, out, x: chain(grad, 1 / x))
-tanh = elementwise(np.tanh, lambda grad, out, x: chain(grad, 1 - out * out))
+tanh: Op = elementwise(np.tanh, lambda grad, out, x: tanh_backward(grad, out))
 sin: Op = elementwise(np.sin, lambda grad, out, x: chain(grad, cos(x)))
 cos: Op = elementwise(np.cos, lambda grad, out, x: chain(grad, -sin(x)))
 
@@ -157,6 +157,18 @@ where: Op = elementwise(
     lambda grad, out, condition, x, y: masked(grad, astype(condition, bool, copy=False)),
     lambda grad, out, condition, x, y: masked(grad, ~astype(condition, bool, copy=False)),
 )
+
+
+def _tanh_backward(grad: Value, y: Value) -> Value:
+    return chain(grad, 1 - y * y)
+
+
+#: As one node, it halves the graph of a network's higher derivatives.
+tanh_backward: Op = composite(
+    lambda grad, out, first, y: tanh_backward(grad, y),
+    lambda grad, out, first, y: chain(chain_either(grad, first), y * -2),
+    family=Family.ELEMENTWISE,
+)(_tanh_backward)
 
 
 @composite(lambda grad, out, x: chain(out > 0, grad), family=Family.ELEMENTWISE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import cmath
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ _ones = functools.lru_cache(maxsize=64)(np.ones)
 
 def has_nan(array: Array) -> bool:
     """One fast pass: argmax stops at a NaN, and a sum of squares is NaN only if an element is."""
-    if 0 < array.size < 4096:
+    if array.size and (array.flags.c_contiguous or array.size < 4096):
         return cmath.isnan(array.item(array.argmax()))
     flat = array if array.ndim == 1 else array.ravel("K")
     return cmath.isnan(flat.dot(flat))
@@ -55,47 +55,61 @@ def sigmoid(x: Any) -> Any:
 def reduction(ufunc: Any) -> Callable[..., Any]:
     """`ufunc.reduce`, which restarts its inner loop for every row, however short."""
 
-    def kernel(x: Any, axis: Shape, keepdims: bool) -> Any:
-        if axis == (0,) and x.ndim == 2 and ufunc is np.add and x.dtype.char in "fd":
-            total = _sum_of_rows(x)  # as for the gradient of a bias
-            return total[None] if keepdims else total
-        if ufunc is np.add and x.dtype.char == "e":  # in float16, 2048 + 1 is 2048
-            return x.sum(axis, np.float32, keepdims=keepdims).astype(x.dtype)
-        if x.size < SMALL or not axis or (len(axis) == x.ndim and x.flags.forc):
-            return ufunc.reduce(x, axis, None, None, keepdims)
-        order = sorted(range(x.ndim), key=x.strides.__getitem__, reverse=True)
-        stored, count = x.transpose(order), math.prod([x.shape[i] for i in axis])
-        leading, trailing = (
-            stored.flags.c_contiguous and set(end) == set(axis)
-            for end in (order[: len(axis)], order[-len(axis) :])
-        )
-        by_product = ufunc is np.add and x.dtype.char in "fdFD"
+    @functools.lru_cache(maxsize=1024)
+    def plan(shape: Shape, strides: Shape, dtype: Any, axis: Shape, keepdims: bool) -> Any:
+        def directly(x: Array, wide: Any = None) -> Any:
+            return ufunc.reduce(x, axis, wide, None, keepdims)
+
+        order = sorted(range(len(shape)), key=strides.__getitem__, reverse=True)
+        count, size = math.prod([shape[i] for i in axis]), math.prod(shape)
+        is_dense = _run(shape, strides, dtype, order, order) == size
+        leading = is_dense and set(order[: len(axis)]) == set(axis)
+        trailing = is_dense and set(order[-len(axis) :]) == set(axis)
+        by_product = ufunc is np.add and dtype.char in "fd"
+        if by_product and axis == (0,) and len(shape) == 2 and not keepdims:
+            return _sum_of_rows  # as for the gradient of a bias
+        if ufunc is np.add and dtype.char == "e":  # in float16, 2048 + 1 is 2048
+            return lambda x: directly(x, np.float32).astype(dtype)
+        if size < SMALL or not axis or (len(axis) == len(shape) and is_dense):
+            return directly
         if by_product and trailing and count <= 256:  # longer rows need pairwise sums
-            result = stored.reshape(-1, count) @ _ones(count, x.dtype)
-        elif by_product and leading and count < x.size:
-            result = _sum_of_rows(stored.reshape(count, -1))
+            of_matrix, matrix = _sum_of_columns, (-1, count)
+        elif by_product and leading and count < size:
+            of_matrix, matrix = _sum_of_rows, (count, -1)
         elif trailing and count <= 32:
-            result = ufunc.reduce(stored.reshape(-1, count).T.copy())
-        elif by_product and x.dtype.char in "fF" and count > _LONG_SUM * _pairwise(x, order, axis):
-            wide = np.promote_types(x.dtype, np.float64)
-            return x.sum(axis, wide, keepdims=keepdims).astype(x.dtype)
+            of_matrix, matrix = lambda rows: ufunc.reduce(rows.T.copy()), (-1, count)
+        elif (
+            ufunc is np.add
+            and dtype.char in "fF"
+            and (count > _LONG_SUM * _run(shape, strides, dtype, order, axis))
+        ):
+            return lambda x: directly(x, np.promote_types(dtype, np.float64)).astype(dtype)
         else:
-            return ufunc.reduce(x, axis, None, None, keepdims)
-        result = result.reshape([1 if i in axis else x.shape[i] for i in order])
-        result = result.transpose([order.index(i) for i in range(x.ndim)])
-        return result if keepdims else result.squeeze(axis)
+            return directly
+        kept = [i for i in order if keepdims or i not in axis]
+        stored, back = [1 if i in axis else shape[i] for i in kept], np.argsort(kept).tolist()
+        if order == sorted(order):
+            return lambda x: of_matrix(x.reshape(matrix)).reshape(stored)
+        return lambda x: (
+            of_matrix(x.transpose(order).reshape(matrix)).reshape(stored).transpose(back)
+        )
 
-    return kernel
+    return lambda x, axis, keepdims: plan(x.shape, x.strides, x.dtype, axis, keepdims)(x)
 
 
-def _pairwise(x: Array, order: list[int], axis: Shape) -> int:
-    """How many neighbours in memory NumPy adds in pairs. It adds these runs one after another."""
+def _run(shape: Shape, strides: Shape, dtype: Any, order: list[int], axes: Sequence[int]) -> int:
+    """How many neighbours in memory lie along `axes`. NumPy adds in pairs within such runs."""
     run = 1
     for i in reversed(order):
-        if x.shape[i] > 1 and (i not in axis or x.strides[i] != run * x.itemsize):
+        if shape[i] > 1 and (i not in axes or strides[i] != run * dtype.itemsize):
             break
-        run *= x.shape[i]
+        run *= shape[i]
     return run
+
+
+def _sum_of_columns(rows: Array) -> Array:
+    total: Array = rows.dot(_ones(rows.shape[1], rows.dtype))
+    return total
 
 
 def _sum_of_rows(rows: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -31,7 +32,13 @@ def axes_of(x: Value, axis: Any) -> Shape:
         return () if x.ndim == 0 and axis in (0, -1) else (normalize_axis_index(axis, x.ndim),)
     if isinstance(axis, Tensor):
         raise TypeError("An axis cannot be a Tensor. To compare two, use tk.maximum or tk.minimum.")
-    return tuple(sorted(normalize_axis_tuple(axis, x.ndim)))
+    is_plain = type(axis) is tuple and {*map(type, axis)} <= {int}  # to a cache, 1.0 is 1
+    return (_sorted_axes if is_plain else _sorted_axes.__wrapped__)(axis, x.ndim)
+
+
+@functools.lru_cache(maxsize=256)
+def _sorted_axes(axis: Any, ndim: int) -> Shape:
+    return tuple(sorted(normalize_axis_tuple(axis, ndim)))
 
 
 def reduced_shape(x: Value, axis: Shape, keepdims: bool) -> Shape:
