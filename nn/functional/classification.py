@@ -113,7 +113,7 @@ def _labelled_rule(
 
 
 @tk.compiled_when_large(
-    lambda x, labels, **_: 256 * x.size * (len(x) != x.shape[1]),  # not the scores of all pairs
+    lambda x, labels, **_: 64 * x.size * (len(x) != x.shape[1]),  # not the scores of all pairs
     pad=lambda x, labels, **_: dict.fromkeys(
         [(0, 0), (1, 0)], max(2**16 >> x.shape[1].bit_length(), 1)
     ),

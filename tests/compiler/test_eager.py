@@ -101,9 +101,9 @@ class Launches:
         self.count, self._patch, run = 0, pytest.MonkeyPatch(), single_ops.Kernel.run
 
         def counted(kernel, *args):
-            assert kernel.is_native and run(kernel, *args)
+            assert kernel.is_native and (results := run(kernel, *args))
             self.count += 1
-            return True
+            return results
 
         def routed(accelerator, *args, find=eager._Accelerator._route):
             route = find(accelerator, *args)

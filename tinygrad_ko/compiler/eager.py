@@ -6,6 +6,7 @@ compiler is loaded until an op is large enough.
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ RowAxes = Callable[..., int | None]
 PaddedAxes = Callable[..., Mapping[tuple[int, int], int | tuple[int, int]]]
 
 _UNKNOWN: Any = object()
+_layout = operator.attrgetter("shape", "strides", "dtype")
 _routes: dict[Any, Route | None] = {}
 #: By the id of an op's first result, the gradients that it has kept values for, and their route.
 _kept: dict[int, tuple[tuple[bool, ...], Route]] = {}
@@ -96,33 +98,35 @@ class _Accelerator:
 
     def forward(self, args: Sequence[Value], params: Params, operands: Sequence[Value]) -> Any:
         """In inference, what is made of a second operand that is a weight is kept for next time."""
-        needed, weight = tuple(map(needs_grad, operands)), None
-        if True not in needed or not current_mode.get().records:
+        weight = None
+        if not (current_mode.get().records and any(map(needs_grad, operands))):
             second = operands[1] if len(operands) > 1 else None
-            weight = (
-                second if isinstance(second, Tensor) and second._node and second.is_leaf else None
-            )
-        elif self.keeps_loops and (found := self._run(needed, args, 0, params, None)):
-            *results, gradients = found
-            _kept[id(results[0])] = needed, gradients
-            weakref.finalize(results[0], _kept.pop, id(results[0]), None)
-            return self.op.unlisted(results)
+            if isinstance(second, Tensor) and second._node and second.is_leaf:
+                weight = second
+        elif self.keeps_loops:
+            needed = tuple(map(needs_grad, operands))
+            if found := self._run(needed, args, 0, params, None):
+                *results, gradients = found
+                _kept[id(results[0])] = needed, gradients
+                weakref.finalize(results[0], _kept.pop, id(results[0]), None)
+                return self.op.unlisted(results)
         found = self._run(None, args, 0, params, weight)
         return found and self.op.unlisted(found)
 
     def backward(
-        self, needed: Sequence[Any], grad: Value, out: Value, args: Sequence[Value], params: Params
+        self, needed: Sequence[bool], grad: Value, out: Value, args: Sequence[Value], params: Params
     ) -> list[Value] | None:
-        op = self.op
-        results = [*grad, *out] if op.has_several_results else [grad, out]
-        if any(isinstance(x, Tensor) for x in results):
-            return None
-        wanted = tuple([bool(need) and op.has_rule(i) for i, need in enumerate(needed)])
-        results = [x if x is None or type(x) is ndarray else x[...] for x in results]
-        kept = _kept.pop(id(results[len(results) // 2]), None) if self.keeps_loops else None
-        if kept and kept[0] == wanted:
-            return kept[1]([*results, *args], None)
-        return self._run(wanted, [*results, *args], len(results), params, None)
+        arrays = [*grad, *out, *args] if self.op.has_several_results else [grad, out, *args]
+        first = len(arrays) - len(args)
+        for position in range(first):
+            if type(x := arrays[position]) is not ndarray and x is not None:
+                if isinstance(x, Tensor):
+                    return None
+                arrays[position] = x[...]  # of a NumPy scalar
+        kept = _kept.pop(id(arrays[first // 2]), None) if self.keeps_loops else None
+        if kept and kept[0] == tuple(needed):
+            return kept[1](arrays, None)
+        return self._run(tuple(needed), arrays, first, params, None)
 
     def _run(
         self,
@@ -132,13 +136,14 @@ class _Accelerator:
         params: Params,
         weight: Tensor | None,
     ) -> list[Value] | None:
-        keeps = weight is not None, needed is not None and not first
-        use = self.op, needed, tuple(params.items()), threads.chosen, *keeps
-        key = use, *[x if x is None else (x.shape, x.strides, x.dtype) for x in arrays]
+        settings = tuple(params.items()), threads.chosen, weight is not None
+        key = self.op, needed, settings, *[x is None or _layout(x) for x in arrays]
         route = _routes.get(key, _UNKNOWN)
         if route is _UNKNOWN:
             if len(_routes) > _MOST_ROUTES:
                 _routes.clear()
+            needed = needed and tuple([x and self.op.has_rule(i) for i, x in enumerate(needed)])
+            use = self.op, needed, *settings, needed is not None and not first
             route = _routes[key] = self._route(use, arrays, first, params)
         return None if route is None else route(arrays, weight)
 

@@ -52,16 +52,25 @@ class PaddedProgram:
         return Extents(derived, crops, value_at(self._measured, sizes))
 
 
-def resized(array: Array, shape: Shape, order: Any = "C") -> Array:
+def resized(array: Array, shape: Shape) -> Array:
     """`array` cut or padded to `shape`. Its last elements repeat, as zeros might turn into NaNs."""
     if array.shape == shape:
         return array
-    result = np.empty_like(array, order=order, shape=shape)
-    filled = list(map(slice, map(min, array.shape, shape)))
-    result[(*filled,)] = array[(*filled,)]
-    for axis, length in enumerate(array.shape):
-        if length < shape[axis]:
-            before, after = filled[:axis], filled[axis + 1 :]
-            last = result[(*before, slice(length - 1, length), *after)]
-            result[(*before, slice(length, None), *after)], filled[axis] = last, slice(None)
+    common, repeats = _resizing(array.shape, shape)
+    result = np.empty(shape, array.dtype)
+    result[common] = array[common]
+    for padding, last in repeats:
+        result[padding] = result[last]
     return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _resizing(old: Shape, new: Shape) -> tuple[Any, list[tuple[Any, Any]]]:
+    """The index of what both shapes hold; then those of each axis's padding and of its source."""
+    common, repeats = tuple(map(slice, map(min, old, new))), []
+    for axis, length in enumerate(old):
+        if length < new[axis]:
+            parts = slice(length, None), slice(length - 1, length)
+            padding, last = ((*[slice(None)] * axis, part, *common[axis + 1 :]) for part in parts)
+            repeats.append((padding, last))
+    return common, repeats

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,21 +31,30 @@ class _Padded(NamedTuple):
     padding: PaddedProgram
     storages: Storages
 
-    def run(self, kernel: Kernel, arrays: Sequence[Any], more: Sequence[Array]) -> Any:
-        """The outputs as they are stored, or None."""
-        inputs, count = [], len(arrays)
-        for position in kernel.inputs:
-            if position >= count:
-                inputs.append(more[position - count])
-            elif storage := self.storages[position]:
-                stored = resized(arrays[position].transpose(storage.order), storage.stored)
-                inputs.append(np.ascontiguousarray(stored))
-        outputs = kernel.empty_outputs()
-        return outputs if kernel.run(inputs + outputs) else None
+    def launcher(self, kernel: Kernel, extents: Extents, cropped: range) -> Callable[..., Any]:
+        """Runs `kernel`, whose first outputs have the numbers `cropped` among the Program's."""
+        count = len(self.storages)
+        filled = [(position, x) for position, x in enumerate(kernel.outputs) if x is not None]
+        crops = [
+            (position, storage.unstored(extents.crops[number]))
+            for number, (position, storage) in zip(cropped, filled, strict=False)
+            if number in extents.crops
+        ]
 
+        def launch(arrays: Sequence[Any], more: Sequence[Array]) -> list[Value] | None:
+            inputs = []
+            for position in kernel.inputs:
+                if position >= count:
+                    inputs.append(more[position - count])
+                elif storage := self.storages[position]:
+                    stored = resized(arrays[position].transpose(storage.order), storage.stored)
+                    inputs.append(np.ascontiguousarray(stored))
+            if outputs := kernel.run(inputs):
+                for position, key in crops:
+                    outputs[position] = outputs[position][key]
+            return outputs
 
-def _cropped(outputs: Sequence[Array], extents: Extents, first: int = 0) -> list[Array]:
-    return [y[extents.crops[i]] if i in extents.crops else y for i, y in enumerate(outputs, first)]
+        return launch
 
 
 def _kinds(arrays: Sequence[Any]) -> Kinds:
@@ -57,16 +66,9 @@ def by_padding(use: Use, arrays: Sequence[Any], first: int, bucket: Bucket) -> R
     padded = _compiled(use._replace(keeps_weight=False), _kinds(arrays), first, bucket)
     if padded is None:
         return whole(use, arrays)
-    (kernel,), extents = (
-        padded.kernels,
-        padded.padding.extents(tuple([x.shape for x in arrays[first:]])),
-    )
-
-    def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
-        outputs = padded.run(kernel, arrays, extents.derived)
-        return outputs and kernel.restored(_cropped(outputs, extents))
-
-    return route
+    extents = padded.padding.extents(tuple([x.shape for x in arrays[first:]]))
+    launch = padded.launcher(padded.kernels[0], extents, range(len(padded.kernels[0].outputs)))
+    return lambda arrays, weight: launch(arrays, extents.derived)
 
 
 def keeping_loops(use: Use, args: Sequence[Array], bucket: Bucket) -> Route | None:
@@ -74,26 +76,23 @@ def keeping_loops(use: Use, args: Sequence[Array], bucket: Bucket) -> Route | No
     padded = _compiled(use, _kinds(args), 0, bucket)
     if padded is None:
         return None
-    (forward, backward), extents = (
-        padded.kernels,
-        padded.padding.extents(tuple([x.shape for x in args])),
-    )
+    extents = padded.padding.extents(tuple([x.shape for x in args]))
     count = (len(padded.storages) - len(args)) // 2
+    forward = padded.launcher(padded.kernels[0], extents, range(count))
+    backward = padded.launcher(padded.kernels[1], extents, range(count, count + len(args)))
 
     def route(args: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
-        outputs = padded.run(forward, [*[None] * 2 * count, *args], extents.derived)
+        outputs = forward([*[None] * 2 * count, *args], extents.derived)
         if outputs is None:
             return None
         kept = [*extents.derived, *outputs[count:]]
 
-        def gradients(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
+        def gradients(arrays: Sequence[Any], weight: Tensor | None) -> Any:
             pairs = zip(arrays[:count], arrays[count:], strict=False)
             grads = [np.zeros_like(y) if grad is None else grad for grad, y in pairs]
-            found = padded.run(backward, [*grads, *arrays[count:]], kept)
-            return found and backward.restored(_cropped(found, extents, count))
+            return backward([*grads, *arrays[count:]], kept)
 
-        results = forward.restored(_cropped(outputs[:count], extents) + outputs[count:])
-        return [*results[:count], gradients]
+        return [*outputs[:count], gradients]
 
     return route
 

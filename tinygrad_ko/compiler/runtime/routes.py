@@ -16,7 +16,7 @@ from tinygrad_ko.compiler.runtime.single_ops import Kernel, Storage, Use
 from tinygrad_ko.compiler.schedule.memory import aligned_empty
 from tinygrad_ko.core.process import collection_paused
 from tinygrad_ko.core.tensor import Tensor
-from tinygrad_ko.core.types import Array, Value
+from tinygrad_ko.core.types import Array, Shape, Value
 
 #: Takes the arrays of a `Use`, and the weight if that is kept. None leaves the op to NumPy.
 Route = Callable[[Sequence[Any], Tensor | None], list[Value] | None]
@@ -51,8 +51,7 @@ def whole(use: Use, arrays: Sequence[Any]) -> Route:
 
     def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
         inputs = [_without_gaps(arrays[i], copy) if copy else arrays[i] for i, copy in gaps]
-        outputs = kernel.empty_outputs()
-        return kernel.restored(outputs) if kernel.run(inputs + outputs, weight) else None
+        return kernel.run(inputs, weight)
 
     return route
 
@@ -63,11 +62,13 @@ def by_elements(use: Use, arrays: Sequence[Any], first: int) -> Route | None:
     if any(x.shape != model.shape for x in arrays) or True in (use.needed or ())[1:]:
         return None
     flat = [Storage.dense((x.size,), x.dtype) for x in arrays]
-    in_pieces = _in_pieces(use, flat, [], _CALL_ELEMENTS)
+    in_pieces = _in_pieces(use, flat, [], _CALL_ELEMENTS, model.stored)
+    if model.order == tuple(sorted(model.order)):
+        return in_pieces
 
     def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
         results = in_pieces([x.transpose(model.order) for x in arrays], None)
-        return results and [model.restored(results[0].reshape(model.stored)), *results[1:]]
+        return results and [model.restored(results[0]), *results[1:]]
 
     return route
 
@@ -84,15 +85,7 @@ def by_rows(use: Use, arrays: Sequence[Any], first: int, row_axes: int) -> Route
     call_cost = _CALL_ELEMENTS * rows // arrays[first].size
     if matrices:
         call_cost = _CALL_ROWS + _CALL_MULTIPLY_ADDS // matrices[0].size
-    in_pieces = _in_pieces(use, in_rows, shared, call_cost)
-
-    def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
-        results = in_pieces(arrays, weight)
-        if results and results[0] is not None:
-            results[0] = results[0].reshape(leading + results[0].shape[len(leading) :])
-        return results
-
-    return route
+    return _in_pieces(use, in_rows, shared, call_cost, leading)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -112,8 +105,10 @@ def _pieces(rows: int, call_cost: int) -> tuple[int, ...]:
     return min(map(in_multiples, range(bits, least - 1, -1)), key=cost)
 
 
-def _in_pieces(use: Use, in_rows: list[Storage], shared: Sequence[Array], call_cost: int) -> Route:
-    """The first result has rows too. The others are gradients of `shared`, summed over all."""
+def _in_pieces(
+    use: Use, in_rows: list[Storage], shared: Sequence[Array], call_cost: int, leading: Shape
+) -> Route:
+    """The first result has rows too, along its `leading` axes. The others are sums over rows."""
     rows, others, steps, start = in_rows[0].shape[0], tuple(map(_storage, shared)), [], 0
     pieces = _pieces(rows, call_cost)
     # Where nothing is summed over the rows, the last piece may overlap the one before.
@@ -124,40 +119,40 @@ def _in_pieces(use: Use, in_rows: list[Storage], shared: Sequence[Array], call_c
     for size in pieces:
         start = min(start, rows - size) if overlaps and size <= rows else start
         parts = [Storage.dense((size, *x.shape[1:]), x.dtype) for x in in_rows]
-        steps.append((_kernel(use, (*parts, *others), True), start, start := start + size))
-    head, used = steps[0][0].outputs[0], sorted({i for x in steps for i in x[0].inputs})
-    gaps: list[Any] = [
-        not Storage.of(x) and storage for x, storage in zip(shared, others, strict=True)
+        steps.append((_kernel(use, (*parts, *others), True), slice(start, start := start + size)))
+    head, used = steps[0][0].outputs[0], {i for kernel, _ in steps for i in kernel.inputs}
+    split = [(i, x.shape) for i, x in enumerate(in_rows) if i in used]
+    gaps = [
+        (i, Storage.like(x))
+        for i, x in enumerate(shared, len(in_rows))
+        if i in used and not Storage.of(x)
     ]
 
     def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
-        arrays, totals = list(arrays), list[Array]()
-        for i in used:
-            if i < len(in_rows):
-                arrays[i] = np.ascontiguousarray(arrays[i]).reshape(in_rows[i].shape)
-            elif copy := gaps[i - len(in_rows)]:
-                arrays[i] = _without_gaps(arrays[i], copy)
-        result = [aligned_empty((max(start, rows), *head.shape[1:]), head.dtype)] if head else []
-        for kernel, low, high in steps:
-            inputs = [
-                _rows_of(arrays[i], low, high) if i < len(in_rows) else arrays[i]
-                for i in kernel.inputs
-            ]
-            sums = kernel.empty_outputs(len(result))
-            if not kernel.run([*inputs, *[y[low:high] for y in result], *sums], weight):
+        inputs, totals = list(arrays), list[Value]()
+        matrices = [(i, np.ascontiguousarray(arrays[i]).reshape(shape)) for i, shape in split]
+        for i, storage in gaps:
+            inputs[i] = _without_gaps(arrays[i], storage)
+        first: Any = head and aligned_empty((max(start, rows), *head.shape[1:]), head.dtype)
+        for kernel, part in steps:
+            for i, matrix in matrices:
+                inputs[i] = matrix[part] if part.stop <= rows else _with_zeros(matrix, part)
+            results = kernel.run([inputs[i] for i in kernel.inputs], weight, head and first[part])
+            if results is None:
                 return None
-            for total, more in zip(totals, sums, strict=False):
-                total += more
-            totals = totals or sums
-        return kernel.restored([y[:rows] for y in result] + totals)
+            for position, total in enumerate(totals):
+                if position and total is not None:
+                    total += results[position]
+            totals = totals or results
+        if head:
+            totals[0] = first[:rows].reshape(leading + head.shape[len(leading) :])
+        return totals
 
     return route
 
 
-def _rows_of(array: Array, low: int, high: int) -> Array:
-    """Beyond its end they are zeros, which as a gradient add nothing to any sum."""
-    if high <= len(array):
-        return array[low:high]
-    rows = np.empty((high - low, *array.shape[1:]), array.dtype)
-    rows[: len(array) - low], rows[len(array) - low :] = array[low:], 0
+def _with_zeros(matrix: Array, part: slice) -> Array:
+    """Rows beyond the end are zeros, which as a gradient add nothing to any sum."""
+    rows, count = np.empty((part.stop - part.start, *matrix.shape[1:]), matrix.dtype), len(matrix)
+    rows[: count - part.start], rows[count - part.start :] = matrix[part], 0
     return rows

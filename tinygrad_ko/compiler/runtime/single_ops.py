@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
+import operator
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context
 from typing import Any, NamedTuple
 
@@ -65,14 +67,19 @@ class Storage(NamedTuple):
         order = memory_order(array.shape, array.strides)
         return cls.dense(array.shape if shape is None else shape, array.dtype, order)
 
+    def unstored(self, by_stored_axis: Sequence[Any]) -> tuple[Any, ...]:
+        """What is given for each axis in `order`, for each axis of the array itself."""
+        return tuple([by_stored_axis[self.order.index(axis)] for axis in range(len(self.order))])
+
     def restored(self, stored: Value) -> Value:
         """The array itself, from its memory in the shape `self.stored`."""
-        return stored.transpose(_inverse(self.order))
+        return stored.transpose(self.unstored(range(len(self.order))))
 
-
-@functools.cache
-def _inverse(order: Shape) -> Shape:
-    return tuple(np.argsort(order).tolist())
+    def allocator(self) -> Callable[[], Array]:
+        """Makes a new array that is stored so. A kernel takes only its address."""
+        steps = [math.prod(self.stored[i + 1 :]) for i in range(len(self.stored))]
+        strides = self.unstored([step * self.dtype.itemsize for step in steps])
+        return functools.partial(aligned_empty, self.shape, self.dtype, 0, strides)
 
 
 class Traced(NamedTuple):
@@ -151,20 +158,20 @@ class Kernel:
         self.is_native = not any(stage.launches[0].is_numpy for stage in self._plan.stages)
         self._executable = Executable(self._plan) if self.is_native else None
         self._workspaces: list[Workspace] = []
-        self._filled = [x for x in self.outputs if x is not None]
+        self._allocators = [x.allocator() for x in self.outputs if x is not None]
+        self._absent = [position for position, x in enumerate(self.outputs) if x is None]
 
-    def empty_outputs(self, skipped: int = 0) -> list[Array]:
-        return [aligned_empty(x.stored, x.dtype) for x in self._filled[skipped:]]
+    def run(
+        self, inputs: list[Array], weight: Tensor | None = None, first: Array | None = None
+    ) -> list[Any] | None:
+        """The op's results, or a gradient or None for each input. None leaves the op to NumPy.
 
-    def restored(self, outputs: list[Array]) -> list[Value]:
-        """The op's results, or a gradient or None for each input."""
-        given = iter(outputs)
-        return [x and x.restored(next(given)) for x in self.outputs]
-
-    def run(self, arrays: Sequence[Array], weight: Tensor | None = None) -> bool:
-        """For the inputs and then the outputs, none with gaps. False leaves the op to NumPy."""
+        No input has gaps. The first output is written to `first`, if that is given.
+        """
         if self._executable is None:
-            return False
+            return None
+        outputs: list[Any] = [] if first is None else [first]
+        outputs += map(operator.call, self._allocators[len(outputs) :])
         memory = getattr(_scratch, "memory", None)
         if memory is None or len(memory) < self._plan.workspace_bytes:
             memory = _scratch.memory = aligned_empty((self._plan.workspace_bytes,), BYTE)
@@ -175,11 +182,13 @@ class Kernel:
             workspace = Workspace(self._executable, borrows=True)
         workspace.borrow(_scratch.address)
         if weight is None or not self._plan.preparation.statements:
-            failed = workspace.run((workspace.header, *arrays))
+            failed = workspace.run((workspace.header, *inputs, *outputs))
         else:
-            failed = self._run_prepared(workspace, arrays, weight)
+            failed = self._run_prepared(workspace, inputs + outputs, weight)
         self._workspaces.append(workspace)
-        return not failed
+        for position in self._absent:
+            outputs.insert(position, None)
+        return None if failed else outputs
 
     def _run_prepared(self, workspace: Workspace, arrays: Sequence[Array], weight: Tensor) -> int:
         kernel, prepared = _prepared.get(id(weight), (None, None))

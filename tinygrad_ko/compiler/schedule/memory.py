@@ -117,9 +117,8 @@ def _release(free: list[tuple[int, int]], start: int, end: int) -> None:
     free.insert(index, (start, end))
 
 
-def aligned_empty(shape: Shape, dtype: DType, skew: int = 0) -> Array:
-    """An array that starts on a cache line, `skew` lines further than it needs to."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    raw = np.empty(nbytes + ALIGNMENT * (skew + 1), np.uint8)
-    start = -addressof(c_char.from_buffer(raw.data)) % ALIGNMENT + ALIGNMENT * skew
-    return np.ndarray(shape, dtype, raw, start)
+def aligned_empty(shape: Shape, dtype: DType, skew: int = 0, strides: Shape | None = None) -> Array:
+    """An array without gaps that starts on a cache line, `skew` lines further than it needs to."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT * (skew + 1), np.uint8)
+    start = -addressof(c_char.from_buffer(raw)) % ALIGNMENT + ALIGNMENT * skew  # type: ignore[arg-type]
+    return np.ndarray(shape, dtype, raw, start, strides)
