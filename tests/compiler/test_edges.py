@@ -36,6 +36,21 @@ def test_large_results_of_empty_operands(f):
     np.testing.assert_array_equal(tk.jit(f)(x, w).numpy(), f(x, w).numpy())
 
 
+@pytest.mark.parametrize(
+    ("f", "x", "error"),
+    [
+        (lambda x, i: x[i], np.zeros((2, 0)), IndexError),
+        (lambda x, i: x.index_fill(0, i, 1.0), np.zeros(0), IndexError),
+        (lambda x, i: tk.random.multinomial(x, 1), np.zeros(0), ValueError),
+        (lambda x, i: (x[i], x)[1], np.zeros(2, np.longdouble), IndexError),
+    ],
+)
+def test_a_check_is_made_although_its_result_is_empty_or_unused(f, x, error):
+    for run in (f, tk.jit(f, defer=False)):
+        with pytest.raises(error, match="out of bounds|Too few"):
+            run(tk.Tensor(x), tk.Tensor([5]))
+
+
 def test_a_constant_nan_of_either_sign_wins_a_maximum():
     assert np.isnan(tk.jit(lambda x: tk.maximum(x, -np.nan))(np.ones(3))).all()
 

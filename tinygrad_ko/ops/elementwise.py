@@ -204,7 +204,7 @@ def _cast(x: Any, dtype: np.dtype[Any]) -> Any:
 def _require(x: Any, holds: Any, message: str, error: type[Exception]) -> Any:
     if not np.all(holds):
         values, holds = np.broadcast_arrays(x, holds)
-        raise error(message.replace("{}", str(values[~holds][0])))
+        raise error(message.replace("{}", str(next(iter(values[~holds]), ""))))
     return np.array(x)
 
 

@@ -167,6 +167,8 @@ class Lowering(Builder):
         op, out, operands = equation.op, equation.result, self.operands(equation)
         views = [x for x in operands if type(x) is View]
         if not math.prod(out.shape):
+            if op.may_fail and any(x.size for x in views):  # an index may still be out of range
+                return self._through_numpy(equation, operands)[0]
             return self.constant(np.empty(out.shape, out.dtype))
         known = all(x.buffer.constant is not None or not x.size for x in views)
         if known and op.write_back is None and math.prod(out.shape) <= _FOLDED_SIZE:

@@ -24,7 +24,8 @@ def simplify(builder: Builder) -> list[Statement]:
 def _without_dead(statements: list[Statement], alarm: Buffer) -> list[Statement]:
     read, kept = {alarm}, []
     for statement in reversed(statements):
-        if any(x.buffer in read or x.buffer.external is not None for x in statement.targets):
+        is_used = any(x.buffer in read or x.buffer.external is not None for x in statement.targets)
+        if is_used or (statement.kind == "numpy" and statement.detail.op.may_fail):
             kept.append(statement)
             read.update(source.buffer for source in statement.sources)
     return kept[::-1]
