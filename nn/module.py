@@ -58,7 +58,7 @@ class Module:
         if isinstance(value, Buffer) and name not in self._is_saved:
             self._is_saved = {**self._is_saved, name: value.persistent}
         if name in self._is_saved and value is not None:
-            value = tk.as_tensor(value)  # anything else would drop out of `state_dict`
+            value = tk.as_state(value)  # anything else would drop out of `state_dict`
         object.__setattr__(self, name, value)
         if adaptable and isinstance(value, Module | Parameter | list | tuple | dict):
             adapt(self._all_parameters())

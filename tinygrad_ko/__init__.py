@@ -46,6 +46,7 @@ from tinygrad_ko.core.process import keep_freed_memory as _keep_freed_memory
 from tinygrad_ko.core.tensor import HookHandle as HookHandle
 from tinygrad_ko.core.tensor import Tensor as Tensor
 from tinygrad_ko.core.tensor import as_array as as_array
+from tinygrad_ko.core.tensor import as_state as as_state
 from tinygrad_ko.core.tensor import as_tensor as as_tensor
 from tinygrad_ko.core.types import Array as Array
 from tinygrad_ko.core.types import ArrayLike as ArrayLike

@@ -297,6 +297,22 @@ def test_a_write_to_a_detached_parameter_reaches_it(run):
     assert (average.item(), before.item()) == (1, 8)
 
 
+@pytest.mark.parametrize("run", [lambda f: f, tk.jit])
+def test_a_write_to_a_detached_buffer_reaches_it(run):
+    model = nn.BatchNorm1d(2)
+    average = copy.deepcopy(model)
+
+    @run
+    def follow():
+        for kept, seen in zip(average.buffers(), model.buffers(), strict=True):
+            kept.detach().copy_(seen.detach())
+
+    for _ in range(2):
+        model(tk.randn(4, 2))
+        follow()
+        assert average.running_mean.tolist() == model.running_mean.tolist() != [0, 0]
+
+
 def test_a_buffer_registers_itself():
     layer = nn.Identity()
     layer.saved, layer.unsaved = nn.Buffer([1.0]), nn.Buffer([2.0], persistent=False)

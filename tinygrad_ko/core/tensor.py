@@ -56,15 +56,15 @@ class Tensor(Operators):
     """
 
     __slots__ = (
-        "__weakref__", "_array", "_grad", "_is_grad", "_is_scalar", "_node", "_swept", "_view_of",
+        "__weakref__", "_array", "_grad", "_is_scalar", "_is_state", "_node", "_swept", "_view_of",
         "_views",
     )  # fmt: skip
 
     _array: Array  # never written to while anything else refers to it
     _node: Node | None
     _grad: Tensor | Array | None  # an array, or what converts to one, is wrapped on first use
-    _is_grad: bool  # set once it has been read as a `.grad`; else unset
     _is_scalar: bool  # where NumPy would have a number, not an array; else usually left unset
+    _is_state: bool  # set for a `.grad`, and by `as_state`; else unset
     _swept: int  # the serial of the node from which `backward` last started; else unset
     _view_of: ViewOf | None
     _views: dict[int, weakref.ReferenceType[Tensor]] | None
@@ -204,7 +204,7 @@ class Tensor(Operators):
             if not isinstance(grad, Tensor):
                 # In C order, so that a write through `p.grad.reshape(-1)` reaches it.
                 grad = self._grad = wrap(np.asarray(grad, order="C"))
-            grad._is_grad = True
+            grad._is_state = True
         elif not self.is_leaf and not is_library[_getframe(1).f_code.co_filename]:
             assert self._node is not None
             if self._node.owner is None:
@@ -342,16 +342,21 @@ class Tensor(Operators):
         """Copies and pickles are leaves: the graph behind a Tensor does not travel."""
         grad = None if self.grad is None else self.grad.numpy()
         state = (type(self), self.numpy(), self.requires_grad, self.name, grad)
-        return _restore, state, getattr(self, "__dict__", None)
+        return _restore, (*state, hasattr(self, "_is_state")), getattr(self, "__dict__", None)
 
 
 def _restore(
-    kind: type[Tensor], array: Array, requires_grad: bool, name: str | None, grad: Array | None
+    kind: type[Tensor],
+    array: Array,
+    requires_grad: bool,
+    name: str | None,
+    grad: Array | None,
+    is_state: bool = False,
 ) -> Tensor:
     tensor = object.__new__(kind)
     Tensor.__init__(tensor, array, requires_grad, name=name)
     tensor.grad = grad
-    return tensor
+    return as_state(tensor) if is_state else tensor
 
 
 class HookHandle:
@@ -383,6 +388,13 @@ def as_tensor(value: Any) -> Tensor:
     check_dtype(tensor.dtype)
     for observer in current_mode.get().observers:
         observer.converted(tensor)
+    return tensor
+
+
+def as_state(value: Any) -> Tensor:
+    """`as_tensor` for a model's state: from now on, a write to its `detach()` changes it too."""
+    tensor = as_tensor(value)
+    tensor._is_state = True
     return tensor
 
 

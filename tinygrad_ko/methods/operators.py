@@ -145,14 +145,15 @@ class Operators(Methods):
     def detach(self) -> Tensor:
         """The present values, outside the graph. Later updates of this Tensor leave them alone.
 
-        A write to them reaches a `.grad`, a `.data` or a `state_dict()` entry, but no other Tensor.
+        A write to them reaches a parameter, a buffer, a `.grad`, a `.data` or a `state_dict()`
+        entry, but no other Tensor.
 
         >>> (tk.tensor(2.0, requires_grad=True) * 3).detach()
         Tensor(6.)
         """
         tensor = cast("Tensor", self)
         link = tensor._view_of
-        if hasattr(tensor, "_is_grad") or (link and link.op is ops.untracked_view):
+        if hasattr(tensor, "_is_state") or (link and link.op is ops.untracked_view):
             return snapshot(tensor)
         return ops.stop_gradient(tensor)
 
