@@ -73,16 +73,16 @@ class ShapeWatcher(Protocol):
 shape_watcher: ContextVar[ShapeWatcher | None] = ContextVar("shape_watcher", default=None)
 
 
-def is_ours(frame: FrameType) -> bool:
-    """Whether this is code of the engine or of `nn`, which call `depend_on` where they must."""
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    return is_library[frame.f_code.co_filename] and package in ("tinygrad_ko", "nn")
+def is_ours(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """Whether this is code of the engine or of `nn`, and not of another registered library."""
+    package = namespace.get("__name__", "").partition(".")[0]
+    return is_library[code.co_filename] and package in ("tinygrad_ko", "nn")
 
 
 def watcher_of_caller() -> ShapeWatcher | None:
-    """The `shape_watcher`, unless our own code has called the function that asks."""
-    watcher = shape_watcher.get()
-    return None if watcher is None or is_ours(sys._getframe(2)) else watcher
+    """The `shape_watcher`, unless the caller is our own code, which uses `depend_on` instead."""
+    watcher, caller = shape_watcher.get(), sys._getframe(2)
+    return None if watcher is None or is_ours(caller.f_code, caller.f_globals) else watcher
 
 
 def depend_on(*numbers: int) -> None:

@@ -1,14 +1,15 @@
-"""Remembers the primitives of a library's composite, so that a like use need not run its body."""
+"""Remembers the primitives of one of our composites, so that a like use need not run its body."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tinygrad_ko.core.op import Op, registry
-from tinygrad_ko.core.origin import current_origin, is_library
+from tinygrad_ko.core.origin import current_origin, is_ours
 from tinygrad_ko.core.tensor import Tensor
 from tinygrad_ko.core.types import Array, Params, Shape, Value
 from tinygrad_ko.program.ir import Equation, Var
@@ -16,8 +17,8 @@ from tinygrad_ko.program.ir import Equation, Var
 
 def key_of(op: Op, operands: Sequence[Value], variables: list[Var], params: Params) -> Any:
     """Equal for uses that expand alike. None for a user's body, which may read anything."""
-    code = getattr(op.body, "__code__", None)
-    if code is None or not is_library[code.co_filename] or np.ndarray in map(type, operands):
+    is_pure = isinstance(op.body, FunctionType) and is_ours(op.body.__code__, op.body.__globals__)
+    if not is_pure or np.ndarray in map(type, operands):
         return None
     types = [
         (type(x), x.shape, x.dtype, x._array.strides) if isinstance(x, Tensor) else repr(x)

@@ -114,6 +114,6 @@ def _is_library_calling() -> bool:
         module = frame.f_globals.get("__name__")
         is_own = frame.f_globals is globals() or frame.f_globals is vars(symbols)
         if not (is_own or purity.is_standard(module) or purity.package_of(module) == "numpy"):
-            return is_ours(frame)
+            return is_ours(frame.f_code, frame.f_globals)
         frame = frame.f_back
     return False
