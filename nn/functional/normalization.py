@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +18,12 @@ __all__ = ["batch_norm", "group_norm", "layer_norm", "normalize", "rms_norm"]
 _FEWEST_PIXELS = 16
 
 
+def _count(x: Value, axes: Shape) -> int:
+    return math.prod([x.shape[axis] for axis in axes])
+
+
 def _mean(x: Value, axes: Shape) -> Value:
-    count = math.prod([x.shape[axis] for axis in axes])
-    return tk.sum(x, axes, keepdims=True) * (1 / max(count, 1))
+    return tk.sum(x, axes, keepdims=True) * (1 / max(_count(x, axes), 1))
 
 
 def _centred(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
@@ -36,46 +39,51 @@ def _centred(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
     return shifted - offset, first, offset
 
 
+def _moments(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
+    """`x` less its mean, the mean, and the variance.
+
+    Over a batch, those of each image come first and are pooled, so it is read from memory once.
+    """
+    if axes[0] != 0 or (x.ndim != 3 and math.prod(x.shape[2:]) < _FEWEST_PIXELS):
+        deviations, first, offset = _centred(x, axes)
+        return deviations, first + offset, _mean(deviations * deviations, axes)
+    within, firsts, offsets = _centred(x, axes[1:])
+    first = firsts[:1]
+    between, start, offset = _centred(firsts - first + offsets, (0,))
+    variance = _mean(_mean(within * within, axes[1:]) + between * between, (0,))
+    return x - first - (start + offset), first + (start + offset), variance
+
+
 def _standardized(x: Value, axes: Shape, eps: float, centred: bool) -> tuple[Value, Value]:
     """`x` with variance 1, and the factor that made it so, in at least float32."""
-    x = _centred(widened(x), axes)[0] if centred else widened(x)
-    factor = 1 / tk.sqrt(_mean(x * x, axes) + eps)
+    x = widened(x)
+    x, _, variance = _moments(x, axes) if centred else (x, 0, _mean(x * x, axes))
+    variance = variance + eps
+    factor = tk.sqrt(variance) / variance  # after an overflow NaN, and not a plausible 0
     return x * factor, factor
+
+
+def _pad(x: Value, *_: Value, axes: Shape, **__: float) -> dict[Any, Any]:
+    """`group_norm` has split the channels in two axes."""
+    return varying_axes(x) if axes[0] == 0 else {(0, 0): 1} | ({(0, 3): 16} if x.ndim == 4 else {})
 
 
 def _normalization(name: str, centred: bool = True) -> tk.Op:
     """An op of `x`, then of a weight and a bias that broadcast against it, if there are any."""
 
-    def rule(
-        needed: Sequence[bool],
-        grad: Value,
-        out: Value,
-        x: Value,
-        *affine: Value,
-        axes: Shape,
-        eps: float,
-    ) -> list[Value]:
-        unit, factor = _standardized(x, axes, eps, centred)
-        grad, grads = widened(grad), [None] * len(needed)
-        if affine:
-            weight = affine[0]
-            lengths = (1,) * (x.ndim - weight.ndim) + weight.shape
-            shared = tuple(axis for axis, n in enumerate(lengths) if n == 1)
-            if needed[1]:
-                grads[1] = tk.sum(tk.chain(grad, unit), shared).reshape(weight.shape)
-            if len(affine) == 2 and needed[2]:
-                grads[2] = tk.sum(grad, shared).reshape(weight.shape)
-            grad = grad * weight
-        if needed[0]:
-            along = tk.chain(_mean(tk.chain(grad, unit), axes), unit)
-            grads[0] = tk.chain(grad - (along + _mean(grad, axes) if centred else along), factor)
-        return grads
+    def rule(needed: Any, grad: Value, out: Value, x: Value, *affine: Value, **how: Any) -> Any:
+        unit, factor = _standardized(x, centred=centred, **how)
+        axes, weight = how["axes"], affine[0] if affine else 1
+        along, total = tk.chain(grad := widened(grad), unit), grad
+        if axes[0] == 0:  # a channel has one weight, which can wait until after the sums
+            along, total = (tk.sum(each, axes, keepdims=True) for each in (along, total))
+        share = 1 / max(_count(x, axes), 1)
+        fitted = tk.chain(tk.sum(along * weight, axes, keepdims=True) * share, unit)
+        if centred:
+            fitted = fitted + tk.sum(total * weight, axes, keepdims=True) * share
+        return tk.chain(grad * weight - fitted, factor), along, total
 
-    @tk.compiled_when_large(
-        256,
-        lambda x, *affine, axes, eps: len(axes) if axes[0] < 0 else None,
-        lambda x, *_, **__: {(0, 0): 1} | ({(0, 3): 16} if x.ndim == 4 else {}),
-    )
+    @tk.compiled_when_large(256, lambda x, *_, axes, eps: len(axes) if axes[0] < 0 else None, _pad)
     @tk.composite(joint_rule=rule, name=name)
     def op(x: Value, weight: Value = None, bias: Value = None, *, axes: Shape, eps: float) -> Value:
         out = _standardized(x, axes, eps, centred)[0]
@@ -89,64 +97,10 @@ def _normalization(name: str, centred: bool = True) -> tk.Op:
     return op
 
 
-_layer_norm, _group_norm = map(_normalization, ("layer_norm", "group_norm"))
+_layer_norm, _group_norm, _batch_norm = map(
+    _normalization, ("layer_norm", "group_norm", "batch_norm")
+)
 _rms_norm = _normalization("rms_norm", centred=False)
-
-
-def _channel_moments(x: Value, axes: Shape) -> tuple[Value, Value, Value]:
-    """The mean over `axes`, what its rounding lost, and the variance.
-
-    Those of each image come first and are then pooled, so the batch is read from memory once.
-    """
-    if x.ndim != 3 and math.prod(x.shape[2:]) < _FEWEST_PIXELS:  # all lengths trace alike
-        deviations, first, offset = _centred(x, axes)
-        variance = _mean(deviations * deviations, axes)
-    else:
-        within, firsts, offsets = _centred(x, axes[1:])
-        first = firsts[:1]
-        means = firsts - first + offsets
-        offset = _mean(means, (0,))
-        between = means - offset
-        variance = _mean(_mean(within * within, axes[1:]) + between * between, (0,))
-    mean = first + offset
-    return mean, first - mean + offset, variance
-
-
-def _batch_norm_rule(
-    needed: Sequence[bool],
-    grad: Value,
-    out: Value,
-    x: Value,
-    *affine: Value,
-    axes: Shape,
-    eps: float,
-) -> list[Value]:
-    """All that is the same throughout a channel is gathered into factors, and applied once."""
-    x = widened(x)
-    mean, lost, variance = _channel_moments(x, axes)
-    factor, deviations = 1 / tk.sqrt(variance + eps), x - mean
-    grad = widened(grad)
-    total = tk.sum(grad, axes, keepdims=True)
-    moment = tk.sum(tk.chain(grad, deviations), axes, keepdims=True) - tk.chain(total, lost)
-    along = tk.chain(moment, factor)
-    grads = [None, along.reshape(along.shape[1:]), total.reshape(total.shape[1:])]
-    if needed[0]:
-        share = x.shape[1] / max(x.size, 1)
-        slope = tk.chain(along, factor * share)
-        fitted = tk.chain(slope, deviations) + (total * share - tk.chain(slope, lost))
-        grads[0] = tk.chain(grad - fitted, factor * affine[0] if affine else factor)
-    return [value if need else None for value, need in zip(grads, needed, strict=False)]
-
-
-@tk.compiled_when_large(256, pad=varying_axes)
-@tk.composite(joint_rule=_batch_norm_rule)
-def _batch_norm(x: Value, *affine: Value, axes: Shape, eps: float) -> Value:
-    dtype, x = np.result_type(*[each.dtype for each in (x, *affine)]), widened(x)
-    mean, lost, variance = _channel_moments(x, axes)
-    factor = 1 / tk.sqrt(variance + eps)
-    scale = factor * affine[0] if affine else factor
-    shift = (affine[1] if len(affine) == 2 else 0) - lost * scale
-    return tk.astype((x - mean) * scale + shift, dtype, copy=False)
 
 
 @tk.compiled_when_large(64, pad=varying_axes)
@@ -262,28 +216,27 @@ def batch_norm(
             raise ValueError("batch_norm needs running_mean and running_var, or training=True.")
         statistics = [shaped(value, column) for value in running]
         return _batch_norm_by_statistics(x, *statistics, *affine, eps=float(eps))
-    count = math.prod([x.shape[axis] for axis in axes])
-    if count < 2:
+    if _count(x, axes) < 2:
         raise ValueError(
             f"batch_norm cannot train on one value per channel, as in shape {x.shape}. "
             "Use larger batches, drop a last batch of one, or call model.eval()."
         )
     if running:
-        _track(x, axes, count, momentum, *running)
+        _track(x, axes, momentum, *running)
     return _batch_norm(x, *affine, axes=axes, eps=float(eps))
 
 
 @tk.compiled_when_large(256, pad=varying_axes)
 @tk.composite(has_several_results=True)
 def _statistics(x: Value, axes: Shape) -> tuple[Value, Value]:
-    return _channel_moments(widened(x), axes)[::2]
+    return _moments(widened(x), axes)[1:]
 
 
 @tk.no_grad()
-def _track(x: Value, axes: Shape, count: int, momentum: Value, *running: Value) -> None:
+def _track(x: Value, axes: Shape, momentum: Value, *running: Value) -> None:
     if len(running) != 2 or not all(isinstance(value, tk.Tensor) for value in running):
         raise TypeError("batch_norm updates running_mean and running_var: pass both, as Tensors.")
-    mean, variance = _statistics(x, axes=axes)
+    (mean, variance), count = _statistics(x, axes=axes), _count(x, axes)
     for kept, seen in zip(running, (mean, variance * (count / (count - 1))), strict=True):
         kept.data = kept * (1 - momentum) + seen.reshape(kept.shape) * momentum
 

@@ -36,6 +36,14 @@ def test_a_large_mean_does_not_pass_for_spread(run, norm):
 
 
 @eager_and_compiled
+@pytest.mark.parametrize("norm", [*NORMS.values(), SCALINGS["rms"]], ids=[*NORMS, "rms"])
+@np.errstate(all="ignore")
+def test_a_variance_that_overflows_does_not_pass_for_a_result(run, norm):
+    assert_allclose(run(norm)(np.array([-1e18, 1e18], np.float32)), [-1, 1], rtol=1e-6)
+    assert np.isnan(run(norm)(np.array([-1e20, 1e20], np.float32))).all()
+
+
+@eager_and_compiled
 @pytest.mark.parametrize("norm", (NORMS | SCALINGS).values(), ids=NORMS | SCALINGS)
 def test_half_precision_does_not_overflow_inside_a_norm(run, norm):
     out = run(norm)(np.array([-300, 300], np.float16))
