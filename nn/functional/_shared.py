@@ -38,6 +38,18 @@ def applied(function: Callable[..., Value], x: Value, inplace: bool, **params: A
     return function(floating(x), **params)
 
 
+def activation(
+    slope: Callable[..., Value], work: int = 32, **fields: Any
+) -> Callable[[Any], tk.Op]:
+    """Make an elementwise function one op, whose derivative is `slope(out, x, **params)`."""
+    as_op = tk.composite(
+        lambda grad, out, x, **params: tk.chain(grad, slope(out, x, **params)),
+        family=tk.Family.ELEMENTWISE,
+        **fields,
+    )
+    return lambda body: tk.compiled_when_large(work)(as_op(body))
+
+
 def shaped(x: Value, shape: tk.Shape) -> Value:
     """`x` in `shape`, with no op where it has that shape already."""
     return x if x.shape == shape else x.reshape(shape)

@@ -7,7 +7,7 @@ import math
 from numpy.typing import DTypeLike
 
 import tinygrad_ko as tk
-from nn.functional._shared import applied, floating
+from nn.functional._shared import activation, applied, floating
 from tinygrad_ko import ArrayLike, Value, sigmoid, tanh
 
 __all__ = [
@@ -56,12 +56,8 @@ def log_softmax(input: ArrayLike, dim: int | None = None, dtype: DTypeLike | Non
     return tk.log_softmax(*_scores("log_softmax", input, dim, dtype))
 
 
-def _leaky_relu_rule(grad: Value, out: Value, x: Value, slope: float) -> Value:
-    return tk.where(x > 0, grad, grad * slope)
-
-
 @tk.compiled_when_large(32)
-@tk.composite(_leaky_relu_rule, family=ELEMENTWISE)
+@tk.composite(lambda grad, out, x, slope: tk.where(x > 0, grad, grad * slope), family=ELEMENTWISE)
 def _leaky_relu(x: Value, slope: float) -> Value:
     return tk.maximum(x, x * slope) if 0 < slope <= 1 else tk.where(x > 0, x, x * slope)
 
@@ -91,12 +87,7 @@ def prelu(input: ArrayLike, weight: ArrayLike) -> Value:
     return _prelu(x, weight.reshape((-1,) + (1,) * (x.ndim - 2)))
 
 
-def _elu_rule(grad: Value, out: Value, x: Value, alpha: float) -> Value:
-    return tk.chain(grad, tk.where(x > 0, 1, out + alpha))
-
-
-@tk.compiled_when_large(32)
-@tk.composite(_elu_rule, family=ELEMENTWISE)
+@activation(lambda out, x, alpha: tk.where(x > 0, 1, out + alpha))
 def _elu(x: Value, alpha: float) -> Value:
     return tk.maximum(x, 0) + alpha * tk.expm1(tk.minimum(x, 0))
 
@@ -106,13 +97,7 @@ def elu(input: ArrayLike, alpha: float = 1.0, inplace: bool = False) -> Value:
     return applied(_elu, input, inplace, alpha=float(alpha))
 
 
-def _silu_rule(grad: Value, out: Value, x: Value) -> Value:
-    gate = sigmoid(x)
-    return tk.chain(grad, gate + out * (1 - gate))
-
-
-@tk.compiled_when_large(32)
-@tk.composite(_silu_rule, family=ELEMENTWISE)
+@activation(lambda out, x: (gate := sigmoid(x)) + out * (1 - gate))
 def _silu(x: Value) -> Value:
     return x * sigmoid(x)
 
@@ -126,14 +111,9 @@ def silu(input: ArrayLike, inplace: bool = False) -> Value:
     return applied(_silu, input, inplace)
 
 
-def _softplus_rule(grad: Value, out: Value, x: Value, threshold: float | None = None) -> Value:
-    return tk.chain(
-        grad, sigmoid(x) if threshold is None else tk.where(x > threshold, 1, sigmoid(x))
-    )
-
-
-@tk.compiled_when_large(32)
-@tk.composite(_softplus_rule, family=ELEMENTWISE, name="softplus")
+@activation(
+    lambda out, x, threshold=math.inf: tk.where(x > threshold, 1, sigmoid(x)), name="softplus"
+)
 def softplus_op(x: Value, threshold: float | None = None) -> Value:
     out = tk.maximum(x, 0) + tk.log1p(tk.exp(-abs(x)))
     return out if threshold is None else tk.where(x > threshold, x, out)
@@ -142,9 +122,8 @@ def softplus_op(x: Value, threshold: float | None = None) -> Value:
 def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Value:
     """`log(1 + exp(beta * x)) / beta`, and x itself where `beta * x > threshold`."""
     x, beta, threshold = floating(input), float(beta), float(threshold)
-    if beta == 1:
-        return softplus_op(x, threshold=threshold)
-    return softplus_op(x * beta, threshold=threshold) / beta
+    out = softplus_op(x if beta == 1 else x * beta, threshold=threshold)
+    return out if beta == 1 else out / beta
 
 
 def logsigmoid(input: ArrayLike) -> Value:
@@ -158,17 +137,14 @@ def _normal_cdf(x: Value, approximate: str) -> Value:
     return tk.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
 
 
-def _gelu_rule(grad: Value, out: Value, x: Value, approximate: str) -> Value:
+def _gelu_slope(out: Value, x: Value, approximate: str) -> Value:
     cdf = _normal_cdf(x, approximate)
     if approximate == "tanh":
-        bump = (1 - cdf) * out * (x * x * (6 * _CUBIC_TERM) + 2 * _LINEAR_TERM)
-    else:
-        bump = tk.exp(x * x * -0.5) * x * (1 / math.sqrt(2 * math.pi))
-    return tk.chain(grad, cdf + bump)
+        return cdf + (1 - cdf) * out * (x * x * (6 * _CUBIC_TERM) + 2 * _LINEAR_TERM)
+    return cdf + tk.exp(x * x * -0.5) * x * (1 / math.sqrt(2 * math.pi))
 
 
-@tk.compiled_when_large(64)
-@tk.composite(_gelu_rule, family=ELEMENTWISE)
+@activation(_gelu_slope, work=64)
 def _gelu(x: Value, approximate: str) -> Value:
     return _normal_cdf(x, approximate) * x
 

@@ -172,7 +172,7 @@ def _with_bias(out: Value, bias: Sequence[Value]) -> Value:
     return out + bias[0].reshape((-1,) + (1,) * (out.ndim - 2)) if bias else out
 
 
-def _bias_gradient(grad: Value) -> Value:
+def _bias_rule(grad: Value, *_: Value, **geometry: Any) -> Value:
     return tk.sum(grad, (0, *range(2, grad.ndim)))
 
 
@@ -180,47 +180,22 @@ def _work(x: Value, weight: Value, *bias: Value, **geometry: Any) -> int:
     return int(x.size // x.shape[1] * weight.size)
 
 
-def _conv_rule(
-    needed: Sequence[bool],
-    grad: Value,
-    out: Value,
-    x: Value,
-    w: Value,
-    *bias: Value,
-    **geometry: Any,
-) -> list[Value]:
-    return [
-        _spread(grad, w, x.shape[2:], **geometry) if needed[0] else None,
-        _weight_gradient(grad, x, w.shape, **geometry) if needed[1] else None,
-        *(_bias_gradient(grad) if need else None for need in needed[2:]),
-    ]
-
-
 @tk.compiled_when_large(_work, pad=varying_axes)
-@tk.composite(joint_rule=_conv_rule)
+@tk.composite(
+    lambda grad, out, x, w, *_, **geometry: _spread(grad, w, x.shape[2:], **geometry),
+    lambda grad, out, x, w, *_, **geometry: _weight_gradient(grad, x, w.shape, **geometry),
+    _bias_rule,
+)
 def _conv(x: Value, weight: Value, *bias: Value, **geometry: Any) -> Value:
     return _with_bias(_correlate(x, weight, **geometry), bias)
 
 
-def _conv_transpose_rule(
-    needed: Sequence[bool],
-    grad: Value,
-    out: Value,
-    x: Value,
-    w: Value,
-    *bias: Value,
-    lengths: Shape,
-    **geometry: Any,
-) -> list[Value]:
-    return [
-        _correlate(grad, w, zero_wins=True, **geometry) if needed[0] else None,
-        _weight_gradient(x, grad, w.shape, **geometry) if needed[1] else None,
-        *(_bias_gradient(grad) if need else None for need in needed[2:]),
-    ]
-
-
 @tk.compiled_when_large(_work, pad=lambda *inputs, **geometry: {(0, 0): 1})
-@tk.composite(joint_rule=_conv_transpose_rule)
+@tk.composite(
+    lambda grad, out, x, w, *_, lengths, **geometry: _correlate(grad, w, True, **geometry),
+    lambda grad, out, x, w, *_, lengths, **geometry: _weight_gradient(x, grad, w.shape, **geometry),
+    _bias_rule,
+)
 def _conv_transpose(x: Value, weight: Value, *bias: Value, **geometry: Any) -> Value:
     return _with_bias(_spread(x, weight, **geometry), bias)
 

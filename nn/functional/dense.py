@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import tinygrad_ko as tk
 from nn.functional._shared import floating, shaped, with_shape
@@ -17,22 +16,16 @@ def rows(x: Value) -> Value:
     return x if x.ndim == 2 else x.reshape((math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _linear_rule(
-    needed: Sequence[bool], grad: Value, out: Value, x: Value, weight: Value, *bias: Value
-) -> list[Value]:
-    grad = rows(grad)
-    grads: list[Value] = [None] * len(needed)
-    if needed[0]:
-        grads[0] = shaped(tk.contract(grad, weight, spec="no,oi->ni", zero_wins=True), x.shape)
-    if needed[1]:
-        grads[1] = tk.contract(grad, rows(x), spec="no,ni->oi", zero_wins=True)
-    if bias and needed[2]:
-        grads[2] = grad  # which the sweep sums over the rows
-    return grads
+def _input_rule(grad: Value, out: Value, x: Value, weight: Value, *_: Value) -> Value:
+    return shaped(tk.contract(rows(grad), weight, spec="no,oi->ni", zero_wins=True), x.shape)
 
 
 @tk.compiled_when_large(lambda x, weight, *bias: x.size * len(weight), lambda *inputs: 1)
-@tk.composite(joint_rule=_linear_rule)
+@tk.composite(
+    _input_rule,
+    lambda grad, out, x, *_: tk.contract(rows(grad), rows(x), spec="no,ni->oi", zero_wins=True),
+    lambda grad, *_: rows(grad),  # which the sweep sums over the rows
+)
 def _linear(x: Value, weight: Value, bias: Value = None) -> Value:
     out = tk.contract(rows(x), weight, spec="ni,oi->no")
     out = out if bias is None else out + bias

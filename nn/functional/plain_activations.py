@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from numpy.typing import ArrayLike, DTypeLike
 
 import tinygrad_ko as tk
-from nn.functional._shared import applied, float_tensor
+from nn.functional._shared import activation, applied, float_tensor
 from nn.functional.activations import elu, softmax, softplus_op
 from tinygrad_ko import Tensor, Value
 
@@ -23,15 +21,7 @@ def _applied(function: Value, input: ArrayLike, inplace: bool, **params: float) 
     return tk.as_tensor(applied(function, input, inplace, **params))
 
 
-def _op(slope: Callable[..., Value]) -> Callable[[Callable[..., Value]], tk.Op]:
-    """Make a function one op, which diagrams and `diagnose` know, with `slope(out, x)`."""
-    return tk.composite(
-        lambda grad, out, x, **params: tk.chain(grad, slope(out, x, **params)),
-        family=tk.Family.ELEMENTWISE,
-    )
-
-
-@_op(lambda out, x, low, high: tk.astype((x > low) & (x < high), x.dtype))
+@activation(lambda out, x, low, high: tk.astype((x > low) & (x < high), x.dtype))
 def _hardtanh(x: Value, low: float, high: float) -> Value:
     return tk.clip(x, low, high)
 
@@ -45,7 +35,7 @@ def hardtanh(
     return _applied(_hardtanh, input, inplace, low=float(min_val), high=float(max_val))
 
 
-@_op(lambda out, x: tk.astype((x > 0) & (x < 6), x.dtype))
+@activation(lambda out, x: tk.astype((x > 0) & (x < 6), x.dtype))
 def _relu6(x: Value) -> Value:
     return tk.clip(x, 0, 6)
 
@@ -84,7 +74,7 @@ def softshrink(input: ArrayLike, lambd: float = 0.5) -> Tensor:
     return x - x.clamp(-lambd, lambd)
 
 
-@_op(lambda out, x: 1 / (1 + abs(x)) ** 2)
+@activation(lambda out, x: 1 / (1 + abs(x)) ** 2)
 def _softsign(x: Value) -> Value:
     return x / (1 + abs(x))
 
@@ -105,7 +95,7 @@ def _mish_slope(out: Value, x: Value) -> Value:
     return gate + x * (1 - gate * gate) * tk.sigmoid(x)
 
 
-@_op(_mish_slope)
+@activation(_mish_slope)
 def _mish(x: Value) -> Value:
     return x * tk.tanh(softplus_op(x))
 
@@ -115,7 +105,7 @@ def mish(input: ArrayLike, inplace: bool = False) -> Tensor:
     return _applied(_mish, input, inplace)
 
 
-@_op(lambda out, x: tk.where(x > 0, SELU_SCALE, out + SELU_SCALE * SELU_ALPHA))
+@activation(lambda out, x: tk.where(x > 0, SELU_SCALE, out + SELU_SCALE * SELU_ALPHA))
 def _selu(x: Value) -> Value:
     return SELU_SCALE * elu(x, SELU_ALPHA)
 

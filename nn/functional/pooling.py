@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -51,32 +50,13 @@ def _pool(x: Value, combine: Callable[..., Value], reduce: Any, **window: Shape)
     return functools.reduce(combine, [x[key] for key in tk.window_keys(x.shape, **window)])
 
 
-def _overlap_add(grads: Value, shape: Shape, size: Shape, stride: Shape, dilation: Shape) -> Value:
-    """The gradient for the input, from those (..., *counts, *size) for its windows."""
-    rank = len(size)
-    counts = grads.shape[-2 * rank : -rank]
-    # Windows and offsets play the same part, so loop over the fewer.
-    if math.prod(counts) < math.prod(size):
-        grads = grads.transpose((0, 1, *range(2 + rank, grads.ndim), *range(2, 2 + rank)))
-        size, counts, stride, dilation = counts, size, dilation, stride
-    pieces, keys = [], []
-    for offsets in itertools.product(*map(range, size)):
-        steps = zip(offsets, dilation, spans(counts, stride), stride, strict=True)
-        keys.append((..., *(slice(i * d, i * d + span, s) for i, d, span, s in steps)))
-        pieces.append(grads[(..., *offsets)])
-    return tk.embed(*pieces, keys=tuple(keys), shape=shape)
-
-
 def _max_rule(grad: Value, out: Value, x: Value, margins: Margins = (), **window: Shape) -> Value:
     """The first of equal maxima, or the first NaN, takes the whole gradient. Padding takes none."""
     size = window["size"]
     inside = None
     if any(map(any, margins)):
         lengths = [n - sum(pair) for n, pair in zip(x.shape[2:], margins, strict=True)]
-        inside = padded(
-            tk.ones((1, 1, *lengths), bool) if tk.is_traced() else np.ones((1, 1, *lengths), bool),
-            margins,
-        )
+        inside = padded((tk if tk.is_traced() else np).ones((1, 1, *lengths), bool), margins)
 
     def is_maximum(part: Callable[[Value], Value], peak: Value) -> Value:
         values = part(x)
@@ -90,7 +70,7 @@ def _max_rule(grad: Value, out: Value, x: Value, margins: Margins = (), **window
         found = is_maximum(functools.partial(tk.windows, **window), out[expand])
         hits = tk.where(found, offsets, count - 1)
         chosen = offsets == hits.min(axes, keepdims=True)
-        return _overlap_add(tk.masked(grad[expand], chosen), x.shape, **window)
+        return tk.overlap_add(tk.masked(grad[expand], chosen), x.shape, **window)
     keys, pieces = tk.window_keys(x.shape, **window), []
     waiting = None
     for key in keys[:-1]:
@@ -111,7 +91,7 @@ def _max_pool(x: Value, margins: Margins = (), **window: Shape) -> Value:
 def _average_rule(grad: Value, out: Value, x: Value, **window: Shape) -> Value:
     size = window["size"]
     share = (grad / math.prod(size))[(..., *[None] * len(size))]
-    return _overlap_add(tk.broadcast_to(share, grad.shape + size), x.shape, **window)
+    return tk.overlap_add(tk.broadcast_to(share, grad.shape + size), x.shape, **window)
 
 
 @tk.compiled_when_large(_work, pad=varying_axes)

@@ -128,6 +128,12 @@ def windowed(x, size, stride, dilation):
     return every[..., :: stride[0], :: dilation[0]]
 
 
+def overlap_added(parts, shape, **window):
+    out = np.zeros(shape, parts.dtype)
+    np.add.at(out, windowed(np.arange(*shape), **window), parts)
+    return out
+
+
 def widths(x):
     pair = st.tuples(st.integers(0, 4), st.integers(0, 2))
     return st.integers(0, 2) | pair | st.tuples(*[pair] * x.ndim)
@@ -288,6 +294,14 @@ ROWS = [
     *rows("tril triu", calls(array(1), OFFSET)),
     *rows("diagonal trace", calls(array(2), OFFSET, axis_in, axis_in)),
     Row("windows", calls(arrays((2, 5)), size=STEPS, stride=STEPS, dilation=STEPS), windowed),
+    *[
+        Row(
+            "overlap_add",
+            calls(arrays(parts), shape=(6,), size=parts[1:], stride=(step,), dilation=(1,)),
+            overlap_added,
+        )
+        for parts, step in [((5, 2), 1), ((2, 4), 2)]
+    ],
     Row(
         "embed", calls(arrays((2, 2)), arrays(3), keys=(np.s_[:, 1:], (0,)), shape=(2, 3)), embedded
     ),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 
 from numpy.lib.stride_tricks import as_strided
 
@@ -12,7 +13,7 @@ from tinygrad_ko.core.types import Array, Shape, Value
 from tinygrad_ko.ops.define import primitive
 from tinygrad_ko.ops.shapes import Key, broadcast, embed, sliced
 
-__all__ = ["window_keys", "windows"]
+__all__ = ["overlap_add", "window_keys", "windows"]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -25,7 +26,10 @@ def _counts(lengths: Shape, size: Shape, stride: Shape, dilation: Shape) -> Shap
 
 def window_keys(shape: Shape, size: Shape, stride: Shape, dilation: Shape) -> tuple[Key, ...]:
     """For each place in a window, the index that picks that place from all windows."""
-    counts = _counts(shape[-len(size) :], size, stride, dilation)
+    return _keys(_counts(shape[-len(size) :], size, stride, dilation), size, stride, dilation)
+
+
+def _keys(counts: Shape, size: Shape, stride: Shape, dilation: Shape) -> tuple[Key, ...]:
     per_axis = [
         [slice(i * d, i * d + (count - 1) * s + 1, s) for i in range(k)]
         for count, k, s, d in zip(counts, size, stride, dilation, strict=True)
@@ -40,14 +44,24 @@ def _windows(x: Array, size: Shape, stride: Shape, dilation: Shape) -> Array:
     return as_strided(x, shape, (*x.strides[:-rank], *steps), writeable=False)
 
 
-def _overlap_add(grad: Value, out: Value, x: Value, size: Shape, **steps: Shape) -> Value:
+def overlap_add(parts: Value, shape: Shape, size: Shape, stride: Shape, dilation: Shape) -> Value:
+    """An array of `shape`, with each of `parts` added where `windows` would have taken it."""
+    rank = len(size)
+    counts, whole = parts.shape[-2 * rank : -rank], tuple[slice, ...]()
+    if math.prod(counts) < math.prod(size):  # windows and places are alike: loop over the fewer
+        size, counts, stride, dilation = counts, size, dilation, stride
+        whole = (slice(None),) * rank
     places = itertools.product(*map(range, size))
-    pieces = [sliced(grad, key=(..., *place)) for place in places]
-    return embed(*pieces, keys=window_keys(x.shape, size, **steps), shape=x.shape)
+    pieces = [sliced(parts, key=(..., *place, *whole)) for place in places]
+    return embed(*pieces, keys=_keys(counts, size, stride, dilation), shape=shape)
 
 
 #: `windows(x, size=, stride=, dilation=)` slides over the last `len(size)` axes, without a copy:
 #: shape (..., H, W) becomes (..., out_H, out_W, *size).
 windows = primitive(
-    "windows", _windows, Family.LINEAR, (_overlap_add,), write_back=broadcast.write_back
+    "windows",
+    _windows,
+    Family.LINEAR,
+    (lambda grad, out, x, **window: overlap_add(grad, x.shape, **window),),
+    write_back=broadcast.write_back,
 )
