@@ -1,5 +1,6 @@
 """Machine code works wherever the system happens to map it."""
 
+import functools
 import subprocess
 import sys
 
@@ -8,7 +9,9 @@ import pytest
 
 import tinygrad_ko as tk
 from tinygrad_ko.compiler.cpu import native
+from tinygrad_ko.compiler.runtime.executable import Plan
 from tinygrad_ko.compiler.target import host
+from tinygrad_ko.compiler.threads import side_by_side
 
 FAR_APART = """
 import mmap, numpy as np, tinygrad_ko as tk
@@ -44,3 +47,16 @@ def test_code_made_with_other_options_is_not_taken_from_the_cache(tmp_path, monk
     monkeypatch.setattr(native, "_GENERATOR_OPTIONS", (2, "pic", "small"))
     native.object_code(source, host())
     assert len(list(tmp_path.glob("kernels/*"))) == 2
+
+
+def test_modules_that_are_compiled_side_by_side_give_the_same_code(monkeypatch):
+    monkeypatch.setattr(native.cache, "read", lambda key: None)
+    program = tk.jit(lambda x: tk.softmax(tk.tanh(x @ x)).sum()).explain(np.ones((70, 70))).program
+    sources = [native.module_source([code]) for code in Plan(program, host(), 1).kernels()] * 2
+    jobs = [functools.partial(native.object_code, source, host()) for source in sources]
+    assert len(jobs) > 8 and side_by_side(jobs) == [job() for job in jobs]
+
+
+def test_an_error_in_another_thread_reaches_the_caller():
+    with pytest.raises(RuntimeError, match="parsing error"):
+        side_by_side([int, lambda: native.object_code("no IR", host())])

@@ -120,7 +120,7 @@ def test_the_cache_is_shared_and_survives_damage(tmp_path):
     script, where = "print(expected.tobytes().hex())", {"TINYGRAD_KO_CACHE": str(tmp_path)}
     results = {output_of(process) for process in [start(script, **where) for _ in range(2)]}
     files = {path: path.stat().st_ino for path in tmp_path.glob("kernels/*")}
-    assert len(files) == 2  # the driver and the kernels
+    assert len(files) > 1  # the driver, and the kernels of each thread
     results.add(output_of(start(script, **where)))
     assert files == {path: path.stat().st_ino for path in files}
     for path in files:

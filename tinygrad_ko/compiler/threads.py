@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
 
 MOST_THREADS = 256
 
@@ -30,3 +34,24 @@ def set_num_threads(count: int) -> None:
     if not 1 <= operator.index(count) <= MOST_THREADS:
         raise ValueError(f"The number of threads must be from 1 to {MOST_THREADS}, not {count}.")
     chosen = int(count)
+
+
+def side_by_side(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+    """Their results. The first runs in this thread, as does any for which no thread can start."""
+    results: dict[int, Any] = {}
+
+    def attempt(index: int) -> None:
+        with contextlib.suppress(Exception):  # the caller runs it again, and gets the error
+            results[index] = jobs[index]()
+
+    started = []
+    try:
+        for index in range(1, len(jobs)):
+            with contextlib.suppress(RuntimeError):
+                (thread := threading.Thread(target=attempt, args=[index])).start()
+                started.append(thread)
+        results[0] = jobs[0]() if jobs else None
+    finally:
+        for thread in started:
+            thread.join()
+    return [results[i] if i in results else job() for i, job in enumerate(jobs)]

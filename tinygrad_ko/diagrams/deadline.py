@@ -30,13 +30,8 @@ def time_limit(seconds: float) -> Iterator[None]:
 def seconds_left() -> float:
     """The time that remains. It raises if there is none, so every long loop calls it."""
     if (left := _limit.get()[0] - time.monotonic()) <= 0:
-        raise out_of_time()
+        raise RenderError(
+            f"The layout took more than {_limit.get()[1]:g} s. "
+            "Lower max_nodes or depth, or raise timeout."
+        )
     return min(left, _LONGEST_WAIT)
-
-
-def out_of_time() -> RenderError:
-    """The error for a limit that has been reached."""
-    return RenderError(
-        f"The layout took more than {_limit.get()[1]:g} s. "
-        "Lower max_nodes or depth, or raise timeout."
-    )

@@ -10,6 +10,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,13 +19,13 @@ from contextvars import copy_context
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
-from tinygrad_ko.diagrams.deadline import RenderError, out_of_time, seconds_left
+from tinygrad_ko.diagrams.deadline import RenderError, seconds_left
 from tinygrad_ko.diagrams.wording import is_wide
 
 #: In a process of its own, so that a layout can be stopped, and a crash ends only that process.
 #: It also stops itself, in case its parent has been killed.
 _BUNDLED = """
-import faulthandler, sys
+import faulthandler, os, sys
 engine, format, seconds, unloadable = sys.argv[1:]
 faulthandler.dump_traceback_later(float(seconds), exit=True)
 try:
@@ -35,6 +36,8 @@ except (ImportError, OSError) as error:
 for source in sys.stdin.buffer.read().split(bytes(1)):
     graph = pygraphviz.AGraph().from_string(source)
     sys.stdout.buffer.write(graph.draw(prog=engine, format=format))
+sys.stdout.flush()
+os._exit(0)
 """
 _UNLOADABLE = 97  # the exit status
 _LIBRARIES = """pygraphviz is installed, but cannot be loaded: {}
@@ -76,17 +79,19 @@ def _run(sources: Sequence[str], format: str, engine: str) -> bytes:
         raise RenderError(_INSTALL)
     # Files, because a pipe would be waited for as long as any child of the program held it open.
     with _environment() as env, TemporaryFile() as out, TemporaryFile() as errors:
-        try:
-            status = subprocess.run(
-                command,
-                input="\0".join(sources).encode(),
-                stdout=out,
-                stderr=errors,
-                timeout=seconds_left(),
-                env=env,
-            ).returncode
-        except subprocess.TimeoutExpired:
-            raise out_of_time() from None
+        seconds = seconds_left()
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=out, stderr=errors, env=env
+        ) as process:
+            # With a timeout of its own, `communicate` would poll at ever longer intervals.
+            (timer := threading.Timer(seconds, process.kill)).start()
+            try:
+                process.communicate("\0".join(sources).encode())
+            finally:
+                timer.cancel()
+                process.kill()
+        if status := process.returncode:
+            seconds_left()  # which raises if the timer has ended it
         out.seek(0)
         errors.seek(0)
         picture, lines = out.read(), errors.read().decode(errors="replace").splitlines()

@@ -14,7 +14,7 @@ from tinygrad_ko.compiler.cpu.writer import Code
 from tinygrad_ko.compiler.ir import Buffer, Repeat
 from tinygrad_ko.compiler.kernels import Launch, Pointer
 from tinygrad_ko.compiler.lower.primitives import lower
-from tinygrad_ko.compiler.runtime.pool import shared_pool
+from tinygrad_ko.compiler.runtime.pool import has_pool, shared_pool
 from tinygrad_ko.compiler.schedule.fuse import fuse
 from tinygrad_ko.compiler.schedule.memory import aligned_empty, plan_memory
 from tinygrad_ko.compiler.schedule.preparation import PREPARED, set_apart
@@ -102,9 +102,10 @@ class Executable:
     """A Plan, loaded. Its tables give each pointer as a numbered base address and an offset."""
 
     def __init__(self, plan: Plan) -> None:
+        meanwhile = None if has_pool() else shared_pool  # the driver is compiled too
+        self.functions = native.load(plan.kernels(), plan.target, meanwhile)
         self.plan, self.pool = plan, shared_pool()
         self.pool.ensure(plan.threads)
-        self.functions = native.load(plan.kernels(), plan.target)
         #: The first bases are the arrays that a call passes.
         self.externals = len(plan.program.inputs) + len(plan.program.outputs)
         self.workspace_base = self.externals

@@ -33,7 +33,8 @@ def _python(name: str, result: Any, *arguments: Any) -> Any:
 
 class Pool:
     def __init__(self) -> None:
-        self._functions = native.link(driver_source(host()), ["run", "work", "tick"], host())
+        code = native.object_code(driver_source(host()), host())
+        self._functions = native.link(code, ["run", "work", "tick"], host())
         run, self._work, self.tick = (function.address for function in self._functions)
         signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object)  # releases the GIL
         self.run: Callable[[tuple[Any, ...]], int] = signature(run)
@@ -80,6 +81,10 @@ class Pool:
 
 
 _only_pool = functools.cache(Pool)
+
+
+def has_pool() -> bool:
+    return bool(_only_pool.cache_info().currsize)
 
 
 def shared_pool() -> Pool:
