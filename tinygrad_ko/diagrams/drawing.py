@@ -79,7 +79,7 @@ def draw(
         True
     """
     # These load only when something is drawn.
-    from tinygrad_ko.diagrams import capture, diagram, dot, mermaid, naming, page, stepping, views
+    from tinygrad_ko.diagrams import capture, diagram, dot, mermaid, naming, stepping, views
 
     _check({"view": view, "overlay": overlay, "direction": direction}, depth, step, max_nodes)
     has_gradients = gradients and overlay not in ("backward", "fusion")
@@ -124,6 +124,8 @@ def draw(
             result = diagram.Diagram("diagram", body=body, format="svg")
             result.mermaid, result.timeout = mermaid.flowchart(picture, direction or "LR"), timeout
             if is_page and forward is not None:
+                from tinygrad_ko.diagrams import page
+
                 start = page.Start(
                     naming.title_of(target), overlay, step, options.values or options.heat
                 )
