@@ -45,7 +45,8 @@ else:
 
     def __getattr__(name: str) -> Any:
         if name == "__all__":
-            return [each for each in __dir__() if not each.startswith("_")]
+            imported = ("importlib", "sys", "TYPE_CHECKING", "Any")
+            return [each for each in __dir__() if each[0] != "_" and each not in imported]
         for module, names in (_LOADED_ON_USE | _LOADED_BY_NAME).items():
             if name in (module, *names.split()):
                 loaded = importlib.import_module(f"nn.{module}")
