@@ -45,6 +45,13 @@ def varying_axes(x: Value, *_: Value, stride: Shape = (1,), **__: Any) -> dict[A
     return {(0, 0): 1} | ({(0, 2): (16 * stride[0], stride[0])} if x.ndim == 3 else {})
 
 
+#: Each size takes a kernel, as it does for the convolutions that make such maps. Sequences, and
+#: pictures of up to four channels, may each have another size.
+on_feature_maps = tk.compiled_when_large(
+    lambda x, **_: 16 * x.size * (x.ndim > 3 and x.shape[1] > 4), pad=varying_axes
+)
+
+
 def spans(kernel: Shape, dilation: Shape) -> Shape:
     """How far a dilated window reaches along each axis."""
     return tuple((k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True))

@@ -38,6 +38,10 @@ def applied(function: Callable[..., Value], x: Value, inplace: bool, **params: A
     return function(floating(x), **params)
 
 
+#: Makes a function of elements, which needs no rule, one compiled op where its input is large.
+pointwise = tk.compiled_when_large(32, row_axes=0)
+
+
 def activation(
     slope: Callable[..., Value], work: int = 32, **fields: Any
 ) -> Callable[[Any], tk.Op]:

@@ -7,7 +7,7 @@ import math
 from numpy.typing import DTypeLike
 
 import tinygrad_ko as tk
-from nn.functional._shared import activation, applied, floating
+from nn.functional._shared import activation, applied, floating, pointwise
 from tinygrad_ko import ArrayLike, Value, sigmoid, tanh
 
 __all__ = [
@@ -56,7 +56,7 @@ def log_softmax(input: ArrayLike, dim: int | None = None, dtype: DTypeLike | Non
     return tk.log_softmax(*_scores("log_softmax", input, dim, dtype))
 
 
-@tk.compiled_when_large(32)
+@pointwise
 @tk.composite(lambda grad, out, x, slope: tk.where(x > 0, grad, grad * slope), family=ELEMENTWISE)
 def _leaky_relu(x: Value, slope: float) -> Value:
     return tk.maximum(x, x * slope) if 0 < slope <= 1 else tk.where(x > 0, x, x * slope)
@@ -67,6 +67,7 @@ def leaky_relu(input: ArrayLike, negative_slope: float = 0.01, inplace: bool = F
     return applied(_leaky_relu, input, inplace, slope=float(negative_slope))
 
 
+@pointwise
 @tk.composite(
     lambda grad, out, x, slope: tk.where(x > 0, grad, tk.chain(grad, slope)),
     lambda grad, out, x, slope: tk.chain(grad, tk.minimum(x, 0)),
@@ -126,9 +127,14 @@ def softplus(input: ArrayLike, beta: float = 1.0, threshold: float = 20.0) -> Va
     return out if beta == 1 else out / beta
 
 
+@pointwise
+def _logsigmoid(x: Value) -> Value:
+    return -softplus_op(-x)
+
+
 def logsigmoid(input: ArrayLike) -> Value:
     """`log(sigmoid(x))`, without the loss of small probabilities."""
-    return -softplus_op(-floating(input))
+    return _logsigmoid(floating(input))
 
 
 def _normal_cdf(x: Value, approximate: str) -> Value:

@@ -112,8 +112,12 @@ def _labelled_rule(
     return tk.chain(grad[..., None], tk.softmax(x) - _hits(labels, x.shape[1]))
 
 
+def _work(x: Value, *_: Value, **__: object) -> int:
+    return int(64 * x.size * (len(x) != x.shape[1]))  # not the scores of all pairs
+
+
 @tk.compiled_when_large(
-    lambda x, labels, **_: 64 * x.size * (len(x) != x.shape[1]),  # not the scores of all pairs
+    _work,
     pad=lambda x, labels, **_: dict.fromkeys(
         [(0, 0), (1, 0)], max(2**16 >> x.shape[1].bit_length(), 1)
     ),
@@ -139,6 +143,17 @@ def _soft_rule(grad: Value, out: Value, x: Value, target: Value) -> Value:
 )
 def _soft(x: Value, target: Value) -> Value:
     return -weighed(target, tk.log_softmax(x)).sum(1)
+
+
+@tk.compiled_when_large(_work, row_axes=1, row_inputs=2)
+def _cross_entropy(x: Value, target: Value, weight: Value = None, *, smoothing: float) -> Value:
+    classes, kept = x.shape[1], 1
+    if target.ndim == 1:
+        kept = _row_weights(target, None, x)[:, None]
+        target = tk.astype(_hits(target, classes), x.dtype)
+    if smoothing:
+        target = target * (1 - smoothing) + kept * (smoothing / classes)
+    return _soft(x, target if weight is None else target * weight)
 
 
 def _class_weights(weight: Value, x: Value) -> Value:
@@ -194,23 +209,17 @@ def cross_entropy(
     refuse_output_of("softmax", input, "cross_entropy")
     x, target, shape = _as_rows("cross_entropy", floating(input), target)
     _refuse_probabilities(x)
-    classes, labels = x.shape[1], None
-    if target.ndim == 1:
-        ignoring = not _all_count(target, classes, ignore_index)
-        labels = target
-        if ignoring:
-            labels = _checked(target, classes=classes, ignore_index=ignore_index)
-        if weight is None and not label_smoothing:
-            losses = _labelled(x, labels, reduction=reduction, ignoring=ignoring)
-            return shaped(losses, shape) if reduction == "none" else losses
-        target = _hits(labels, classes)
-    target = in_dtype_of(x, target)
-    if label_smoothing:
-        kept = 1 if labels is None else _row_weights(labels, None, x)[:, None]
-        target = target * float(1 - label_smoothing) + kept * float(label_smoothing / classes)
-    losses = _soft(x, target if weight is None else target * _class_weights(weight, x))
-    if labels is not None and reduction == "mean":
-        return _weighted_mean(losses, _row_weights(labels, weight, x))
+    if target.ndim == 2:
+        target = in_dtype_of(x, target)
+    elif ignoring := not _all_count(target, x.shape[1], ignore_index):
+        target = _checked(target, classes=x.shape[1], ignore_index=ignore_index)
+    if target.ndim == 1 and weight is None and not label_smoothing:
+        losses = _labelled(x, target, reduction=reduction, ignoring=ignoring)
+        return shaped(losses, shape) if reduction == "none" else losses
+    weights = () if weight is None else (_class_weights(weight, x),)
+    losses = _cross_entropy(x, target, *weights, smoothing=float(label_smoothing))
+    if target.ndim == 1 and reduction == "mean":
+        return _weighted_mean(losses, _row_weights(target, weight, x))
     return reduced(shaped(losses, shape), reduction)
 
 

@@ -20,7 +20,7 @@ def _input_rule(grad: Value, out: Value, x: Value, weight: Value, *_: Value) -> 
     return shaped(tk.contract(rows(grad), weight, spec="no,oi->ni", zero_wins=True), x.shape)
 
 
-@tk.compiled_when_large(lambda x, weight, *bias: x.size * len(weight), lambda *inputs: 1)
+@tk.compiled_when_large(lambda x, weight, *bias: x.size * len(weight), row_axes=1)
 @tk.composite(
     _input_rule,
     lambda grad, out, x, *_: tk.contract(rows(grad), rows(x), spec="no,ni->oi", zero_wins=True),
@@ -51,6 +51,10 @@ def linear(input: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -
     return _linear(x, weight, with_shape(bias, shape[:1], "linear: the bias"))
 
 
+@tk.compiled_when_large(  # for a few rows of a large table, NumPy's zeros cost no time
+    lambda weight, indices: 2 * indices.size * weight.shape[1] * (4 * indices.size > len(weight)),
+    pad=lambda weight, indices: {(1, axis): 32 if axis else 1 for axis in range(indices.ndim)},
+)
 @tk.composite(lambda grad, out, weight, indices: tk.scatter_add(grad, indices, shape=weight.shape))
 def _embedding(weight: Value, indices: Value) -> Value:
     return tk.gather(weight, indices)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 import tinygrad_ko as tk
-from nn.functional._shared import floating
+from nn.functional._shared import floating, pointwise
 from nn.functional.activations import softplus_op
 from tinygrad_ko import ArrayLike, Value
 
@@ -67,6 +67,7 @@ def _probabilities(x: Value, message: str) -> Value:
     return tk.require(x, ~((x < 0) | (x > 1)), message)
 
 
+@pointwise
 @tk.composite(
     lambda grad, out, x, target: tk.chain(grad * 2, x - target),
     lambda grad, out, x, target: tk.chain(grad * 2, target - x),
@@ -99,19 +100,24 @@ def sum_squares_error(y: ArrayLike, t: ArrayLike) -> Value:
     return 0.5 * tk.sum(_squared_error(*paired("sum_squares_error", y, t)))
 
 
+@pointwise
+def _absolute_error(x: Value, target: Value) -> Value:
+    return abs(x - target)
+
+
 def l1_loss(input: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> Value:
     """The mean of `abs(input - target)`."""
-    x, target = paired("l1_loss", input, target)
-    return reduced(abs(x - target), reduction)
+    return reduced(_absolute_error(*paired("l1_loss", input, target)), reduction)
 
 
-def _clipped(error: Value, delta: float) -> Value:
-    return tk.minimum(tk.maximum(error, -delta), delta)
-
-
-@tk.composite(lambda grad, out, x, delta: tk.chain(grad, _clipped(x, delta)), family=ELEMENTWISE)
-def _huber(error: Value, delta: float) -> Value:
-    clipped = _clipped(error, delta)
+@pointwise
+@tk.composite(
+    lambda grad, out, x, target, delta: tk.chain(grad, tk.clip(x - target, -delta, delta)),
+    lambda grad, out, x, target, delta: tk.chain(grad, tk.clip(target - x, -delta, delta)),
+    family=ELEMENTWISE,
+)
+def _huber(x: Value, target: Value, delta: float) -> Value:
+    clipped = tk.clip(error := x - target, -delta, delta)
     return clipped * (error - 0.5 * clipped)
 
 
@@ -122,8 +128,7 @@ def huber_loss(
     """Half the squared error up to `delta`, and growing linearly beyond."""
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be positive, not {delta}.")
-    x, target = paired("huber_loss", input, target)
-    return reduced(_huber(x - target, delta=float(delta)), reduction)
+    return reduced(_huber(*paired("huber_loss", input, target), delta=float(delta)), reduction)
 
 
 def smooth_l1_loss(
@@ -145,6 +150,7 @@ def _binary_rule(grad: Value, out: Value, p: Value, target: Value) -> Value:
     return tk.chain(grad, (p - target) / tk.maximum(p * (1 - p), least))
 
 
+@pointwise
 @tk.composite(
     _binary_rule,
     lambda grad, out, p, target: tk.chain(grad, _bounded_log(1 - p) - _bounded_log(p)),
@@ -181,6 +187,7 @@ def binary_cross_entropy(
     return reduced(losses if weight is None else losses * _weights(name, weight, p), reduction)
 
 
+@pointwise
 @tk.composite(
     lambda grad, out, x, target: tk.chain(grad, tk.sigmoid(x) - target),
     lambda grad, out, x, target: tk.chain(grad, -x),

@@ -247,6 +247,13 @@ def normalize(input: ArrayLike, p: float = 2.0, dim: int = 1, eps: float = 1e-12
     >>> F.normalize(tk.tensor([[3.0, 4.0]]))
     Tensor([[0.6, 0.8]])
     """
-    x = floating(input)
+    return _normalize(floating(input), p=p, dim=dim, eps=float(eps))
+
+
+@tk.compiled_when_large(  # over features, not over a length that keeps changing
+    lambda x, dim, **_: 32 * x.size * (dim in (-1, x.ndim - 1) and sum(x.shape[-1:]) % 16 == 0),
+    row_axes=1,
+)
+def _normalize(x: Value, p: float, dim: int, eps: float) -> Value:
     norms = tk.linalg.norm(widened(x), p, axis=dim, keepdims=True)
     return tk.astype(x / tk.maximum(norms, eps), x.dtype, copy=False)

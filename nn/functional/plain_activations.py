@@ -5,7 +5,7 @@ from __future__ import annotations
 from numpy.typing import ArrayLike, DTypeLike
 
 import tinygrad_ko as tk
-from nn.functional._shared import activation, applied, float_tensor
+from nn.functional._shared import activation, applied, float_tensor, pointwise
 from nn.functional.activations import elu, softmax, softplus_op
 from tinygrad_ko import Tensor, Value
 
@@ -45,14 +45,24 @@ def relu6(input: ArrayLike, inplace: bool = False) -> Tensor:
     return _applied(_relu6, input, inplace)
 
 
+@pointwise
+def _hardsigmoid(x: Value) -> Value:
+    return _relu6(x + 3) / 6
+
+
 def hardsigmoid(input: ArrayLike, inplace: bool = False) -> Tensor:
     """`relu6(x + 3) / 6`."""
-    return _applied(lambda x: _relu6(x + 3) / 6, input, inplace)
+    return _applied(_hardsigmoid, input, inplace)
+
+
+@pointwise
+def _hardswish(x: Value) -> Value:
+    return x * _relu6(x + 3) / 6
 
 
 def hardswish(input: ArrayLike, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)`."""
-    return _applied(lambda x: x * _relu6(x + 3) / 6, input, inplace)
+    return _applied(_hardswish, input, inplace)
 
 
 def threshold(input: ArrayLike, threshold: float, value: float, inplace: bool = False) -> Tensor:
@@ -66,12 +76,16 @@ def hardshrink(input: ArrayLike, lambd: float = 0.5) -> Tensor:
     return x.masked_fill(abs(x) <= lambd, 0)
 
 
+@pointwise
+def _softshrink(x: Value, lambd: float) -> Value:
+    return x - x.clamp(-lambd, lambd)
+
+
 def softshrink(input: ArrayLike, lambd: float = 0.5) -> Tensor:
     """x, moved `lambd` toward 0 but not past it."""
     if lambd < 0:
         raise ValueError(f"softshrink: lambd is at least 0, not {lambd}.")
-    x = float_tensor(input)
-    return x - x.clamp(-lambd, lambd)
+    return tk.as_tensor(_softshrink(float_tensor(input), lambd=float(lambd)))
 
 
 @activation(lambda out, x: 1 / (1 + abs(x)) ** 2)
@@ -90,12 +104,7 @@ def tanhshrink(input: ArrayLike) -> Tensor:
     return x - x.tanh()
 
 
-def _mish_slope(out: Value, x: Value) -> Value:
-    gate = tk.tanh(softplus_op(x))
-    return gate + x * (1 - gate * gate) * tk.sigmoid(x)
-
-
-@activation(_mish_slope)
+@pointwise
 def _mish(x: Value) -> Value:
     return x * tk.tanh(softplus_op(x))
 
@@ -105,21 +114,21 @@ def mish(input: ArrayLike, inplace: bool = False) -> Tensor:
     return _applied(_mish, input, inplace)
 
 
-@activation(lambda out, x: tk.where(x > 0, SELU_SCALE, out + SELU_SCALE * SELU_ALPHA))
-def _selu(x: Value) -> Value:
-    return SELU_SCALE * elu(x, SELU_ALPHA)
+@pointwise
+def _scaled_elu(x: Value, alpha: float, scale: float, stretch: float = 1) -> Value:
+    return scale * elu(x if stretch == 1 else x / stretch, alpha)
 
 
 def selu(input: ArrayLike, inplace: bool = False) -> Tensor:
     """`1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
-    return _applied(_selu, input, inplace)
+    return _applied(_scaled_elu, input, inplace, alpha=SELU_ALPHA, scale=SELU_SCALE)
 
 
 def celu(input: ArrayLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
     if not alpha > 0:
         raise ValueError(f"celu: alpha must be positive, not {alpha}.")
-    return _applied(lambda x: float(alpha) * elu(x / float(alpha)), input, inplace)
+    return _applied(_scaled_elu, input, inplace, alpha=1, scale=float(alpha), stretch=float(alpha))
 
 
 def glu(input: ArrayLike, dim: int = -1) -> Tensor:

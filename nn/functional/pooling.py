@@ -16,6 +16,7 @@ from nn.functional._geometry import (
     Size,
     batched,
     check_fit,
+    on_feature_maps,
     padded,
     per_axis,
     spans,
@@ -196,28 +197,27 @@ def _adaptive_pooling(op: tk.Op, rank: int) -> Callable[..., Value]:
             return x.mean(tuple(range(2, x.ndim)), keepdims=True)
         return op(x, size=size, stride=size, dilation=ones)
 
-    def along(x: Value, axis: int, count: int) -> Value:
-        length, parts = x.shape[axis], []
-        for i in range(count):
-            start, stop = i * length // count, -(-(i + 1) * length // count)
-            size = tuple(stop - start if other == axis else 1 for other in range(2, x.ndim))
-            parts.append(tiled(x[(*[slice(None)] * axis, slice(start, stop))], size))
-        return tk.concatenate(parts, axis)
+    @on_feature_maps
+    def adaptive_pool(x: Value, counts: Shape) -> Value:
+        for axis in range(x.ndim - 1, 1, -1):
+            length, count, parts = x.shape[axis], counts[axis - 2], []
+            for i in range(count):
+                start, stop = i * length // count, -(-(i + 1) * length // count)
+                size = tuple(stop - start if other == axis else 1 for other in range(2, x.ndim))
+                parts.append(tiled(x[(*[slice(None)] * axis, slice(start, stop))], size))
+            x = tk.concatenate(parts, axis)
+        return x
 
     def pool(input: Value, output_size: Any, return_indices: bool = False) -> Value:
         """Pool (N, C, *spatial) to (N, C, *output_size), where None keeps an axis's length."""
         refuse_options(name, return_indices=return_indices)
-        out = x = batched(name, floating(input), rank)
+        x = batched(name, floating(input), rank)
         if isinstance(output_size, tuple | list) and len(output_size) == rank:
             wishes = zip(output_size, x.shape[2:], strict=True)
             output_size = [n if wish is None else wish for wish, n in wishes]
         counts = per_axis(output_size, rank, "output_size")
         size, left_over = zip(*map(divmod, x.shape[2:], counts), strict=True)
-        if any(left_over):
-            for axis in range(x.ndim - 1, 1, -1):
-                out = along(out, axis, counts[axis - 2])
-        else:
-            out = tiled(x, size)
+        out = adaptive_pool(x, counts=counts) if any(left_over) else tiled(x, size)
         return out if np.ndim(input) == x.ndim else out[0]
 
     return named(pool, name)

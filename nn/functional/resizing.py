@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import tinygrad_ko as tk
-from nn.functional._geometry import Size, padded, padded_lengths, per_axis
+from nn.functional._geometry import Margins, Size, on_feature_maps, padded, padded_lengths, per_axis
 from nn.functional._shared import floating, refuse_options
 from nn.functional.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from tinygrad_ko import Array, ArrayLike, Value
@@ -44,6 +44,11 @@ def pad(
         return padded(x, margins, value or 0)
     if mode not in _NUMPY_MODES:
         raise ValueError(f"pad: the mode is constant, {', '.join(_NUMPY_MODES)}; not {mode!r}.")
+    return _pad(x, margins=margins, mode=mode)
+
+
+@on_feature_maps
+def _pad(x: Value, margins: Margins, mode: str) -> Value:
     added = tuple((max(before, 0), max(after, 0)) for before, after in margins)
     removed = tuple((min(before, 0), min(after, 0)) for before, after in margins)
     widths = ((0, 0),) * (x.ndim - len(margins)) + added
@@ -86,7 +91,16 @@ def interpolate(
         return (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](x, counts)
     if recompute_scale_factor:
         grid = _grid(x.shape[2:], counts, None)
-    for axis, (count, step) in enumerate(grid, 2):
+    return _interpolate(x, grid=tuple(grid), mode=mode, align_corners=bool(align_corners))
+
+
+@on_feature_maps
+def _interpolate(
+    x: Value, grid: Sequence[tuple[int, float]], mode: str, align_corners: bool
+) -> Value:
+    axes = list(enumerate(grid, 2))
+    # Look-ups along the last axis are the slow ones, so they go where the array is smallest.
+    for axis, (count, step) in axes[::-1] if grid[-1][1] < 1 else axes:
         if mode in _PICKING:
             x = _picked(x, axis, count, step, _PICKING[mode])
             continue

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 import tinygrad_ko as tk
 from nn.functional._shared import float_tensor, widened, with_shape
+from nn.functional.normalization import normalize
 from tinygrad_ko import Tensor
 
 __all__ = ["bilinear", "cosine_similarity", "pairwise_distance", "pdist"]
@@ -19,7 +20,7 @@ def cosine_similarity(x1: ArrayLike, x2: ArrayLike, dim: int = 1, eps: float = 1
     Tensor([1., 0.])
     """
     pair = tk.broadcast_arrays(float_tensor(x1), float_tensor(x2))
-    a, b = (x / x.norm(2, dim, True).clamp(min=eps) for x in map(widened, pair))
+    a, b = (normalize(widened(x), 2, dim, eps) for x in pair)
     return tk.as_tensor((a * b).sum(dim)).to(np.result_type(*pair))
 
 

@@ -29,9 +29,9 @@ def recurrent(kind):
     return lambda x, weight: layer(x @ weight)[0]
 
 
-def dropped(x):
+def dropped(x, dropout=F.dropout):
     tk.manual_seed(0)
-    return F.dropout(x, 0.3)
+    return dropout(x, 0.3)
 
 
 def attended(q, k):
@@ -52,6 +52,49 @@ CASES = {
     "simple activations": (
         lambda x: tk.tanh(x) * tk.sigmoid(x.T).T + tk.relu(x[::-1]) + tk.erf(x[:1]),
         lambda n, t, w: [(n, t, w)],
+    ),
+    "formulas": (
+        lambda x: sum(
+            f(x * 3) for f in (F.hardswish, F.mish, F.selu, F.celu, F.softshrink, F.logsigmoid)
+        ),
+        lambda n, t, w: [(n, t, w)],
+    ),
+    "broadcast operands": (
+        lambda x, w: F.prelu(x.mT, w) + F.prelu(x.mT, w[:1]) + dropped(x.mT, F.dropout1d),
+        lambda n, t, w: [(n, t, w), (w,)],
+    ),
+    "elementwise losses": (
+        lambda x, y: (
+            F.mse_loss(x, y)
+            + F.l1_loss(x, y, reduction="none")
+            + F.huber_loss(x.T, y.T, "sum")
+            + F.binary_cross_entropy(tk.tanh(x) * 0.4 + 0.5, tk.sigmoid(y))
+            + F.binary_cross_entropy_with_logits(x, tk.sigmoid(y))
+        ),
+        lambda n, t, w: [(n, t, w)] * 2,
+    ),
+    "weighted cross_entropy": (
+        lambda x, y, w: (
+            F.cross_entropy(x, np.arange(len(x)) % 3, w * w, ignore_index=1, label_smoothing=0.1)
+            + F.cross_entropy(x, tk.softmax(y), w * w, reduction="none")
+        ),
+        lambda n, t, w: [(n * t + 17, w), (n * t + 17, w), (w,)],
+    ),
+    "cosine": (
+        lambda a, b: F.cosine_similarity(a, F.silu(b), -1),
+        lambda n, t, w: [(n, t, 16), (t, 16)],
+    ),
+    "embedding": (
+        lambda w: F.embedding(np.arange(11 * 35).reshape(11, 35) % len(w), w),
+        lambda n, t, w: [(t, w)],
+    ),
+    "resampling": (
+        lambda x: (
+            F.adaptive_avg_pool2d(F.interpolate(x, None, 2.5, "bilinear"), 3)
+            + F.adaptive_max_pool2d(F.pad(x, (1, 2, 1, 0), "reflect"), 3)
+            + F.interpolate(F.pad(x, (1, 0) * 4, "circular"), 3)[1:, 1:]
+        ),
+        lambda n, t, w: [(n, 5, t, w)],
     ),
     "softmax": (lambda x: tk.softmax(x) + tk.log_softmax(x, 1), lambda n, t, w: [(n, t, w)]),
     "cross_entropy": (
@@ -107,7 +150,7 @@ class Launches:
 
         def routed(accelerator, *args, find=eager._Accelerator._route):
             route = find(accelerator, *args)
-            assert route is not None or accelerator.op.family is tk.Family.ELEMENTWISE
+            assert route is not None
             return route
 
         self._patch.setattr(single_ops.Kernel, "run", counted)
@@ -250,6 +293,51 @@ def test_an_unused_infinity_and_a_wrong_shape_act_as_in_numpy():
     assert (w.grad == 199).all()
     with pytest.raises(ValueError, match=r"matmul of \(200, 95\) and \(96, 96\)"):
         x[:, 1:] @ w
+
+
+def test_a_plain_function_is_one_node_only_where_it_is_compiled():
+    @tk.compiled_when_large(32, row_axes=0)
+    def root(x, y, power):
+        return tk.require(x, x >= 0, "{} is negative") ** power * y
+
+    for size, name in [(8, "multiply"), (40_001, "root")]:
+        x, y = tk.full((size,), 4.0, requires_grad=True), tk.Tensor(3.0, requires_grad=True)
+        out = root(x, y, power=0.5)
+        out.sum().backward()
+        assert out.grad_fn.op.name == name and (out == 6).all()
+        assert (x.grad == 0.75).all() and y.grad == 2 * size
+        with pytest.raises(ValueError, match="-4.0 is negative"):
+            root(-x, y, power=0.5)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        *[nn.Hardswish(), nn.Hardsigmoid(), nn.CELU(), nn.PReLU(16), nn.Dropout2d()],
+        *[nn.Upsample(scale_factor=2), nn.ReflectionPad2d(1), nn.AdaptiveMaxPool2d(3)],
+        lambda x: F.normalize(x, dim=-1),
+        lambda x: F.l1_loss(x, -x),
+        lambda x: F.cross_entropy(x.reshape(-1, 32), np.zeros(2**13, int), label_smoothing=0.1),
+        lambda x: F.embedding(np.zeros(2**13, int), x.reshape(-1, 32)),
+    ],
+)
+def test_a_large_layer_is_compiled_forward_and_backward(layer, monkeypatch):
+    x, uses, find = tk.randn(16, 16, 32, 32, requires_grad=True), [], eager._Accelerator._run
+
+    def noted(accelerator, needed, *args):
+        assert (results := find(accelerator, needed, *args))
+        uses.append("forward" if needed is None else "backward")
+        return results
+
+    monkeypatch.setattr(eager._Accelerator, "_run", noted)
+    layer(x).sum().backward()
+    assert uses == ["forward", "backward"]
+
+
+def test_pictures_of_ever_new_sizes_are_resized_without_compiling():
+    with Launches() as launches:
+        F.pad(F.interpolate(tk.rand(1, 3, 301, 417), 224, mode="bilinear"), (4,) * 4, "reflect")
+    assert not launches.count
 
 
 def large_step(seed):

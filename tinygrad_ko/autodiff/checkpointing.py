@@ -77,19 +77,26 @@ def fused(
     """
 
     def decorate(body: Callable[..., Value]) -> Op:
-        def joint_rule(
-            needed: Sequence[bool], grad: Value, out: Value, /, *inputs: Value, **params: Any
-        ) -> list[Value]:
-            def run(*values: Value) -> list[Value]:
-                return op.listed(body(*values, **params))
-
-            return pull_through(run, needed, op.listed(grad), inputs)
-
-        op = _Fused(name or body.__name__.strip("_"), body, Family.GENERAL, (), joint_rule, body)
-        op.has_several_results = has_several_results
+        op = rerunning(_Fused, body)
+        op.name, op.has_several_results = name or op.name, has_several_results
         return register(op)
 
     return decorate
+
+
+def rerunning(kind: type[Op], body: Callable[..., Value]) -> Op:
+    """`body` as an op of this `kind`, whose gradients come from running it again."""
+
+    def joint_rule(
+        needed: Sequence[bool], grad: Value, out: Value, /, *inputs: Value, **params: Any
+    ) -> list[Value]:
+        def run(*values: Value) -> list[Value]:
+            return op.listed(body(*values, **params))
+
+        return pull_through(run, needed, op.listed(grad), inputs)
+
+    op = kind(body.__name__.strip("_"), body, Family.GENERAL, (), joint_rule, body)
+    return op
 
 
 class _Fused(Op):

@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy import ndarray
 
+from tinygrad_ko.autodiff.checkpointing import rerunning
 from tinygrad_ko.compiler import threads
 from tinygrad_ko.core.modes import current_mode, using
-from tinygrad_ko.core.op import Family, Op
-from tinygrad_ko.core.tensor import Tensor, needs_grad
+from tinygrad_ko.core.op import Family, Op, record
+from tinygrad_ko.core.tensor import Tensor, needs_grad, raw
 from tinygrad_ko.core.types import Array, Params, Shape, Value
 from tinygrad_ko.ops import elementwise, functions
 from tinygrad_ko.ops.attention import attend
@@ -53,28 +54,48 @@ def numpy_only() -> using:
 
 def compiled_when_large(
     work: int | Callable[..., int],
-    row_axes: RowAxes | None = None,
+    row_axes: int | RowAxes | None = None,
     pad: PaddedAxes | None = None,
+    row_inputs: int = 1,
     keeps_loops: bool = False,
-) -> Callable[[Op], Op]:
-    """Have the decorated composite run as machine code eagerly too, forward and backward.
+) -> Callable[[Callable[..., Value]], Op]:
+    """Have the decorated op run as machine code eagerly too, forward and backward.
+
+    It is a composite, a fused op, or a plain function that takes arrays by position and static
+    parameters by keyword. Such a function is one node where it is compiled, and else its own ops.
 
     Args:
         work: The cost in multiply-adds: for each element of the first input, or as a function of
             the op's arguments.
-        row_axes: For an op that treats each row of its first input alone, a function of its
-            arguments that says how many trailing axes make a row. Any number of rows then runs on
-            a few kernels. An elementwise op needs none.
+        row_axes: For an op that treats each row of its first input alone, how many trailing axes
+            make a row, or a function of its arguments that says so. Any number of rows then runs
+            on a few kernels. 0 means elementwise, which a composite of that family need not say.
         pad: For another op, a function of its arguments that gives the axes whose lengths may
             vary, as `jit` takes them. Where the op strides, give a pair `(multiple, stride)`.
+        row_inputs: How many of the first inputs have rows. All rows share the other inputs.
         keeps_loops: For a fused op with a `scan`, keep what the backward pass needs of its steps.
     """
 
-    def decorate(op: Op) -> Op:
-        op.accelerator = _Accelerator(op, work, row_axes, pad, keeps_loops)
+    def decorate(function: Callable[..., Value]) -> Op:
+        op = function if isinstance(function, Op) else rerunning(_Formula, function)
+        axes = 0 if op.family is Family.ELEMENTWISE else row_axes
+        op.accelerator = _Accelerator(op, work, axes, pad, row_inputs, keeps_loops)
         return op
 
     return decorate
+
+
+class _Formula(Op):
+    __slots__ = ()
+
+    def __call__(self, /, *operands: Value, **params: Any) -> Any:
+        args = list(map(raw, operands))
+        if self.accelerator.is_large(args, params) and not current_mode.get().observers:
+            value = self.accelerator.forward(args, params, operands)
+            if value is not None:
+                has_tensor = any(isinstance(x, Tensor) for x in operands)
+                return record(self, operands, params, value) if has_tensor else value
+        return self.kernel(*operands, **params)
 
 
 @dataclass(slots=True)
@@ -83,8 +104,9 @@ class _Accelerator:
 
     op: Op
     work: Any
-    row_axes: RowAxes | None
+    row_axes: int | RowAxes | None
     pad: PaddedAxes | None
+    row_inputs: int
     keeps_loops: bool
 
     def is_large(self, args: Sequence[Value], params: Params) -> bool:
@@ -157,10 +179,11 @@ class _Accelerator:
         if any(x.dtype.char in _NUMPY_ONLY_TYPES for x in args):
             return None
         try:
-            if self.op.family is Family.ELEMENTWISE:
+            row_axes = self.row_axes(*args, **params) if callable(self.row_axes) else self.row_axes
+            if row_axes == 0:
                 return routes.by_elements(use, arrays, first)
-            if (row_axes := self.row_axes and self.row_axes(*args, **params)) is not None:
-                return routes.by_rows(use, arrays, first, row_axes)
+            if row_axes is not None:
+                return routes.by_rows(use, arrays, first, row_axes, self.row_inputs)
             bucket = _bucket(
                 tuple([x.shape for x in args]), self.pad(*args, **params) if self.pad else {}
             )

@@ -312,7 +312,7 @@ def _margins(x: Value, axis: int, widths: list[int], mode: Any, fill: Value) -> 
     else:
         sources = np.pad(np.arange(x.shape[axis]), widths, mode)
         ends = sources[: widths[0]], sources[len(sources) - widths[1] :]
-        return [take(x, end, axis) for end in ends]
+        return [take(x, end, axis) if end.size else None for end in ends]
     shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in widths]
     return [broadcast(value, shape=shape) for value, shape in zip(values, shapes, strict=True)]
 
@@ -338,7 +338,5 @@ def pad(
     for axis, ends in enumerate(pairs):
         if any(ends):
             before, after = _margins(x, axis, ends, mode, fill)
-            x = concatenate(
-                [part for part in (before, x, after) if part is x or part.shape[axis]], axis
-            )
+            x = concatenate([before] * (ends[0] > 0) + [x] + [after] * (ends[1] > 0), axis)
     return x

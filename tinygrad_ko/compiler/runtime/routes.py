@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tinygrad_ko.autodiff.reverse import fitted
 from tinygrad_ko.compiler.runtime.single_ops import Kernel, Storage, Use
 from tinygrad_ko.compiler.schedule.memory import aligned_empty
 from tinygrad_ko.core.process import collection_paused
@@ -29,7 +30,7 @@ _CALL_ELEMENTS, _CALL_MULTIPLY_ADDS, _CALL_ROWS = 1 << 14, 1 << 20, 48
 
 @functools.lru_cache(maxsize=1024)
 @collection_paused()
-def _kernel(use: Use, storages: Storages, in_rows: bool) -> Kernel:
+def _kernel(use: Use, storages: Storages, in_rows: int) -> Kernel:
     return Kernel(use, use.trace(storages, in_rows))
 
 
@@ -44,7 +45,7 @@ def _without_gaps(array: Array, storage: Storage) -> Array:
 def whole(use: Use, arrays: Sequence[Any]) -> Route:
     """With a kernel for exactly these shapes."""
     storages = tuple(map(_storage, arrays))
-    kernel = _kernel(use, storages, False)
+    kernel = _kernel(use, storages, 0)
     gaps: list[tuple[int, Any]] = [
         (i, not Storage.of(arrays[i]) and storages[i]) for i in kernel.inputs
     ]
@@ -58,34 +59,40 @@ def whole(use: Use, arrays: Sequence[Any]) -> Route:
 
 def by_elements(use: Use, arrays: Sequence[Any], first: int) -> Route | None:
     """For an elementwise op: as one long axis, in the order of the `first` input's memory."""
-    model = Storage.like(arrays[first])
-    if any(x.shape != model.shape for x in arrays) or True in (use.needed or ())[1:]:
+    model, size = Storage.like(arrays[first]), arrays[first].size
+    if np.broadcast_shapes(*[x.shape for x in arrays]) != model.shape:
         return None
-    flat = [Storage.dense((x.size,), x.dtype) for x in arrays]
-    in_pieces = _in_pieces(use, flat, [], _CALL_ELEMENTS, model.stored)
-    if model.order == tuple(sorted(model.order)):
+    flat = [Storage((size,), x.dtype, (0,), (size if any(x.strides) else 1,)) for x in arrays]
+    in_pieces = _in_pieces(use, flat, first, [], _CALL_ELEMENTS, model.stored)
+    if model.order == tuple(sorted(model.order)) and all(x.shape == model.shape for x in arrays):
         return in_pieces
 
     def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
-        results = in_pieces([x.transpose(model.order) for x in arrays], None)
-        return results and [model.restored(results[0]), *results[1:]]
+        whole = [x if x.shape == model.shape else np.broadcast_to(x, model.shape) for x in arrays]
+        found = in_pieces([x.transpose(model.order) for x in whole], None) or []
+        found = [x if x is None else model.restored(x) for x in found]
+        if use.needed:
+            found = [
+                y if y is None else fitted(y, x) for x, y in zip(arrays[first:], found, strict=True)
+            ]
+        return found or None
 
     return route
 
 
-def by_rows(use: Use, arrays: Sequence[Any], first: int, row_axes: int) -> Route:
-    """For an op that treats each row of its `first` input alone, and shares the later inputs."""
-    leading, shared = arrays[first].shape[: arrays[first].ndim - row_axes], arrays[first + 1 :]
+def by_rows(use: Use, arrays: Sequence[Any], first: int, row_axes: int, count: int) -> Route:
+    """For an op that treats each row of `count` inputs from the `first` alone."""
+    leading, shared = arrays[first].shape[: arrays[first].ndim - row_axes], arrays[first + count :]
     rows = math.prod(leading)
     if not leading or (len(leading) == 1 and len(str(rows).rstrip("0")) == 1):  # as batches are
         return whole(use, arrays)
     flat = (rows, *[1] * (len(leading) - 1))  # as many axes, since parameters may name them
-    in_rows = [Storage.dense(flat + x.shape[len(flat) :], x.dtype) for x in arrays[: first + 1]]
+    in_rows = [Storage.dense(flat + x.shape[len(flat) :], x.dtype) for x in arrays[: first + count]]
     matrices = [x for x in shared if x.ndim > row_axes]
     call_cost = _CALL_ELEMENTS * rows // arrays[first].size
     if matrices:
         call_cost = _CALL_ROWS + _CALL_MULTIPLY_ADDS // matrices[0].size
-    return _in_pieces(use, in_rows, shared, call_cost, leading)
+    return _in_pieces(use, in_rows, first, shared, call_cost, leading)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -106,22 +113,30 @@ def _pieces(rows: int, call_cost: int) -> tuple[int, ...]:
 
 
 def _in_pieces(
-    use: Use, in_rows: list[Storage], shared: Sequence[Array], call_cost: int, leading: Shape
+    use: Use,
+    in_rows: list[Storage],
+    first: int,
+    shared: Sequence[Array],
+    call_cost: int,
+    leading: Shape,
 ) -> Route:
-    """The first result has rows too, along its `leading` axes. The others are sums over rows."""
+    """The result has rows too, along its `leading` axes. A `shared` input's gradient is a sum."""
     rows, others, steps, start = in_rows[0].shape[0], tuple(map(_storage, shared)), [], 0
     pieces = _pieces(rows, call_cost)
+    with_rows = 1 if use.needed is None else len(in_rows) - first  # of the outputs
     # Where nothing is summed over the rows, the last piece may overlap the one before.
     overlaps = use.needed is None or not shared
     if overlaps and pieces[0] > rows and all(x.ndim < 2 for x in shared):
         pieces = (pieces[0] // 2,) * 2
-    use = use._replace(keeps_weight=use.keeps_weight and len(pieces) == 1)
+    use = use._replace(keeps_weight=use.keeps_weight and len(pieces) == 1 == len(in_rows))
     for size in pieces:
         start = min(start, rows - size) if overlaps and size <= rows else start
-        parts = [Storage.dense((size, *x.shape[1:]), x.dtype) for x in in_rows]
-        steps.append((_kernel(use, (*parts, *others), True), slice(start, start := start + size)))
-    head, used = steps[0][0].outputs[0], {i for kernel, _ in steps for i in kernel.inputs}
-    split = [(i, x.shape) for i, x in enumerate(in_rows) if i in used]
+        parts = [x.with_rows(size) for x in in_rows]
+        kernel = _kernel(use, (*parts, *others), with_rows)
+        steps.append((kernel, slice(start, start := start + size)))
+    heads = [(i, x) for i, x in enumerate(steps[0][0].outputs[:with_rows]) if x]
+    used = {i for kernel, _ in steps for i in kernel.inputs}
+    split = [(i, x.shape) for i, x in enumerate(in_rows) if i in used and x.stored == x.shape]
     gaps = [
         (i, Storage.like(x))
         for i, x in enumerate(shared, len(in_rows))
@@ -133,19 +148,20 @@ def _in_pieces(
         matrices = [(i, np.ascontiguousarray(arrays[i]).reshape(shape)) for i, shape in split]
         for i, storage in gaps:
             inputs[i] = _without_gaps(arrays[i], storage)
-        first: Any = head and aligned_empty((max(start, rows), *head.shape[1:]), head.dtype)
+        outputs = [aligned_empty((max(start, rows), *x.shape[1:]), x.dtype) for _, x in heads]
         for kernel, part in steps:
             for i, matrix in matrices:
                 inputs[i] = matrix[part] if part.stop <= rows else _with_zeros(matrix, part)
-            results = kernel.run([inputs[i] for i in kernel.inputs], weight, head and first[part])
+            into = [output[part] for output in outputs]
+            results = kernel.run([inputs[i] for i in kernel.inputs], weight, into)
             if results is None:
                 return None
-            for position, total in enumerate(totals):
-                if position and total is not None:
-                    total += results[position]
+            for position in range(with_rows, len(totals)):
+                if totals[position] is not None:
+                    totals[position] += results[position]
             totals = totals or results
-        if head:
-            totals[0] = first[:rows].reshape(leading + head.shape[len(leading) :])
+        for (position, head), output in zip(heads, outputs, strict=True):
+            totals[position] = output[:rows].reshape(leading + head.shape[len(leading) :])
         return totals
 
     return route

@@ -67,6 +67,11 @@ class Storage(NamedTuple):
         order = memory_order(array.shape, array.strides)
         return cls.dense(array.shape if shape is None else shape, array.dtype, order)
 
+    def with_rows(self, count: int) -> Storage:
+        """With a first axis of this length, if that is outermost. It stays broadcast if it is."""
+        stored = count if self.stored[0] == self.shape[0] else 1
+        return self._replace(shape=(count, *self.shape[1:]), stored=(stored, *self.stored[1:]))
+
     def unstored(self, by_stored_axis: Sequence[Any]) -> tuple[Any, ...]:
         """What is given for each axis in `order`, for each axis of the array itself."""
         return tuple([by_stored_axis[self.order.index(axis)] for axis in range(len(self.order))])
@@ -101,12 +106,12 @@ class Use(NamedTuple):
     keeps_weight: bool = False  # whether what follows from the second input alone is kept
     keeps_loops: bool = False  # whether the op runs along with its rules, and gives its results too
 
-    def trace(self, storages: Sequence[Storage | None], in_rows: bool = False) -> Traced:
-        """A gradient is stored like its input. With `in_rows`, the first result is in C order."""
+    def trace(self, storages: Sequence[Storage | None], in_rows: int = 0) -> Traced:
+        """A gradient is stored like its input. The first `in_rows` results are in C order."""
         # In a context of its own, the equations name no module, which the kernel would keep alive.
         return Context().run(self._trace, storages, in_rows)
 
-    def _trace(self, storages: Sequence[Storage | None], in_rows: bool) -> Traced:
+    def _trace(self, storages: Sequence[Storage | None], in_rows: int) -> Traced:
         op, params, tracer = self.op, dict(self.params), AbstractTracer()
         stored = [x and placeholder(Var(0, x.stored, x.dtype), False) for x in storages]
         inputs = {i: tracer.add_input(x) for i, x in enumerate(stored) if x is not None}
@@ -130,7 +135,7 @@ class Use(NamedTuple):
                     results = run_rules(op, self.needed, grad, out, args, params)
             outputs, variables = list[Storage | None](), []
             for index, (result, model) in enumerate(zip(results, models, strict=True)):
-                order = None if in_rows and not index else model.order
+                order = None if index < in_rows else model.order
                 outputs.append(
                     result if result is None else Storage.dense(result.shape, result.dtype, order)
                 )
@@ -162,15 +167,15 @@ class Kernel:
         self._absent = [position for position, x in enumerate(self.outputs) if x is None]
 
     def run(
-        self, inputs: list[Array], weight: Tensor | None = None, first: Array | None = None
+        self, inputs: list[Array], weight: Tensor | None = None, into: Sequence[Array] = ()
     ) -> list[Any] | None:
         """The op's results, or a gradient or None for each input. None leaves the op to NumPy.
 
-        No input has gaps. The first output is written to `first`, if that is given.
+        No input has gaps. The first outputs are written `into` the given arrays.
         """
         if self._executable is None:
             return None
-        outputs: list[Any] = [] if first is None else [first]
+        outputs: list[Any] = [*into]
         outputs += map(operator.call, self._allocators[len(outputs) :])
         memory = getattr(_scratch, "memory", None)
         if memory is None or len(memory) < self._plan.workspace_bytes:
