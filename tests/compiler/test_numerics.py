@@ -50,6 +50,17 @@ def test_erf_is_within_4_ulp(dtype):
         assert_within_ulps(tk.jit(tk.erf)(x), special.erf(x.astype(np.float64)), 4)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(2**16,), (2**16 + 5,), (700, 67)])
+def test_a_long_loop_gives_the_bits_of_a_short_one(shape, dtype):
+    x = np.random.default_rng(0).normal(0, 3, shape).astype(dtype)
+
+    def formula(x):
+        return tk.where(x > 1, tk.erf(x), tk.exp(x - x[..., -1:]))
+
+    np.testing.assert_array_equal(tk.jit(formula)(x)[-70:], tk.jit(formula)(x[-70:]))
+
+
 def test_power_is_within_4_ulp():
     x = np.abs(across_the_range(np.float32))
     y = np.random.default_rng(1).normal(0, 3, x.size).astype(np.float32)

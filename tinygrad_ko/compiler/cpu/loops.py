@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tinygrad_ko.compiler.cpu.elementwise import EMITTERS, cast, identity_of
+from tinygrad_ko.compiler.cpu.elementwise import EMITTERS, cast, cycles_of, identity_of
 from tinygrad_ko.compiler.cpu.writer import Code, Vector, Writer
 from tinygrad_ko.compiler.kernels import Instruction, Loop
 from tinygrad_ko.compiler.target import Target
 
 #: `inner(pointers, lanes in use, carried values)` writes what is inside a loop.
 Inner = Callable[[list[str], int, list[Vector]], Sequence[Vector] | None]
+#: From so many elements on, a loop repays more code.
+_LONG = 1 << 14
 
 
 def emit_loop(loop: Loop, target: Target) -> Code:
@@ -87,6 +90,10 @@ class _LoopEmitter(LoopNest):
         if loop.carried and self.last not in loop.carried and len(loop.body) <= 4:
             # Going down the columns, a strip of several cache lines suits the prefetchers.
             self.lanes *= 4 if loop.shape[-1] >= 8 * self.lanes else 1
+        has_series = 8 < max(cycles_of(step.op, self.lanes) for step in loop.body) < 30
+        if has_series and not loop.carried and math.prod(loop.shape) >= _LONG:
+            # A series is a chain of steps that wait for each other, so several run side by side.
+            self.lanes *= math.gcd(target.registers // 8, max(loop.shape[-1] // self.lanes, 1))
         self.uniform = self._uniform_steps()
         collides = self.root.op == "scatter" and not (
             self.root.inputs[0] in self.uniform and loop.strides[-1][-1]
