@@ -16,17 +16,18 @@ from tinygrad_ko.core.types import Array, Shape
 SMALL = 1024
 #: A sum of more terms than this loses digits in float32 if it takes them one after another.
 _LONG_SUM = 1024
+#: For more elements a BLAS wakes its threads, which then spin for long and slow compiled kernels.
+_ONE_THREAD = 2**18
 
 
 _ones = functools.lru_cache(maxsize=64)(np.ones)
 
 
 def has_nan(array: Array) -> bool:
-    """One fast pass: argmax stops at a NaN, and a sum of squares is NaN only if an element is."""
-    if array.size and (array.flags.c_contiguous or array.size < 4096):
-        return cmath.isnan(array.item(array.argmax()))
-    flat = array if array.ndim == 1 else array.ravel("K")
-    return cmath.isnan(flat.dot(flat))
+    """One fast pass: argmax stops at a NaN."""
+    if not array.flags.c_contiguous:
+        array = array.ravel("K")
+    return array.size > 0 and cmath.isnan(array.item(array.argmax()))
 
 
 def chain_either(a: Any, b: Any) -> Any:
@@ -108,6 +109,9 @@ def _run(shape: Shape, strides: Shape, dtype: Any, order: list[int], axes: Seque
 
 
 def _sum_of_columns(rows: Array) -> Array:
+    if rows.size > _ONE_THREAD:
+        parts = np.array_split(rows, 2 * rows.size // _ONE_THREAD)
+        return np.concatenate(list(map(_sum_of_columns, parts)))
     total: Array = rows.dot(_ones(rows.shape[1], rows.dtype))
     return total
 
@@ -116,7 +120,9 @@ def _sum_of_rows(rows: Array) -> Array:
     """By products with ones, in stages that each add few terms."""
     count, width = rows.shape
     if count <= _LONG_SUM:
-        total: Array = _ones(count, rows.dtype).dot(rows)
+        total: Array = (
+            rows.sum(0) if rows.size > _ONE_THREAD else _ones(count, rows.dtype).dot(rows)
+        )
         return total
     whole = count - count % 64
     parts = _sum_of_rows(rows[:whole].reshape(64, -1)).reshape(-1, width)
