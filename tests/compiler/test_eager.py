@@ -45,6 +45,10 @@ CASES = {
     "linear": (F.linear, lambda n, t, w: [(n, t, w), (w + 1, w), (w + 1,)]),
     "matmul": (tk.matmul, lambda n, t, w: [(n * t, w), (w, 5)]),
     "batched matmul": (lambda a, b: a @ b.mT, lambda n, t, w: [(n, 16, w), (1, 7, w)]),
+    "stacks of odd lengths": (
+        lambda q, k: tk.einsum("bhij,jbhd->bihd", q @ k.mT, k.transpose(2, 0, 1, 3)) / 50,
+        lambda n, t, w: [(n, 2, 65 + t, w), (n, 2, 67 + 2 * t, w)],
+    ),
     "activations": (
         lambda x: F.gelu(x) + F.silu(x) + F.elu(x) * F.softplus(x) + F.leaky_relu(x),
         lambda n, t, w: [(n, t, w)],
@@ -356,6 +360,30 @@ def test_the_same_call_gives_the_same_bits_in_threads_and_after_a_fork():
         child.start()
         assert_array_equal(results.get(), expected[0])
         child.join()
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux's list of threads")
+def test_sums_and_stacks_of_products_leave_the_threads_of_the_blas_asleep():
+    script = """
+import os, time, numpy as np
+others = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+import tinygrad_ko as tk
+def switches():
+    time.sleep(0.5)  # a thread that has worked goes back to sleep
+    rows = [row for task in others for row in open(f"/proc/self/task/{task}/status")]
+    return sum(int(row.split()[1]) for row in rows if row.startswith("voluntary"))
+x, before = tk.Tensor(np.ones((8, 4, 197, 100)), True), switches()
+scores = x @ x.mT + tk.einsum("bhid,bhjd->bhij", x, x)
+(scores.mean(-1).sum() + (x.mT * 2 * x.mT).sum(0).sum()).backward()
+print(len(others), switches() - before)
+"""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
+    threads, woken = subprocess.check_output(
+        [sys.executable, "-c", script], env=environment
+    ).split()
+    if threads == b"0":
+        pytest.skip("this BLAS has no threads")
+    assert woken == b"0"
 
 
 def test_small_ops_never_load_llvm_and_large_ones_do():

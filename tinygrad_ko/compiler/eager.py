@@ -6,6 +6,7 @@ compiler is loaded until an op is large enough.
 
 from __future__ import annotations
 
+import math
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +24,7 @@ from tinygrad_ko.core.tensor import Tensor, needs_grad, raw
 from tinygrad_ko.core.types import Array, Params, Shape, Value
 from tinygrad_ko.ops import elementwise, functions
 from tinygrad_ko.ops.attention import attend
-from tinygrad_ko.ops.contraction import matmul
+from tinygrad_ko.ops.contraction import contract, matmul, parse
 from tinygrad_ko.ops.softmax import log_softmax_op, softmax_op
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 #: The least work, in multiply-adds, for a compiled kernel. From here on a BLAS would start threads
 #: of its own, which would compete with ours.
 LARGE = 2**19
+_AS_LONG_AS_COMPILING = 2**32
 _NUMPY_ONLY_TYPES = "gFDG"  # the codes of long double and of the complex dtypes
 _MOST_ROUTES = 8192
 #: Takes an op's arguments, and gives how many trailing axes of the first make one row, or None.
@@ -222,11 +224,27 @@ def _product_work(a: Array, b: Array) -> int:
     fixed = b.shape if b.ndim == 2 else a.shape[-2:] + b.shape[-2:]
     if min(a.ndim, b.ndim) < 2 or a.dtype != b.dtype or a.dtype.kind != "f":
         return 0
-    return int(max(a.size * b.shape[-1], b.size * a.shape[-2])) * all(map(_is_usual, fixed))
+    work = int(max(a.size * b.shape[-1], b.size * a.shape[-2]))
+    each = math.prod(fixed) // a.shape[-1]
+    is_worth_odd_sizes = each >= LARGE if b.ndim > 2 else work >= _AS_LONG_AS_COMPILING
+    return work if is_worth_odd_sizes or all(map(_is_usual, fixed)) else 0
 
 
-def _product_batch(a: Array, b: Array) -> dict[tuple[int, int], int]:
-    return {(i, 0): 1 for i, x in enumerate((a, b)) if x.ndim > 2}
+def _contraction_work(a: Array, b: Array, spec: str, **_: bool) -> int:
+    """Only for a stack of products, each so large that a BLAS would start threads for it."""
+    if a.ndim < 3 or b.ndim < 3 or a.dtype != b.dtype or a.dtype.kind != "f":
+        return 0
+    left, right, out = parse(spec)
+    lengths = dict(zip(left + right, a.shape + b.shape, strict=True))
+    matrix = [n for label, n in lengths.items() if not all(label in x for x in (left, right, out))]
+    return math.prod(matrix) if len(matrix) == 3 else 0
+
+
+def _product_lengths(a: Array, b: Array, **_: Any) -> dict[tuple[int, int], int]:
+    """The batch, and the axes that are likely the length of a sequence."""
+    axes = [(i, axis, n) for i, x in enumerate((a, b)) for axis, n in enumerate(x.shape)]
+    odd = {(i, axis): 32 for i, axis, n in axes if n > 64 and not _is_usual(n)}
+    return odd | {(i, 0): 1 for i, x in enumerate((a, b)) if x.ndim > 2}
 
 
 def _softmax_work(x: Array, axis: tuple[int, ...]) -> int:
@@ -251,7 +269,10 @@ def _attention_lengths(*arrays: Array, dropout: float, **_: Any) -> dict[tuple[i
     return dict.fromkeys(places, 32)
 
 
-compiled_when_large(_product_work, lambda a, b: 1 if b.ndim == 2 else None, _product_batch)(matmul)
+compiled_when_large(_product_work, lambda a, b: 1 if b.ndim == 2 else None, _product_lengths)(
+    matmul
+)
+compiled_when_large(_contraction_work, pad=_product_lengths)(contract)
 compiled_when_large(_attention_work, pad=_attention_lengths)(attend)
 for _op in (softmax_op, log_softmax_op):
     compiled_when_large(_softmax_work, _last_axis, lambda x, axis: {(0, 0): 1})(_op)
