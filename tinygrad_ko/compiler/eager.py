@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 #: of its own, which would compete with ours.
 LARGE = 2**19
 _AS_LONG_AS_COMPILING = 2**32
+#: Up to here, one odd side of a matrix is taken for a number of classes or features.
+_MOST_CLASSES = 128
 _NUMPY_ONLY_TYPES = "gFDG"  # the codes of long double and of the complex dtypes
 _MOST_ROUTES = 8192
 #: Takes an op's arguments, and gives how many trailing axes of the first make one row, or None.
@@ -219,15 +221,18 @@ def _is_usual(length: int) -> bool:
 
 
 def _product_work(a: Array, b: Array) -> int:
+    """Sizes that may never come again are left to the BLAS, unless padding or sheer size pays."""
     if a.size * b.size < LARGE:
         return 0
-    fixed = b.shape if b.ndim == 2 else a.shape[-2:] + b.shape[-2:]
     if min(a.ndim, b.ndim) < 2 or a.dtype != b.dtype or a.dtype.kind != "f":
         return 0
     work = int(max(a.size * b.shape[-1], b.size * a.shape[-2]))
-    each = math.prod(fixed) // a.shape[-1]
-    is_worth_odd_sizes = each >= LARGE if b.ndim > 2 else work >= _AS_LONG_AS_COMPILING
-    return work if is_worth_odd_sizes or all(map(_is_usual, fixed)) else 0
+    sizes = b.shape if b.ndim == 2 else (a.shape[-2], *b.shape[-2:])
+    odd = [n for n in sizes if not _is_usual(n)]
+    if b.ndim > 2:
+        return work if not odd or math.prod(sizes) >= LARGE else 0
+    is_weight = len(odd) == 1 and odd[0] <= _MOST_CLASSES and odd[0] != a.shape[-2]
+    return work if not odd or is_weight or work >= _AS_LONG_AS_COMPILING else 0
 
 
 def _contraction_work(a: Array, b: Array, spec: str, **_: bool) -> int:
