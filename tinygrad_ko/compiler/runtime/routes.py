@@ -60,7 +60,7 @@ def whole(use: Use, arrays: Sequence[Any]) -> Route:
 def by_elements(use: Use, arrays: Sequence[Any], first: int) -> Route | None:
     """For an elementwise op: as one long axis, in the order of the `first` input's memory."""
     model, size = Storage.like(arrays[first]), arrays[first].size
-    if np.broadcast_shapes(*[x.shape for x in arrays]) != model.shape:
+    if not model.shape or np.broadcast_shapes(*[x.shape for x in arrays]) != model.shape:
         return None
     flat = [Storage((size,), x.dtype, (0,), (size if any(x.strides) else 1,)) for x in arrays]
     in_pieces = _in_pieces(use, flat, first, [], _CALL_ELEMENTS, model.stored)
