@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import math
-import os
 import sys
 import warnings
 from collections import Counter
@@ -53,14 +52,6 @@ _MOST_VARIANTS = 256
 _MOST_IDLE_BYTES = 256 << 20
 _RETRACES_BEFORE_WARNING = 10
 _UNSETTLED = "a condition in it is so close that compiled code decides it the other way"
-
-# A child must not start amid another thread's trial. Registered after the compiler's own locks,
-# this one is taken before them, as it is in a trial.
-if hasattr(os, "register_at_fork"):
-    _lock = trial_lock.lock
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 def _always_miss(args: Any, kwargs: Any, records: bool) -> Any:

@@ -1,4 +1,4 @@
-"""How many threads compiled code may use. Kept apart from the pool, which loads LLVM."""
+"""The compiler's number of threads and its locks. Kept apart from the pool, which loads LLVM."""
 
 from __future__ import annotations
 
@@ -10,6 +10,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 MOST_THREADS = 256
+#: Held for a trial of a function, and for a job of LLVM's. A trial may take the second too.
+tracing_lock, llvm_lock = threading.RLock(), threading.RLock()
+
+# A child must not start amid either. The hooks are here because one that a lazy import added while
+# a fork waits would miss its first half. The last to be registered is taken first.
+if hasattr(os, "register_at_fork"):
+    for _lock in (llvm_lock, tracing_lock):
+        os.register_at_fork(
+            before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+        )
 
 
 def _available() -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from tinygrad_ko.compiler.capture.reach import Reach
 from tinygrad_ko.compiler.capture.reads import Reads
 from tinygrad_ko.compiler.capture.symbols import Symbol
 from tinygrad_ko.compiler.capture.trace import Trace
+from tinygrad_ko.compiler.threads import tracing_lock
 from tinygrad_ko.core.modes import observing
 from tinygrad_ko.core.node import ancestors
 from tinygrad_ko.core.origin import shape_watcher
@@ -86,7 +86,7 @@ class TrialLock:
     __slots__ = ("count", "lock")
 
     def __init__(self) -> None:
-        self.count, self.lock = 0, threading.RLock()
+        self.count, self.lock = 0, tracing_lock
 
     @contextmanager
     def held(self) -> Iterator[None]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +13,7 @@ from typing import Any
 from tinygrad_ko.compiler.cpu import cache
 from tinygrad_ko.compiler.cpu.writer import Code
 from tinygrad_ko.compiler.target import Target, host
-from tinygrad_ko.compiler.threads import get_num_threads, side_by_side
+from tinygrad_ko.compiler.threads import get_num_threads, llvm_lock, side_by_side
 
 
 class Function:
@@ -28,11 +26,6 @@ class Function:
 
 _loaded: weakref.WeakValueDictionary[tuple[str, Target], Function] = weakref.WeakValueDictionary()
 _recent: deque[list[Function]] = deque(maxlen=64)  # spares a function that is traced again
-lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a job
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
 
 
 #: The optimization level, relocation model and code model. A JIT's default code model has 64-bit
@@ -99,7 +92,7 @@ def link(code: bytes, names: Iterable[str], target: Target) -> list[Function]:
     """The functions of the object `code` with these names, ready to call."""
     import llvmlite.binding as llvm
 
-    with lock:
+    with llvm_lock:
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
@@ -134,7 +127,7 @@ def load(
     kernels: Iterable[Code], target: Target, meanwhile: Callable[[], Any] | None = None
 ) -> dict[str, Function]:
     """The function for each kernel's body. Only those not in memory yet are compiled."""
-    with lock:
+    with llvm_lock:
         distinct = {code.body: code for code in kernels}
         functions = {body: f for body in distinct if (f := _loaded.get((body, target))) is not None}
         modules = _balanced([code for body, code in distinct.items() if body not in functions])

@@ -16,7 +16,7 @@ from tinygrad_ko.compiler.cpu import native
 from tinygrad_ko.compiler.cpu.driver import LINE_WORDS, driver_source
 from tinygrad_ko.compiler.schedule.memory import aligned_empty
 from tinygrad_ko.compiler.target import host
-from tinygrad_ko.compiler.threads import MOST_THREADS
+from tinygrad_ko.compiler.threads import MOST_THREADS, llvm_lock
 
 _POINTER = ctypes.c_void_p
 _LOCK, _NUMBER, _POOL = 4, 5, 6  # places in a worker's cache line
@@ -88,5 +88,5 @@ def has_pool() -> bool:
 
 
 def shared_pool() -> Pool:
-    with native.lock:
+    with llvm_lock:
         return _only_pool()
