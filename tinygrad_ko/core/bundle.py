@@ -19,9 +19,10 @@ class Bundle(Tensor):
 
     @classmethod
     def of(cls, members: Sequence[Tensor]) -> Bundle | None:
-        """None if their dtypes differ, or if an observer must see what happens to each."""
-        arrays = [member._array for member in members]
-        if current_mode.get().observers or len({array.dtype for array in arrays}) != 1:
+        """None unless all are Tensors of one dtype, or if an observer must see each change."""
+        arrays = [member._array for member in members if isinstance(member, Tensor)]
+        is_uniform = len(arrays) == len(members) and len({array.dtype for array in arrays}) == 1
+        if not is_uniform or current_mode.get().observers:
             return None
         bundle = object.__new__(cls)
         bundle.members, bundle._array = members, np.concatenate(arrays, axis=None)

@@ -349,3 +349,13 @@ def test_an_observer_sees_the_update_of_each_small_parameter():
         assert params[2].item() != start_values()[2]
     for param, value in zip(params, start_values(), strict=True):
         np.testing.assert_array_equal(param.numpy(), value)
+
+
+@pytest.mark.parametrize("value", [None, 3, "text"])
+def test_state_that_is_no_tensor_does_not_disturb_a_step(value):
+    params = [tk.ones(2, requires_grad=True) for _ in range(4)]
+    optimizer = nn.optim.SGD(params, 0.25)
+    for param in params:
+        optimizer.state[param]["mine"], param.grad = value, tk.ones(2)
+    optimizer.step()
+    assert [x.tolist() for x in params] == [[0.75, 0.75]] * 4
