@@ -247,7 +247,7 @@ def normalize(input: ArrayLike, p: float = 2.0, dim: int = 1, eps: float = 1e-12
     >>> F.normalize(tk.tensor([[3.0, 4.0]]))
     Tensor([[0.6, 0.8]])
     """
-    return _normalize(floating(input), p=p, dim=dim, eps=float(eps))
+    return _normalize(floating(input), p=p, dim=dim, eps=eps)
 
 
 @tk.compiled_when_large(  # over features, not over a length that keeps changing

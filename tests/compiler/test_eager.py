@@ -209,6 +209,37 @@ def test_compiled_ops_agree_with_numpy(name, transform):
     check(transform, name, arguments(name, (17 if transform is first_order else 3, 7, 5)))
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_a_result_is_contiguous_where_numpy_makes_it_so(name):
+    function, args = CASES[name][0], list(map(tk.Tensor, arguments(name, (3, 7, 5))))
+    with Launches():
+        assert function(*args).is_contiguous() >= tk.numpy_only()(function)(*args).is_contiguous()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: F.embedding(np.zeros((7, 133), int), tk.ones(300, 320)),
+        lambda: tk.ones(3, 97, 99) @ tk.ones(3, 99, 101),
+        lambda: tk.attention(*tk.ones(3, 2, 99, 16)),
+    ],
+)
+def test_a_write_to_a_reshape_reaches_a_result_that_was_padded(function):
+    with Launches() as launches:
+        result = function()
+    result.reshape(-1)[-1] = -7
+    assert launches.count and result[-1, -1, -1] == -7
+
+
+@pytest.mark.parametrize("kind", [tk.tensor, np.array])
+def test_an_array_among_the_settings_is_read_at_each_call(kind):
+    x, p, width = tk.ones(11, 7, 23, 64), tk.tensor(2.0), kind([1]).reshape(())
+    for norm, height in [(8, 25), (64, 27)]:
+        assert (F.normalize(x, p, -1) == 1 / norm).all()
+        assert F.pad(x, [width] * 4, "reflect").shape[2] == height
+        p[...], width[...] = 1, 2
+
+
 def test_a_recurrent_layer_compiles_where_nothing_is_padded():
     check(first_order, "lstm", arguments("lstm", (2, 2, 3)))
 
@@ -384,6 +415,25 @@ print(len(others), switches() - before)
     if threads == b"0":
         pytest.skip("this BLAS has no threads")
     assert woken == b"0"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_may_wait_for_llvm_while_jit_is_first_loaded():
+    script = """
+import os, threading, time, tinygrad_ko as tk
+from tinygrad_ko.compiler.cpu import native
+from tinygrad_ko.compiler.threads import llvm_lock
+def compile():
+    with llvm_lock:
+        started.set(), time.sleep(0.2), tk.jit(abs)
+started = threading.Event()
+threading.Thread(target=compile).start(), started.wait()
+if not (child := os.fork()):
+    os._exit(int(tk.jit(abs)(tk.tensor(-3.0))))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
+    assert done.stdout.split() == [b"3"] and b"lock" not in done.stderr.replace(b"deadlock", b"")
 
 
 def test_small_ops_never_load_llvm_and_large_ones_do():

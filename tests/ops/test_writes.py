@@ -111,3 +111,16 @@ def test_functions_without_a_rule_still_write():
 def test_a_write_that_would_be_lost_or_cut_the_graph_is_refused(program):
     with pytest.raises((TypeError, ValueError, RuntimeError)):
         execute(program, tk.ones((3, 3)), tk.ones(3, requires_grad=True))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tk.jit])
+def test_view_is_a_view_of_any_layout(wrap):
+    def function(x):
+        y = x.T * 2
+        flat = y.view(-1)
+        flat[1] = 0
+        y[2, 1] = -1
+        return y, flat
+
+    y, flat = wrap(function)(tk.ones(2, 3))
+    assert y.tolist() == [[2, 0], [2, 2], [2, -1]] and flat.tolist() == [2, 0, 2, 2, 2, -1]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -94,12 +94,20 @@ class _Formula(Op):
 
     def __call__(self, /, *operands: Value, **params: Any) -> Any:
         args = list(map(raw, operands))
-        if self.accelerator.is_large(args, params) and not current_mode.get().observers:
+        is_large = not current_mode.get().observers and self.accelerator.is_large(args, params)
+        if is_large and _is_static(tuple(params.values())):
             value = self.accelerator.forward(args, params, operands)
             if value is not None:
                 has_tensor = any(isinstance(x, Tensor) for x in operands)
                 return record(self, operands, params, value) if has_tensor else value
         return self.kernel(*operands, **params)
+
+
+def _is_static(value: Any) -> bool:
+    """Whether a kernel may be kept for `value`: an array or a list could change."""
+    if isinstance(value, tuple):
+        return all(map(_is_static, value))
+    return isinstance(value, Hashable) and not isinstance(value, Tensor)
 
 
 @dataclass(slots=True)

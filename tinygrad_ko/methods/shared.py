@@ -14,7 +14,9 @@ from typing import Any, NoReturn, Protocol, overload
 import numpy as np
 
 from tinygrad_ko import ops, torch_ops
+from tinygrad_ko.core import views
 from tinygrad_ko.core.tensor import Tensor
+from tinygrad_ko.ops.shapes import reshaped
 from tinygrad_ko.torch_ops.arguments import ValuesAndIndices
 
 #: Keywords that no method of an ndarray takes.
@@ -287,12 +289,15 @@ def reshape(self: Tensor, *lengths: Any, order: str = "C", shape: Any = None) ->
 
 
 def view(self: Tensor, *shape: Any) -> Tensor:
-    """The same as `reshape`. It takes no dtype."""
+    """`reshape`, but a view however the elements lie in memory. It takes no dtype."""
     if len(shape) == 1 and isinstance(shape[0], type | str | np.dtype):
         raise TypeError(
             "view takes a shape, and cannot read the bits as another dtype. See astype."
         )
-    return reshape(self, *shape) if shape else self[...]
+    result = reshape(self, *shape) if shape else self[...]
+    if result._view_of is None:
+        views.tie(result, reshaped, self, {"shape": result.shape})
+    return result
 
 
 def flatten(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:

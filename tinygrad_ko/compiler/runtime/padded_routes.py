@@ -31,8 +31,13 @@ class _Padded(NamedTuple):
     padding: PaddedProgram
     storages: Storages
 
-    def launcher(self, kernel: Kernel, extents: Extents, cropped: range) -> Callable[..., Any]:
-        """Runs `kernel`, whose first outputs have the numbers `cropped` among the Program's."""
+    def launcher(
+        self, kernel: Kernel, extents: Extents, cropped: range, is_forward: bool
+    ) -> Callable[..., Any]:
+        """Runs `kernel`, whose first outputs have the numbers `cropped` among the Program's.
+
+        A result in C order gets no gaps, so that its reshapes are views whatever its size.
+        """
         count = len(self.storages)
         filled = [(position, x) for position, x in enumerate(kernel.outputs) if x is not None]
         crops = [
@@ -51,7 +56,9 @@ class _Padded(NamedTuple):
                     inputs.append(np.ascontiguousarray(stored))
             if outputs := kernel.run(inputs):
                 for position, key in crops:
-                    outputs[position] = outputs[position][key]
+                    padded, outputs[position] = outputs[position], outputs[position][key]
+                    if is_forward and padded.flags.c_contiguous:
+                        outputs[position] = np.asarray(outputs[position], order="C")
             return outputs
 
         return launch
@@ -67,7 +74,9 @@ def by_padding(use: Use, arrays: Sequence[Any], first: int, bucket: Bucket) -> R
     if padded is None:
         return whole(use, arrays)
     extents = padded.padding.extents(tuple([x.shape for x in arrays[first:]]))
-    launch = padded.launcher(padded.kernels[0], extents, range(len(padded.kernels[0].outputs)))
+    launch = padded.launcher(
+        padded.kernels[0], extents, range(len(padded.kernels[0].outputs)), not first
+    )
     return lambda arrays, weight: launch(arrays, extents.derived)
 
 
@@ -78,8 +87,8 @@ def keeping_loops(use: Use, args: Sequence[Array], bucket: Bucket) -> Route | No
         return None
     extents = padded.padding.extents(tuple([x.shape for x in args]))
     count = (len(padded.storages) - len(args)) // 2
-    forward = padded.launcher(padded.kernels[0], extents, range(count))
-    backward = padded.launcher(padded.kernels[1], extents, range(count, count + len(args)))
+    forward = padded.launcher(padded.kernels[0], extents, range(count), True)
+    backward = padded.launcher(padded.kernels[1], extents, range(count, count + len(args)), False)
 
     def route(args: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
         outputs = forward([*[None] * 2 * count, *args], extents.derived)
