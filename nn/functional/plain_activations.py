@@ -115,20 +115,25 @@ def mish(input: ArrayLike, inplace: bool = False) -> Tensor:
 
 
 @pointwise
-def _scaled_elu(x: Value, alpha: float, scale: float, stretch: float = 1) -> Value:
-    return scale * elu(x if stretch == 1 else x / stretch, alpha)
+def _selu(x: Value) -> Value:
+    return SELU_SCALE * elu(x, SELU_ALPHA)
 
 
 def selu(input: ArrayLike, inplace: bool = False) -> Tensor:
     """`1.0507 * elu(x, 1.6733)`, which keeps a mean of 0 and a variance of 1."""
-    return _applied(_scaled_elu, input, inplace, alpha=SELU_ALPHA, scale=SELU_SCALE)
+    return _applied(_selu, input, inplace)
+
+
+@pointwise
+def _celu(x: Value, alpha: float) -> Value:
+    return alpha * elu(x / alpha)
 
 
 def celu(input: ArrayLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x where it is positive, else `alpha * (exp(x / alpha) - 1)`."""
     if not alpha > 0:
         raise ValueError(f"celu: alpha must be positive, not {alpha}.")
-    return _applied(_scaled_elu, input, inplace, alpha=1, scale=float(alpha), stretch=float(alpha))
+    return _applied(_celu, input, inplace, alpha=float(alpha))
 
 
 def glu(input: ArrayLike, dim: int = -1) -> Tensor:

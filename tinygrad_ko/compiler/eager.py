@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 #: The least work, in multiply-adds, for a compiled kernel. From here on a BLAS would start threads
 #: of its own, which would compete with ours.
 LARGE = 2**19
+#: A product of so many multiply-adds is compiled whatever its sizes.
 _AS_LONG_AS_COMPILING = 2**32
 #: Up to here, one odd side of a matrix is taken for a number of classes or features.
 _MOST_CLASSES = 128

@@ -90,6 +90,7 @@ class _LoopEmitter(LoopNest):
         if loop.carried and self.last not in loop.carried and len(loop.body) <= 4:
             # Going down the columns, a strip of several cache lines suits the prefetchers.
             self.lanes *= 4 if loop.shape[-1] >= 8 * self.lanes else 1
+        # Cheaper ops are single instructions; dearer ones are too much code to repeat.
         has_series = 8 < max(cycles_of(step.op, self.lanes) for step in loop.body) < 30
         if has_series and not loop.carried and math.prod(loop.shape) >= _LONG:
             # A series is a chain of steps that wait for each other, so several run side by side.

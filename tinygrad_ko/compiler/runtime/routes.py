@@ -68,8 +68,8 @@ def by_elements(use: Use, arrays: Sequence[Any], first: int) -> Route | None:
         return in_pieces
 
     def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
-        whole = [x if x.shape == model.shape else np.broadcast_to(x, model.shape) for x in arrays]
-        found = in_pieces([x.transpose(model.order) for x in whole], None) or []
+        full = [x if x.shape == model.shape else np.broadcast_to(x, model.shape) for x in arrays]
+        found = in_pieces([x.transpose(model.order) for x in full], None) or []
         found = [x if x is None else model.restored(x) for x in found]
         if use.needed:
             found = [
@@ -123,7 +123,7 @@ def _in_pieces(
     """The result has rows too, along its `leading` axes. A `shared` input's gradient is a sum."""
     rows, others, steps, start = in_rows[0].shape[0], tuple(map(_storage, shared)), [], 0
     pieces = _pieces(rows, call_cost)
-    with_rows = 1 if use.needed is None else len(in_rows) - first  # of the outputs
+    row_outputs = 1 if use.needed is None else len(in_rows) - first
     # Where nothing is summed over the rows, the last piece may overlap the one before.
     overlaps = use.needed is None or not shared
     if overlaps and pieces[0] > rows and all(x.ndim < 2 for x in shared):
@@ -132,9 +132,9 @@ def _in_pieces(
     for size in pieces:
         start = min(start, rows - size) if overlaps and size <= rows else start
         parts = [x.with_rows(size) for x in in_rows]
-        kernel = _kernel(use, (*parts, *others), with_rows)
+        kernel = _kernel(use, (*parts, *others), row_outputs)
         steps.append((kernel, slice(start, start := start + size)))
-    heads = [(i, x) for i, x in enumerate(steps[0][0].outputs[:with_rows]) if x]
+    heads = [(i, x) for i, x in enumerate(steps[0][0].outputs[:row_outputs]) if x]
     used = {i for kernel, _ in steps for i in kernel.inputs}
     split = [(i, x.shape) for i, x in enumerate(in_rows) if i in used and x.stored == x.shape]
     gaps = [
@@ -156,7 +156,7 @@ def _in_pieces(
             results = kernel.run([inputs[i] for i in kernel.inputs], weight, into)
             if results is None:
                 return None
-            for position in range(with_rows, len(totals)):
+            for position in range(row_outputs, len(totals)):
                 if totals[position] is not None:
                     totals[position] += results[position]
             totals = totals or results
