@@ -447,3 +447,16 @@ def step(width):
 step(48), step(256)
 """
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"False", b"True"]
+
+
+def test_a_rule_without_native_code_is_left_to_numpy_in_any_layout():
+    doubled = tk.custom_op(lambda x: 2 * x)
+
+    @tk.compiled_when_large(32)
+    @tk.composite(lambda grad, out, x: grad * doubled(x), family=tk.Family.ELEMENTWISE)
+    def squared(x):
+        return x * x
+
+    x = tk.full((200, 300), 3.0, requires_grad=True)
+    squared(x.T).sum().backward()
+    assert (x.grad == 6).all()

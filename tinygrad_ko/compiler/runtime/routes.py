@@ -69,13 +69,13 @@ def by_elements(use: Use, arrays: Sequence[Any], first: int) -> Route | None:
 
     def route(arrays: Sequence[Any], weight: Tensor | None) -> list[Value] | None:
         full = [x if x.shape == model.shape else np.broadcast_to(x, model.shape) for x in arrays]
-        found = in_pieces([x.transpose(model.order) for x in full], None) or []
-        found = [x if x is None else model.restored(x) for x in found]
-        if use.needed:
-            found = [
-                y if y is None else fitted(y, x) for x, y in zip(arrays[first:], found, strict=True)
-            ]
-        return found or None
+        found = in_pieces([x.transpose(model.order) for x in full], None)
+        if found is None:
+            return None
+        if use.needed is None:
+            return [model.restored(found[0])]
+        pairs = zip(arrays[first:], found, strict=True)
+        return [y if y is None else fitted(model.restored(y), x) for x, y in pairs]
 
     return route
 
